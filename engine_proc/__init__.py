@@ -1,0 +1,1 @@
+"""The engine: everything that runs in a model's own process, and the protocol that it speaks."""

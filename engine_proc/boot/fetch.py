@@ -1,0 +1,59 @@
+"""Downloads a checkpoint. A process of its own, so that it can be stopped and costs the router
+no memory. Arguments: the lifeline, the hub id, the revision, and the file patterns.
+
+Prints JSON lines: {"done", "total"} in bytes as it goes, then {"folder"} or {"error"}. If the
+patterns leave out the weights, the last line also has "tensors", read from their headers.
+"""
+
+import sys
+import time
+from typing import Any
+
+import orjson
+from huggingface_hub import errors, get_safetensors_metadata, snapshot_download
+from tqdm.auto import tqdm
+
+from engine_proc.boot.lifeline import tie
+
+
+def _say(**fields: object) -> None:
+    print(orjson.dumps(fields).decode(), flush=True)
+
+
+class _Progress(tqdm):  # type: ignore[type-arg]
+    _said_at = time.monotonic()
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)
+        options["disable"] = False
+        super().__init__(*args, **options)
+
+    def display(self, *_: object, **__: object) -> None:
+        if self.unit == "B" and self.n and self.total and time.monotonic() > _Progress._said_at + 2:
+            _Progress._said_at = time.monotonic()
+            _say(done=int(self.n), total=int(self.total))
+
+
+def fetch(model: str, revision: str, patterns: list[str]) -> None:
+    try:
+        folder = snapshot_download(
+            model, revision=revision, allow_patterns=patterns, tqdm_class=_Progress
+        )
+        tensors: dict[str, object] = {}
+        if not any(pattern.endswith(".safetensors") for pattern in patterns):
+            for file in get_safetensors_metadata(model, revision=revision).files_metadata.values():
+                tensors |= {name: (info.dtype, info.shape) for name, info in file.tensors.items()}
+        _say(folder=folder, tensors=tensors)
+    except errors.GatedRepoError:
+        _say(error="it is gated. Accept its terms on huggingface.co, and set HF_TOKEN")
+    except errors.RevisionNotFoundError:
+        _say(error=f"it has no revision {revision!r}")
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        _say(error="there is no such folder, and no such model on the hub (or it needs HF_TOKEN)")
+    except Exception as error:
+        _say(error=" ".join(f"{type(error).__name__}: {error}".split()))
+
+
+if __name__ == "__main__":
+    tie(int(sys.argv[1]))
+    fetch(sys.argv[2], sys.argv[3], sys.argv[4:])

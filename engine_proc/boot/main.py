@@ -1,0 +1,56 @@
+"""An engine's life: load, pass the canary, serve, and die at the first exception."""
+
+import importlib
+import os
+import traceback
+
+import transformers
+from multiprocess.connection import Connection
+
+from engine_proc.boot.loading import load
+from engine_proc.channel import Channel
+from engine_proc.checkpoint import Unsupported
+from engine_proc.loop import EngineLoop
+from engine_proc.protocol import Crashed, Load, ProtocolError, Refused
+from gpu_share.footprint import FUSED_FAMILIES, DoesNotFit
+
+
+def preload() -> None:
+    """Imports what loading a model would import, so that a restart does not wait for it."""
+    from numba.core.registry import cpu_target
+
+    importlib.import_module("bulkhead_kernels.cpu.kernels")
+    cpu_target.target_context.refresh()
+    for family in (*FUSED_FAMILIES, "gpt2"):
+        importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    transformers.logging.disable_progress_bar()
+
+
+def main(connection: Connection) -> None:
+    channel = Channel(connection)
+    try:
+        if loop := _start(channel):
+            loop.run()
+    except BaseException as error:  # after a device fault, nothing in this process can be trusted
+        summary = traceback.format_exception_only(error)[0].strip()
+        channel.send(Crashed(summary, traceback.format_exc()))
+    finally:
+        os._exit(1)
+
+
+def _start(channel: Channel) -> EngineLoop | None:
+    order = channel.receive()
+    if not isinstance(order, Load):
+        raise ProtocolError(f"{type(order).__name__} came before Load")
+    snapshot = order.spec.snapshot
+    try:
+        if not snapshot.changed_files():
+            engine, intake, ready = load(order)
+    except (Unsupported, DoesNotFit) as error:
+        channel.send(Refused(str(error)))
+        return None
+    if changed := snapshot.changed_files():  # again, because they may have changed meanwhile
+        channel.send(Refused(f"its files have changed: {', '.join(changed)}", files_changed=True))
+        return None
+    channel.send(ready)
+    return EngineLoop(channel, engine, intake)

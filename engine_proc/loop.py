@@ -1,0 +1,100 @@
+"""The engine's loop: take messages, step, send. It blocks only when there is nothing to do."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from engine_proc.batching.sequence import Sequence
+from engine_proc.channel import Channel
+from engine_proc.engine import Engine
+from engine_proc.intake import Intake
+from engine_proc.protocol import (
+    Abort,
+    Accepted,
+    Command,
+    Ping,
+    Pong,
+    ProtocolError,
+    Rejected,
+    Released,
+    RequestError,
+    Submit,
+    Tune,
+)
+
+
+@dataclass(frozen=True)
+class _Admission:
+    answer: Accepted | Rejected
+    sequences: list[Sequence]
+
+
+class EngineLoop:
+    """One thread reads the pipe and one tokenizes. Only the caller's steps and sends."""
+
+    def __init__(self, channel: Channel, engine: Engine, intake: Intake) -> None:
+        self._channel = channel
+        self._engine = engine
+        self._intake = intake
+        self._inbox: SimpleQueue[Command | _Admission | BaseException] = SimpleQueue()
+        self._submits: SimpleQueue[Submit] = SimpleQueue()
+        self._in_intake: dict[int, bool] = {}  # by ticket: whether it is still wanted
+
+    def run(self) -> None:
+        for work in (self._read, self._admit):
+            threading.Thread(target=self._forever, args=(work,), daemon=True).start()
+        while True:
+            while not (self._engine.has_work and self._inbox.empty()):
+                self._handle(self._inbox.get())
+            for event in self._engine.step():
+                self._channel.send(event)
+
+    def _handle(self, message: Command | _Admission | BaseException) -> None:
+        match message:
+            case Submit(ticket):
+                self._in_intake[ticket] = True
+            case _Admission(answer, sequences):
+                if self._in_intake.pop(answer.ticket):
+                    self._engine.add(sequences)
+                    self._channel.send(answer)
+                else:
+                    self._channel.send(Released(answer.ticket))
+            case Abort(ticket) if ticket in self._in_intake:
+                self._in_intake[ticket] = False
+            case Abort(ticket):
+                if self._engine.abort(ticket):
+                    self._channel.send(Released(ticket))
+            case Tune():
+                self._engine.tune(message)
+            case Ping():
+                self._channel.send(Pong(self._engine.memory_used()))
+            case BaseException():
+                raise message
+            case _:
+                raise ProtocolError(f"an unexpected {type(message).__name__}")
+
+    def _forever(self, work: Callable[[], None]) -> None:
+        try:
+            while True:
+                work()
+        except BaseException as error:
+            self._inbox.put(error)
+
+    def _read(self) -> None:
+        command = self._channel.receive()
+        self._inbox.put(command)
+        if isinstance(command, Submit):  # straight on, so that it is ready when the step ends
+            self._submits.put(command)
+
+    def _admit(self) -> None:
+        submit = self._submits.get()
+        try:
+            admission = _Admission(*self._intake.admit(submit))
+        except RequestError as error:
+            answer = Rejected(submit.ticket, error.message, error.status, error.code, error.param)
+            admission = _Admission(answer, [])
+        except Exception as error:  # from a template or a tokenizer; no tensor was touched
+            message = f"The model could not read this request: {type(error).__name__}: {error}"
+            admission = _Admission(Rejected(submit.ticket, message[:1000], 400, None, None), [])
+        self._inbox.put(admission)

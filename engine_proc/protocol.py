@@ -1,0 +1,269 @@
+"""What the router and an engine say to each other, and nothing that needs torch.
+
+A frame is a 4-byte big-endian length and then the JSON array [message type, fields].
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar, get_args
+
+import orjson
+from pydantic import TypeAdapter
+
+from gpu_share.devices import Device
+from gpu_share.footprint import Footprint
+
+MAX_FRAME_BYTES = 128 << 20
+
+
+class RequestError(Exception):
+    """A request that cannot be answered, in the terms of OpenAI's error object."""
+
+    def __init__(
+        self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message, self.status, self.code, self.param = message, status, code, param
+
+    def fresh(self) -> "RequestError":
+        """A copy to raise. A stored error would keep its traceback, and all that refers to."""
+        return RequestError(self.message, status=self.status, code=self.code, param=self.param)
+
+
+class ProtocolError(Exception):
+    """A frame that is not a message, or a message that makes no sense where it stands."""
+
+
+# What to load
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A checkpoint's folder, with the size and modification time of each file that matters."""
+
+    folder: str
+    stamps: dict[str, tuple[int, int]]
+
+    def changed_files(self) -> list[str]:
+        return [name for name, was in self.stamps.items() if stamp(Path(self.folder, name)) != was]
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except OSError:
+        return (-1, -1)
+    return (status.st_size, status.st_mtime_ns)
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSpec:
+    snapshot: Snapshot
+    device: Device
+    budget: int
+    footprint: Footprint
+    dtype: str
+    stored_dtype: str
+    int8: bool
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    trust_remote_code: bool
+    chat_template: str | None
+
+
+# What to do
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to choose tokens. A setting left at None takes the checkpoint's default."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: list[tuple[int, float]] = field(default_factory=list)
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    logprobs: int | None = None  # how many alternatives to report with each token
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    template_options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    prompt: str | list[int] | Conversation
+    sampling: Sampling = field(default_factory=Sampling)
+    n: int = 1
+    echo: bool = False
+
+
+# Router to engine
+
+
+@dataclass(frozen=True, slots=True)
+class Tune:
+    threads: int
+    max_sequences: int
+    watchdog_timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    spec: EngineSpec
+    tune: Tune
+    kv_tokens: int | None  # what this generation's first engine found
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    """Starts a request or resumes it. A ticket is never used twice."""
+
+    ticket: int
+    request: Generate
+    seed: int
+    prompt_ids: list[int] | None
+    generated: list[tuple[int, list[int]]]  # each unfinished choice and its tokens so far
+    scored: bool  # whether the prompt's logprobs have been delivered
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    """Answered by `Released`, unless the request has ended."""
+
+    ticket: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ping:
+    pass
+
+
+# Engine to router
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    runner: str
+    max_model_len: int
+    kv_tokens: int
+    notes: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """The model cannot be loaded, and another try would end the same way."""
+
+    message: str
+    files_changed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Crashed:
+    """The last words of an engine that met an exception."""
+
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    ticket: int
+    prompt_ids: list[int]
+    prompt_text: str  # empty unless the request has `echo`
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    ticket: int
+    message: str
+    status: int
+    code: str | None
+    param: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    ticket: int
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    text: str
+    utf8: list[int]
+    logprob: float | None  # None for a prompt's first token
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    chosen: Candidate
+    top: list[Candidate]
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    ticket: int
+    prompt_logprobs: list[Logprob]
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """One token, and the text that it lets out. That may lag: a character can span tokens."""
+
+    ticket: int
+    choice: int
+    index: int  # among the choice's tokens
+    token: int | None  # None when no token was asked for
+    text: str
+    finish_reason: Literal["stop", "length"] | None = None
+    logprob: Logprob | None = None
+    cached_tokens: int = 0  # of the prompt; set on a choice's first token
+
+
+@dataclass(frozen=True, slots=True)
+class Stepped:
+    deltas: list[Delta]
+
+
+@dataclass(frozen=True, slots=True)
+class Pong:
+    memory_used: int
+
+
+Command = Load | Tune | Submit | Abort | Ping
+Event = Ready | Refused | Crashed | Accepted | Rejected | Released | Scored | Stepped | Pong
+
+Message = TypeVar("Message")
+
+
+def encode(message: Command | Event) -> bytes:
+    return orjson.dumps([type(message).__name__, message])
+
+
+class Decoder(Generic[Message]):
+    def __init__(self, union: object) -> None:
+        self._types = {kind.__name__: TypeAdapter(kind) for kind in get_args(union)}
+
+    def __call__(self, frame: bytes) -> Message:
+        """Raises `ProtocolError`, whose text never quotes the frame: it may hold a prompt."""
+        try:
+            name, fields = orjson.loads(frame)
+            message: Message = self._types[name].validate_python(fields)
+        except (ValueError, TypeError, KeyError) as error:
+            raise ProtocolError(f"a malformed frame of {len(frame)} bytes") from error
+        return message
+
+
+decode_command = Decoder[Command](Command)
+decode_event = Decoder[Event](Event)

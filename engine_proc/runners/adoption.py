@@ -1,0 +1,75 @@
+"""Loads a transformers model, and moves its weights to the device and onto our linear kernel."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from bulkhead_kernels.operands import Matrix
+from bulkhead_kernels.reference import Kernels
+from engine_proc.checkpoint import Checkpoint, Unsupported, refusing
+from engine_proc.runners.base import total_bytes
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, kernels: Kernels, matrix: Matrix) -> None:
+        super().__init__()
+        self._kernels = kernels
+        self.matrix = matrix
+        self.out_features, self.in_features = matrix.outputs, matrix.inputs
+        self.bias = None if matrix.bias is None else matrix.bias[: matrix.outputs]
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, self.in_features).to(self._kernels.activation_dtype).contiguous()
+        out = self._kernels.linear(rows, self.matrix).contiguous()
+        return out.view(*x.shape[:-1], self.out_features)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """An unpacked copy, for the few models that read a layer's weight themselves."""
+        rows = torch.arange(self.out_features, device=self._kernels.device)
+        return self._kernels.lookup(self.matrix, rows)
+
+
+def load_model(auto_class: Any, checkpoint: Checkpoint, kernels: Kernels) -> tuple[Any, int]:
+    """The model, holding no part of its files mapped, and the size of its weights."""
+    with refusing("the weights"):
+        model, report = auto_class.from_pretrained(
+            checkpoint.folder,
+            config=checkpoint.config,
+            dtype=checkpoint.spec.stored_dtype,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are reported below
+            **checkpoint.options,
+        )
+    wrong = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    if wrong := [name for name in wrong if not name.startswith("pooler.")]:
+        raise Unsupported(
+            f"the weights do not match config.json: {len(wrong)} tensors are missing or have "
+            f"another shape, such as {wrong[0]}"
+        )
+    int8 = checkpoint.spec.int8
+    matrices = _pack_linears(model, kernels, int8) if int8 or kernels.device.type == "cpu" else []
+    for parameter in model.parameters():
+        floating = parameter.is_floating_point()
+        parameter.data = kernels.place(parameter) if floating else parameter.clone()
+    for buffer in model.buffers():  # float32 ones, such as rotary frequencies, must stay so
+        narrow = buffer.is_floating_point() and buffer.itemsize < 4
+        buffer.data = kernels.place(buffer) if narrow else buffer.clone()
+    model.to(kernels.device).eval()
+    return model, total_bytes([*matrices, *model.parameters(), *model.buffers()])
+
+
+def _pack_linears(model: nn.Module, kernels: Kernels, int8: bool) -> list[Matrix]:
+    matrices = []
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) in (nn.Linear, Conv1D):  # a subclass may compute something else
+                layer: Any = child
+                weight = layer.weight.T if type(child) is Conv1D else layer.weight
+                matrices.append(kernels.pack(weight, layer.bias, int8=int8))
+                setattr(parent, name, PackedLinear(kernels, matrices[-1]))
+    return matrices

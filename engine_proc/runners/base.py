@@ -1,0 +1,64 @@
+"""What every runner offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.operands import Attention, Cache, Matrix, Paging, Span
+from bulkhead_kernels.reference import Kernels
+from engine_proc.batching.sequence import Batch
+
+
+class Runner(ABC):
+    name: str
+    paged = True
+    """Whether it uses the paged cache. If not, it takes one sequence at a time."""
+
+    def __init__(self, kernels: Kernels, vocab_size: int) -> None:
+        self.kernels = kernels
+        self.vocab_size = vocab_size
+        self.weight_bytes = 0
+        self.notes: list[str] = []  # for the log
+        self.attentions: list[Attention] = []  # one for each layer that has a paged cache
+        self.caches: list[Cache] = []
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """Float32 logits for `batch.logit_rows()`. Stores the batch's keys and values."""
+
+    def allocate(self, blocks: int) -> None:
+        """Replaces the KV cache."""
+        self.caches.clear()
+        self.caches.extend(self.kernels.new_cache(blocks, shape) for shape in self.attentions)
+
+    def bytes_per_token(self) -> int:
+        blocks = {shape: self.kernels.new_cache(1, shape) for shape in set(self.attentions)}
+        total = sum(blocks[s].keys.nbytes + blocks[s].values.nbytes for s in self.attentions)
+        return total // self.kernels.block_size
+
+    def _paging(self, batch: Batch) -> Paging:
+        spans = [Span(chunk.start, chunk.stop, chunk.sequence.blocks) for chunk in batch.chunks]
+        return Paging.of(spans, self.kernels.block_size, self.kernels.device)
+
+    def _indices(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self.kernels.device)
+
+
+def total_bytes(weights: Iterable[Matrix | Tensor]) -> int:
+    tensors = [
+        tensor
+        for weight in weights
+        for tensor in (
+            (weight.data, weight.bias, weight.scales) if isinstance(weight, Matrix) else (weight,)
+        )
+    ]
+    return sum({t.data_ptr(): t.nbytes for t in tensors if t is not None}.values())
+
+
+def layer_window(config: object, index: int) -> int:
+    """How far back a layer sees; 0 for all the way."""
+    kinds = getattr(config, "layer_types", None)
+    slides = kinds is None or kinds[index] == "sliding_attention"
+    return (getattr(config, "sliding_window", None) or 0) if slides else 0

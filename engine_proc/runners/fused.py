@@ -1,0 +1,129 @@
+"""Llama-shaped models, entirely on our kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm
+from bulkhead_kernels.reference import Kernels
+from engine_proc.batching.sequence import Batch
+from engine_proc.checkpoint import Checkpoint, Unsupported
+from engine_proc.runners.base import Runner, layer_window, total_bytes
+from gpu_share.footprint import FUSED_FAMILIES
+
+
+def can_fuse(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.config
+    return (
+        config.model_type in FUSED_FAMILIES
+        and not checkpoint.spec.trust_remote_code
+        and config.hidden_act == "silu"
+        and config.rope_parameters["rope_type"] in ("default", "linear", "llama3", "yarn")
+        and config.rope_parameters.get("partial_rotary_factor", 1) == 1
+        and all(name.endswith("ForCausalLM") for name in config.architectures or ())
+        and "model.embed_tokens.weight" in checkpoint.tensor_files
+    )
+
+
+class FusedRunner(Runner):
+    name = "fused"
+
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        config = checkpoint.config
+        super().__init__(kernels, config.vocab_size)
+        self._max_tokens = checkpoint.spec.max_num_batched_tokens
+        reader = _Reader(checkpoint, kernels)
+        table = (config.vocab_size, config.hidden_size)
+        self._embedding = self._head = reader.open("model.embed_tokens").matrix({"": table})
+        if not config.tie_word_embeddings:
+            self._head = reader.open("lm_head").matrix({"": table})
+        self._layers = [_layer(reader, config, index) for index in range(config.num_hidden_layers)]
+        self._norm = reader.open("model.norm").norm("", config.hidden_size)
+        rotary = LlamaRotaryEmbedding(config)
+        self._frequencies = rotary.inv_freq.to(kernels.device, torch.float32)
+        self._rotary_scale: float = rotary.attention_scaling
+        self.attentions = [layer.attention for layer in self._layers]
+        self.weight_bytes = total_bytes(reader.loaded)
+
+    def allocate(self, blocks: int) -> None:
+        super().allocate(blocks)
+        self._decoder = self.kernels.decoder(self._layers, self.caches, self._max_tokens)
+
+    def forward(self, batch: Batch) -> Tensor:
+        kernels, paging = self.kernels, self._paging(batch)
+        hidden = kernels.lookup(self._embedding, self._indices(batch.token_ids()))
+        angles = paging.positions[:, None] * self._frequencies
+        cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1) * self._rotary_scale
+        hidden = self._decoder(hidden, cos_sin, paging)
+        if not (rows := batch.logit_rows()):
+            return cos_sin.new_empty(0, self.vocab_size)
+        if len(rows) < len(hidden):
+            hidden = hidden[self._indices(rows)]
+        return kernels.linear(kernels.rms_norm(hidden, self._norm), self._head).float()
+
+
+class _Reader:
+    """Packs one module's tensors at a time, checking each shape: the kernels do not."""
+
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        self._checkpoint = checkpoint
+        self._kernels = kernels
+        self.loaded: list[Matrix | Tensor] = []
+
+    def open(self, module: str) -> "_Reader":
+        self._module = module
+        self._tensors = self._checkpoint.tensors(f"{module}.")
+        return self
+
+    def matrix(self, parts: dict[str, tuple[int, int]]) -> Matrix:
+        """The linear layers named in `parts`, stacked into one."""
+        weights = [self._tensor(f"{name}weight", shape) for name, shape in parts.items()]
+        bias = None
+        if any(f"{name}bias" in self._tensors for name in parts):
+            bias = torch.cat([self._tensor(f"{n}bias", shape[:1]) for n, shape in parts.items()])
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        matrix = self._kernels.pack(weight, bias, int8=self._checkpoint.spec.int8)
+        self.loaded.append(matrix)
+        return matrix
+
+    def norm(self, name: str, width: int) -> Norm:
+        weight = self._kernels.place(self._tensor(f"{name}weight", (width,)))
+        self.loaded.append(weight)
+        return Norm(weight, self._checkpoint.config.rms_norm_eps)
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.shape != shape:
+            found = "is missing" if tensor is None else f"has the shape {tuple(tensor.shape)}"
+            raise Unsupported(f"{self._module}.{name} {found}; config.json implies {shape}")
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise Unsupported(f"{self._module}.{name} is stored as {tensor.dtype}")
+        return tensor
+
+
+def _layer(reader: _Reader, config: Any, index: int) -> Layer:
+    width, inner = config.hidden_size, config.intermediate_size
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    dim = getattr(config, "head_dim", None) or width // heads
+    if heads % kv_heads or dim % 2:
+        raise Unsupported(f"{heads} heads of size {dim} cannot share {kv_heads} key heads")
+    window = 0 if config.model_type == "llama" else layer_window(config, index)
+    reader.open(f"model.layers.{index}")
+    qk_norms = None
+    if config.model_type == "qwen3":
+        qk_norms = (reader.norm("self_attn.q_norm.", dim), reader.norm("self_attn.k_norm.", dim))
+    projections = {"q": heads, "k": kv_heads, "v": kv_heads}
+    return Layer(
+        attention=Attention(heads, kv_heads, dim, dim**-0.5, window),
+        attention_norm=reader.norm("input_layernorm.", width),
+        qkv=reader.matrix(
+            {f"self_attn.{k}_proj.": (n * dim, width) for k, n in projections.items()}
+        ),
+        qk_norms=qk_norms,
+        out=reader.matrix({"self_attn.o_proj.": (width, heads * dim)}),
+        mlp_norm=reader.norm("post_attention_layernorm.", width),
+        gate_up=reader.matrix({"mlp.gate_proj.": (inner, width), "mlp.up_proj.": (inner, width)}),
+        down=reader.matrix({"mlp.down_proj.": (width, inner)}),
+    )

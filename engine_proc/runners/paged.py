@@ -1,0 +1,114 @@
+"""Any decoder that lets us replace its attention: its own `forward`, on our paged cache."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from bulkhead_kernels.operands import Attention, Paging, Span
+from bulkhead_kernels.reference import Kernels
+from engine_proc.batching.sequence import Batch
+from engine_proc.runners.base import Runner, layer_window
+
+_IMPLEMENTATION = "bulkhead"
+_UNSUPPORTED_TERMS = ("s_aux", "position_bias", "alibi")
+
+
+class NotPageable(Exception):
+    """Says what keeps a model off the paged cache. The model is left as it was."""
+
+
+@dataclass
+class _Step:
+    """Travels through the model's `forward` as a keyword, down to each attention layer."""
+
+    runner: "PagedRunner"
+    paging: Paging
+    layer: int = 0
+
+
+class PagedRunner(Runner):
+    name = "transformers"
+
+    def __init__(self, model: Any, kernels: Kernels) -> None:
+        """Raises `NotPageable`."""
+        self._model = model
+        self.config = model.config.get_text_config(decoder=True)
+        super().__init__(kernels, self.config.vocab_size)
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        if model._is_stateful or kinds - {"full_attention", "sliding_attention"}:
+            raise NotPageable("it has layers other than plain attention")
+        if not model._supports_attention_backend:
+            raise NotPageable("its attention cannot be replaced")
+        parameters = inspect.signature(model.forward).parameters
+        self._selects_logits = "logits_to_keep" in parameters or "input_ids" not in parameters
+        before, self.config._attn_implementation = self.config._attn_implementation, _IMPLEMENTATION
+        try:
+            self._probe()
+        except NotPageable:
+            self.config._attn_implementation = before
+            raise
+
+    def _probe(self) -> None:
+        """Runs one token, from which `_attend` learns each layer's shape."""
+        paging = Paging.of([Span(0, 1, [0])], self.kernels.block_size, self.kernels.device)
+        self._run([0], [0], paging)
+        if len(self.attentions) != self.config.num_hidden_layers:
+            raise NotPageable("not all of its layers use the replaced attention")
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._run(batch.token_ids(), batch.logit_rows(), self._paging(batch))
+
+    def _run(self, tokens: list[int], rows: list[int], paging: Paging) -> Tensor:
+        wanted = self._indices(rows or [0])
+        logits: Tensor = self._model(
+            input_ids=self._indices(tokens)[None],
+            position_ids=paging.positions[None].long(),
+            use_cache=False,
+            bulkhead_step=_Step(self, paging),
+            **({"logits_to_keep": wanted} if self._selects_logits else {}),
+        ).logits[0]
+        if len(logits) != len(wanted):
+            logits = logits[wanted]
+        return logits[: len(rows)].float().contiguous()
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: object = None, **options: Any
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, head_dim], and returns [1, tokens, heads, head_dim]."""
+    step: _Step | None = options.get("bulkhead_step")
+    if step is None:
+        raise NotPageable("it does not pass keywords on to its attention")
+    runner, kernels = step.runner, step.runner.kernels
+    if step.layer == len(runner.attentions):
+        if mask is not None or options.get("attention_mask") is not None:
+            raise NotPageable("it makes its own attention mask")
+        runner.attentions.append(_describe(module, query, key, value, options, step))
+        runner.caches.append(kernels.new_cache(1, runner.attentions[-1]))
+    shape, cache = runner.attentions[step.layer], runner.caches[step.layer]
+    step.layer += 1
+    qkv = torch.cat([heads[0].transpose(0, 1) for heads in (query, key, value)], dim=1).flatten(1)
+    qkv = qkv.to(kernels.activation_dtype).contiguous()
+    kernels.rotary_write(qkv, None, None, shape, cache, step.paging)
+    out = kernels.attention(qkv, shape, cache, step.paging).contiguous()
+    return out.view(1, len(qkv), shape.heads, shape.head_dim), None
+
+
+def _describe(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], step: _Step
+) -> Attention:
+    dim = query.shape[-1]
+    extra = any(options.get(term) is not None for term in _UNSUPPORTED_TERMS)
+    if extra or value.shape[-1] != dim or dim % 2 or not getattr(module, "is_causal", True):
+        raise NotPageable("its attention is not the plain causal kind")
+    window = options.get("sliding_window", layer_window(step.runner.config, step.layer))
+    scale = options.get("scaling") or dim**-0.5
+    softcap = options.get("softcap") or 0.0
+    return Attention(query.shape[1], key.shape[1], dim, float(scale), window or 0, float(softcap))
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)

@@ -1,0 +1,55 @@
+"""A tokenizer, reduced to what the engine asks of it."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from engine_proc.protocol import Conversation, RequestError
+
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        # transformers' own `decode` costs several times what the tokenizer under it does.
+        plain = tokenizer.is_fast and type(tokenizer).__module__.startswith("transformers.")
+        self._decoder = tokenizer.backend_tokenizer if plain else tokenizer
+        self.spell = lru_cache(maxsize=8192)(self._spell)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, verbose=False
+        )
+        return ids
+
+    def decode(self, ids: list[int], *, skip_special_tokens: bool = True) -> str:
+        text: str = self._decoder.decode(ids, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def render(self, conversation: Conversation) -> str:
+        if not self.tokenizer.chat_template:
+            raise RequestError(
+                "This model has no chat template. Use /v1/completions, or set chat_template.",
+                param="messages",
+            )
+        options = {"add_generation_prompt": True, **conversation.template_options}
+        text: str = self.tokenizer.apply_chat_template(
+            conversation.messages, **options, tokenize=False
+        )
+        return text
+
+    def _spell(self, token: int) -> tuple[str, list[int]]:
+        """A token's text and its exact bytes, which may be only part of a character."""
+        alone = self.decode([token], skip_special_tokens=False)
+        piece = self.tokenizer.convert_ids_to_tokens(token) or ""
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return alone, [int(byte[1], 16)]
+        if "\ufffd" in alone and all(letter in _BYTE_OF for letter in piece):
+            return alone, [_BYTE_OF[letter] for letter in piece]
+        if piece.startswith("▁"):  # SentencePiece drops the space that starts a text
+            alone = piece.replace("▁", " ")
+        return alone, list(alone.encode())

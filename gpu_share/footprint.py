@@ -1,0 +1,148 @@
+"""What a model needs, worked out from its config and its safetensors headers alone."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_share.sizes import GIB, MIB, format_bytes
+
+CUDA_CONTEXT_BYTES = GIB
+"""The driver's context and loaded kernels, which lie outside the allocator."""
+
+CPU_RUNTIME_BYTES = 512 * MIB
+"""Python, torch, the tokenizer and the compiled kernels, as resident in an engine."""
+
+FUSED_FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
+LOGIT_ROWS = 32
+"""A step computes at most this many rows of logits, or one per sequence if that is more."""
+
+SHORTEST_CONTEXT = 256
+"""A context is lowered to fit the share, but not below this."""
+
+_BLOCK = 32  # the largest cache block of any backend
+_DEFAULT_CONTEXT, _DEFAULT_CACHE_TOKENS = 32768, 16384
+_NOT_PACKED = re.compile("embed|wte|wpe|expert")
+
+Tensors = Mapping[str, tuple[str, Sequence[int]]]
+"""Each tensor's safetensors type and shape, by name."""
+
+
+class DoesNotFit(Exception):
+    """A share is too small for its model, or a device for its shares. Says what would help."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The settings that decide a model's size."""
+
+    cuda: bool
+    dtype: str
+    int8: bool
+    own_code: bool
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    overhead: int  # the runtime, and one step's activations and logits
+    bytes_per_token: int  # of KV cache
+    context: int  # what was asked for, or else the model's own
+    context_is_fixed: bool
+    max_num_seqs: int
+
+    def default_share(self) -> int:
+        """Room for one full context, and for ordinary traffic beside it."""
+        context = self.context if self.context_is_fixed else min(self.context, _DEFAULT_CONTEXT)
+        tokens = max(context, min(context * self.max_num_seqs, _DEFAULT_CACHE_TOKENS))
+        return self._share_for(tokens + tokens // 8)
+
+    def fit(self, budget: int) -> tuple[int, int]:
+        """The cache's capacity and the context, in tokens. Raises `DoesNotFit`."""
+        room = (budget - self.weights - self.overhead) // self.bytes_per_token // _BLOCK * _BLOCK
+        least = self.context if self.context_is_fixed else min(self.context, SHORTEST_CONTEXT)
+        if room < least:
+            needed = self._share_for(least)
+            advice = f"Set memory: {math.ceil(needed / MIB)}MiB or more"
+            if self.context_is_fixed and room >= SHORTEST_CONTEXT:
+                advice += f", or max_model_len: {room} or less"
+            raise DoesNotFit(
+                f"its share is {format_bytes(budget)} but it needs {format_bytes(needed)}: "
+                f"weights {format_bytes(self.weights)}, runtime {format_bytes(self.overhead)}, "
+                f"KV cache for {least} tokens {format_bytes(least * self.bytes_per_token)}. "
+                f"{advice}."
+            )
+        # Past this, more cache would only cost bookkeeping.
+        useful = _round_up(self.context, _BLOCK) * max(self.max_num_seqs, 32)
+        return min(room, useful), min(room, self.context)
+
+    def _share_for(self, tokens: int) -> int:
+        return self.weights + self.overhead + _round_up(tokens, _BLOCK) * self.bytes_per_token
+
+
+def resolve_dtype(requested: str, tensors: Tensors) -> str:
+    """`auto` is the type in which most of the weights are stored."""
+    if requested != "auto":
+        return requested
+    counts = dict.fromkeys(("F32", "BF16", "F16"), 0)
+    for stored, shape in tensors.values():
+        if stored in counts:
+            counts[stored] += math.prod(shape)
+    most = max(counts, key=counts.__getitem__)
+    return {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}[most]
+
+
+def estimate(config: Mapping[str, Any], tensors: Tensors, needs: Needs) -> Footprint:
+    """`needs.dtype` must be resolved. An engine corrects the estimate with what it finds."""
+    text = {**config, **config.get("text_config", {})}
+
+    def size(*names: str, default: int) -> int:
+        return next((text[name] for name in names if isinstance(text.get(name), int)), default)
+
+    width = size("hidden_size", "n_embd", "d_model", default=4096)
+    heads = size("num_attention_heads", "n_head", "n_heads", default=32)
+    head_dim = size("head_dim", default=width // heads)
+    kv_width = size("num_key_value_heads", default=heads) * head_dim
+    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=32)
+    vocabulary = size("vocab_size", default=_longest_side(tensors))
+    item = 4 if needs.dtype == "float32" else 2
+    fused = config.get("model_type") in FUSED_FAMILIES and not needs.own_code
+
+    def weight_bytes(name: str, stored: str, shape: Sequence[int]) -> int:
+        packed = len(shape) == 2 and (fused or not _NOT_PACKED.search(name))
+        if packed and needs.int8:
+            return math.prod(shape) + 4 * shape[0]
+        if needs.cuda:
+            return math.prod(shape) * item
+        return math.prod(shape) * (2 if packed and (item == 2 or "16" in stored) else 4)
+
+    weights = sum(weight_bytes(name, *tensor) for name, tensor in tensors.items())
+    if not fused and not any("lm_head" in name for name in tensors):  # a tied head is packed anew
+        stored = next(iter(tensors.values()))[0]
+        weights += weight_bytes("lm_head", stored, (vocabulary, width))
+
+    row = 6 * width + 3 * size("intermediate_size", "n_inner", default=4 * width)
+    activations = needs.max_num_batched_tokens * row * (1 if fused else 3)
+    logits = 3 * max(needs.max_num_seqs, LOGIT_ROWS) * vocabulary
+    runtime = CUDA_CONTEXT_BYTES if needs.cuda else CPU_RUNTIME_BYTES
+    own_context = size("max_position_embeddings", "n_positions", "max_seq_len", default=2048)
+    return Footprint(
+        weights=weights,
+        overhead=runtime + 4 * (activations + logits),
+        bytes_per_token=2 * layers * kv_width * item,
+        context=needs.max_model_len or own_context,
+        context_is_fixed=needs.max_model_len is not None,
+        max_num_seqs=needs.max_num_seqs,
+    )
+
+
+def _longest_side(tensors: Tensors) -> int:
+    return max(max(shape, default=1) for _, shape in tensors.values())
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

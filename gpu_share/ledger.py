@@ -1,0 +1,135 @@
+"""Who may use how much of each device, and who is using it now. No I/O and no clock.
+
+A *claim* is a model's right to memory. On each device, the resident claims plus the largest
+on-demand claim always fit, so whoever waits within its claim is served in the end.
+A *lease* is memory in use. It ends only when the process that used it is gone.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from gpu_share.footprint import DoesNotFit
+from gpu_share.sizes import format_bytes
+
+
+@dataclass(frozen=True)
+class Share:
+    device: str
+    size: int
+    on_demand: bool = False
+
+
+@dataclass(eq=False)
+class Lease:
+    model: str
+    share: Share
+    last_used: Callable[[], float]
+    granted: bool = False
+    wanted_back: bool = False  # another model waits for this memory
+
+
+class Ledger:
+    def __init__(self, totals: Mapping[str, int]) -> None:
+        self.totals = dict(totals)
+        self._claims: dict[str, list[Share]] = {}
+        self._leases: list[Lease] = []  # in order of request
+
+    def claims(self, model: str) -> list[Share]:
+        return list(self._claims.get(model, ()))
+
+    def claim(self, model: str, shares: Iterable[Share]) -> None:
+        """Replaces a model's claim with the right to use any one of `shares`.
+
+        During a reload these are its old share and its new. Raises `DoesNotFit`.
+        """
+        claims = {**self._claims, model: list(shares)}
+        for device in {share.device for share in claims[model]}:
+            check_fits(device, self.totals[device], claims)
+        self._claims = {name: shares for name, shares in claims.items() if shares}
+        self._settle()
+
+    def request(self, lease: Lease) -> None:
+        """Queues for memory within the model's claim. The model must hold no other lease."""
+        self._leases.append(lease)
+        self._settle()
+
+    def borrow(self, second: Lease) -> bool:
+        """Grants a second lease, at once or not at all, from memory that nobody uses or is owed."""
+        model, share = second.model, second.share
+        leases = self._on(share.device)
+        owed = _largest(share.device, self._claims, on_demand=False)
+        owed.pop(model, None)
+        for lease in leases:
+            owed[lease.model] = max(0, owed.get(lease.model, 0) - lease.share.size)
+        taken = sum(owed.values()) + sum(lease.share.size for lease in leases)
+        waiting = not all(lease.granted for lease in leases)
+        if waiting or taken + share.size > self.totals[share.device]:
+            return False
+        second.granted = True
+        self._leases.append(second)
+        return True
+
+    def release(self, lease: Lease) -> None:
+        """Ends a lease, or the wait for it."""
+        self._leases.remove(lease)
+        self._settle()
+
+    def leased(self, device: str) -> int:
+        return sum(lease.share.size for lease in self._on(device) if lease.granted)
+
+    def _on(self, device: str) -> list[Lease]:
+        return [lease for lease in self._leases if lease.share.device == device]
+
+    def _settle(self) -> None:
+        """Grants in order. The first that must wait asks on-demand models to make room."""
+        for device, total in self.totals.items():
+            for lease in self._on(device):
+                if lease.granted:
+                    continue
+                missing = self.leased(device) + lease.share.size - total
+                if missing > 0:
+                    self._evict(device, missing)
+                    break
+                lease.granted = True
+
+    def _evict(self, device: str, missing: int) -> None:
+        holders = [lease for lease in self._on(device) if lease.granted]
+        missing -= sum(lease.share.size for lease in holders if lease.wanted_back)
+        victims = []
+        for lease in sorted(holders, key=lambda lease: lease.last_used()):
+            evictable = any(share.on_demand for share in self._claims.get(lease.model, ()))
+            if missing > 0 and evictable and not lease.wanted_back:
+                victims.append(lease)
+                missing -= lease.share.size
+        for lease in reversed(victims):
+            if missing + lease.share.size <= 0:  # a later, larger victim made this one needless
+                missing += lease.share.size
+            else:
+                lease.wanted_back = True
+
+
+def check_fits(device: str, total: int, claims: Mapping[str, list[Share]]) -> None:
+    """Raises `DoesNotFit`, naming each share and the sum, if `claims` exceed the device."""
+    counted = _largest(device, claims, on_demand=False)
+    turns = _largest(device, claims, on_demand=True)
+    extra = {name: size - counted.get(name, 0) for name, size in turns.items()}
+    if extra and extra[largest := max(extra, key=extra.__getitem__)] > 0:
+        counted[largest] = turns[largest]
+    if (needed := sum(counted.values())) > total:
+        terms = " + ".join(f"{name} {size / total:.2f}" for name, size in counted.items())
+        sizes = " + ".join(map(format_bytes, counted.values()))
+        raise DoesNotFit(
+            f"{device} is oversubscribed: {terms} = {needed / total:.2f} "
+            f"({sizes} = {format_bytes(needed)} of {format_bytes(total)}). "
+            "Lower a memory_fraction, or set on_demand: true on models that may take turns."
+        )
+
+
+def _largest(device: str, claims: Mapping[str, list[Share]], *, on_demand: bool) -> dict[str, int]:
+    """Each model's largest share of one kind on `device`."""
+    sizes: dict[str, int] = {}
+    for model, shares in claims.items():
+        for share in shares:
+            if (share.device, share.on_demand) == (device, on_demand):
+                sizes[model] = max(sizes.get(model, 0), share.size)
+    return sizes

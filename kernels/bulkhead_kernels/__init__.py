@@ -1,0 +1,1 @@
+"""Tensor functions for decoders, each as reference (torch), CPU (Numba) and CUDA (Triton)."""

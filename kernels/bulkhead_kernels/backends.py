@@ -1,0 +1,16 @@
+"""Chooses the kernels for a device."""
+
+import torch
+
+from bulkhead_kernels.reference import Kernels
+
+
+def kernels_for(device: torch.device, dtype: torch.dtype) -> Kernels:
+    """Imports only the backend in use: Triton is not installed on every platform."""
+    if device.type == "cuda":
+        from bulkhead_kernels.cuda.kernels import CudaKernels
+
+        return CudaKernels(device, dtype)
+    from bulkhead_kernels.cpu.kernels import CpuKernels
+
+    return CpuKernels(dtype)

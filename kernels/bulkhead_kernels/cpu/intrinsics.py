@@ -1,0 +1,71 @@
+"""Machine operations that Numba has no words for: raw memory, bit casts and atomics."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from bulkhead_kernels.cpu.compiler import intrinsic
+
+I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emits a call to an LLVM intrinsic or a C function."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _unary(signature: Any, emit: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
+    """A function of one value, from `emit(builder, value, result type)`."""
+
+    def lower(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return emit(builder, arguments[0], context.get_value_type(signature.return_type))
+
+    return intrinsic(lambda typing, value: (signature, lower))
+
+
+def _pointer_to(item: Any) -> Callable[..., Any]:
+    return _unary(types.CPointer(item)(types.int64), ir.IRBuilder.inttoptr)
+
+
+floats = _pointer_to(types.float32)
+shorts = _pointer_to(types.uint16)
+ints = _pointer_to(types.int32)
+longs = _pointer_to(types.int64)
+
+bits_of = _unary(types.int32(types.float32), ir.IRBuilder.bitcast)
+float_of = _unary(types.float32(types.int32), ir.IRBuilder.bitcast)
+float16_bits = _unary(
+    types.uint16(types.float32),
+    lambda builder, value, result: builder.bitcast(builder.fptrunc(value, ir.HalfType()), result),
+)
+
+atomic_read = _unary(
+    types.int64(types.CPointer(types.int64)),
+    lambda builder, cell, _: builder.load_atomic(cell, "acquire", 8),
+)
+atomic_increment = _unary(  # returns the value before
+    types.int64(types.CPointer(types.int64)),
+    lambda builder, cell, _: builder.atomic_rmw("add", cell, I64(1), "acq_rel"),
+)
+
+
+@intrinsic
+def yield_core(typing: Any) -> Any:
+    return types.int32(), lambda context, builder, *_: call(builder, "sched_yield", I32)
+
+
+@intrinsic
+def larger(typing: Any, first: Any, second: Any) -> Any:
+    """The maximum in a form that vectorizes. Neither value may be NaN."""
+
+    def lower(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        result = call(builder, "llvm.maxnum.f32", F32, *arguments)
+        result.fastmath.add("nnan")
+        result.fastmath.add("nsz")
+        return result
+
+    return types.float32(types.float32, types.float32), lower

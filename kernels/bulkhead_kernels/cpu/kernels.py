@@ -1,0 +1,243 @@
+"""The CPU kernels behind the common interface: tensors in, instructions out."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bulkhead_kernels.cpu import layout
+from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, STEP, TILE_ROWS
+from bulkhead_kernels.cpu.team import execute
+from bulkhead_kernels.operands import Attention, Cache, Layer, Matrix, Norm, Paging, Span
+from bulkhead_kernels.reference import Decoder, Kernels, quantize
+
+_STORAGE = {
+    torch.float32: layout.FLOAT32,
+    torch.bfloat16: layout.BFLOAT16,
+    torch.float16: layout.FLOAT16,
+    torch.int8: layout.INT8,
+}
+_FIELDS = {name: index for index, name in enumerate(INSTRUCTION.names or ())}
+_ARENA_BYTES = 64 << 20
+
+
+class CpuKernels(Kernels):
+    """`dtype` is that of the cache and the widest for weights. Activations are float32."""
+
+    block_size = BLOCK
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.activation_dtype = torch.float32
+        self._threads: int = numba.get_num_threads()
+        self._arena = torch.empty(0, dtype=torch.uint8)
+
+    def set_threads(self, count: int) -> None:
+        self._threads = min(count, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self._threads)
+        super().set_threads(self._threads)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
+        outputs, inputs = weight.shape
+        scales = None
+        if int8:
+            weight, scales = quantize(weight)
+        elif self.cache_dtype != torch.float32:  # float32 arithmetic reads 16-bit weights exactly
+            weight = weight.to(self.cache_dtype)
+        whole, rest = divmod(outputs, PANEL)
+        data = self._allocate((whole + bool(rest), inputs, PANEL), weight.dtype)
+        data[:whole] = weight[: whole * PANEL].unflatten(0, (whole, PANEL)).mT
+        data[whole:, :, :rest] = weight[whole * PANEL :].T
+        bias, scales = (
+            None if vector is None else F.pad(vector.float(), (0, PANEL))
+            for vector in (bias, scales)
+        )
+        return Matrix(data, bias, scales, outputs, inputs)
+
+    def _allocate(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Zeroed memory, cut from large mappings so that small matrices get huge pages too."""
+        count = math.prod(size) * dtype.itemsize
+        if count > len(self._arena):
+            self._arena = _untouched((max(count, _ARENA_BYTES),), torch.uint8)
+        taken, self._arena = self._arena[:count], self._arena[-(-count // 64) * 64 :]
+        return taken.view(dtype).view(size)
+
+    def new_cache(self, blocks: int, shape: Attention) -> Cache:
+        panels = -(-shape.head_dim // PANEL)
+        return Cache(
+            _untouched((blocks, shape.kv_heads, shape.head_dim, BLOCK), self.cache_dtype),
+            _untouched((blocks, shape.kv_heads, panels, BLOCK, PANEL), self.cache_dtype),
+        )
+
+    def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
+        rows = matrix.data[ids // PANEL, :, ids % PANEL].float()
+        return rows if matrix.scales is None else rows * matrix.scales[ids, None]
+
+    def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
+        """`add_to` must come from `new_rows`, because whole panels are written."""
+        out = self.new_rows(len(x), matrix.outputs) if add_to is None else add_to
+        self._issue(
+            layout.LINEAR,
+            x,
+            out,
+            weight=matrix.data.data_ptr(),
+            storage=_STORAGE[matrix.data.dtype],
+            bias=_address(matrix.bias),
+            scales=_address(matrix.scales),
+            accumulate=add_to is not None,
+        )
+        return out
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out = self.new_rows(*x.shape)
+        self._issue(layout.RMS_NORM, x, out, weight=norm.weight.data_ptr(), eps=norm.eps)
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        out = self.new_rows(len(gate_up), gate_up.shape[1] // 2)
+        self._issue(layout.SILU_MUL, gate_up, out)
+        return out
+
+    def rotary_write(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        qk_norms: tuple[Norm, Norm] | None,
+        shape: Attention,
+        cache: Cache,
+        paging: Paging,
+    ) -> None:
+        fields = _attention_fields(shape, cache)
+        if cos_sin is not None:
+            fields.update(cos_sin=cos_sin.data_ptr(), cos_sin_stride=cos_sin.stride(0) * 4)
+        if qk_norms is not None:
+            query_norm, key_norm = (norm.weight.data_ptr() for norm in qk_norms)
+            fields.update(query_norm=query_norm, key_norm=key_norm, eps=qk_norms[0].eps)
+        self._issue(layout.ROTARY_WRITE, qkv, qkv, paging, **fields)
+
+    def attention(self, qkv: Tensor, shape: Attention, cache: Cache, paging: Paging) -> Tensor:
+        out = self.new_rows(len(qkv), shape.heads * shape.head_dim)
+        self._issue(layout.ATTENTION, qkv, out, paging, **_attention_fields(shape, cache))
+        return out
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        out = torch.empty(len(logits), 1, dtype=torch.int64)
+        settings = settings.contiguous()
+        self._issue(layout.SAMPLE, logits, out, settings=settings.data_ptr())
+        return out[:, 0]
+
+    def decoder(self, layers: Sequence[Layer], caches: Sequence[Cache], max_tokens: int) -> Decoder:
+        """Records the layers once, so that a step is one native call."""
+        recorder = _Recorder(self.cache_dtype)
+        hidden_rows = self.new_rows(max_tokens, layers[0].qkv.inputs)
+        cos_sin_rows = self.new_rows(max_tokens, layers[0].attention.head_dim)
+        unused = Paging.of([Span(0, 1, [0])], BLOCK, self.device)
+        for layer, cache in zip(layers, caches, strict=True):
+            recorder.layer(hidden_rows, cos_sin_rows, layer, cache, unused)
+        program = np.array(recorder.instructions, INSTRUCTION)
+        addressed = (recorder, layers, caches)  # the program holds only their addresses
+
+        def run(hidden: Tensor, cos_sin: Tensor, paging: Paging, _: object = addressed) -> Tensor:
+            rows = len(hidden)
+            hidden_rows[:rows] = hidden
+            cos_sin_rows[:rows] = cos_sin
+            self._run(program, rows, paging)
+            return hidden_rows[:rows]
+
+        return run
+
+    def new_rows(self, rows: int, width: int) -> Tensor:
+        """Rows with room for a whole last panel, and a stride that spreads them over the cache."""
+        stride = -(-width // PANEL) * PANEL + 16
+        return torch.empty(rows, stride, dtype=torch.float32)[:, :width]
+
+    def _issue(
+        self, code: int, x: Tensor, out: Tensor, paging: Paging | None = None, **fields: float
+    ) -> None:
+        self._run(np.array([_instruction(code, x, out, fields)], INSTRUCTION), len(x), paging)
+
+    def _run(self, program: Any, rows: int, paging: Paging | None) -> None:
+        step = (rows, 0, 0, 0, 0, 0, 0)
+        if paging is not None:
+            step = (
+                rows,
+                paging.block_tables.shape[0],
+                paging.slots.data_ptr(),
+                paging.query_starts.data_ptr(),
+                paging.context_lens.data_ptr(),
+                paging.block_tables.data_ptr(),
+                paging.block_tables.shape[1],
+            )
+        counters = torch.zeros(16, dtype=torch.int64)
+        # Small parts even out the threads; large ones keep a small batch's reads sequential.
+        parts = self._threads * (1 if rows <= TILE_ROWS else 3)
+        execute(program, np.array([step], STEP), counters.data_ptr(), self._threads, parts)
+
+
+class _Recorder(CpuKernels):
+    """Lists instructions in place of running them. All layers share one set of buffers."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self.instructions: list[tuple[float, ...]] = []
+        self._buffers: dict[tuple[int, int], Tensor] = {}
+        self._handed_out = 0
+
+    def layer(
+        self, hidden: Tensor, cos_sin: Tensor, layer: Layer, cache: Cache, paging: Paging
+    ) -> None:
+        self._handed_out = 0
+        super().layer(hidden, cos_sin, layer, cache, paging)
+
+    def new_rows(self, rows: int, width: int) -> Tensor:
+        self._handed_out += 1
+        return self._buffers.setdefault((self._handed_out, width), super().new_rows(rows, width))
+
+    def _issue(
+        self, code: int, x: Tensor, out: Tensor, paging: Paging | None = None, **fields: float
+    ) -> None:
+        self.instructions.append(_instruction(code, x, out, fields))
+
+
+def _instruction(code: int, x: Tensor, out: Tensor, fields: dict[str, float]) -> tuple[float, ...]:
+    if x.dtype != torch.float32 or x.stride(1) != 1:
+        raise TypeError(f"CPU kernels take float32 rows, not {x.dtype} with strides {x.stride()}")
+    values: list[float] = [code, x.data_ptr(), x.stride(0) * 4, out.data_ptr(), out.stride(0) * 4]
+    values += [x.shape[1], out.shape[1]]
+    values += [0] * (len(_FIELDS) - len(values))
+    for name, value in fields.items():
+        values[_FIELDS[name]] = value
+    return tuple(values)
+
+
+def _attention_fields(shape: Attention, cache: Cache) -> dict[str, Any]:
+    return {
+        "keys": cache.keys.data_ptr(),
+        "values": cache.values.data_ptr(),
+        "storage": _STORAGE[cache.keys.dtype],
+        "heads": shape.heads,
+        "kv_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "window": shape.window,
+        "scale": shape.scale,
+        "softcap": shape.softcap,
+    }
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _untouched(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros that take no memory until they are written."""
+    pages = mmap.mmap(-1, math.prod(size) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(size)

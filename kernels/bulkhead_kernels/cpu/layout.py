@@ -1,0 +1,48 @@
+"""The sizes and records that Python and the native code agree on."""
+
+import numpy as np
+from numba.core.registry import cpu_target
+
+_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+
+LANES = 16 if _AVX512 else 8
+PANEL = 2 * LANES
+"""Outputs in a panel. A packed matrix is [outputs / PANEL][inputs][PANEL]."""
+
+TILE_ROWS = 12 if _AVX512 else 6
+"""Rows multiplied at once: with two vectors a row, as many as the registers hold."""
+
+BLOCK = PANEL
+"""Tokens in a cache block, which makes one head's keys in a block a panel: [head_dim][BLOCK].
+
+Its values are panels too: [head_dim / PANEL][BLOCK][PANEL].
+"""
+
+FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
+ITEM_BYTES = (4, 2, 2, 1)
+
+LINEAR, RMS_NORM, SILU_MUL, ROTARY_WRITE, ATTENTION, SAMPLE = range(6)
+
+# Addresses and strides are in bytes. An instruction sets what it uses, and the rest is zero.
+_INTEGERS = (
+    *("code", "x", "x_stride", "out", "out_stride", "inputs", "outputs"),
+    *("weight", "storage", "bias", "scales", "accumulate"),
+    *("keys", "values", "heads", "kv_heads", "head_dim", "window"),
+    *("cos_sin", "cos_sin_stride", "query_norm", "key_norm", "settings"),
+)
+INSTRUCTION = np.dtype(
+    [(name, np.int64) for name in _INTEGERS]
+    + [(name, np.float32) for name in ("eps", "scale", "softcap")],
+    align=True,
+)
+
+STEP = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            *("rows", "sequences", "slots", "query_starts", "context_lens"),
+            *("block_tables", "table_width"),
+        )
+    ]
+)
+"""What changes from one run of a list of instructions to the next."""

@@ -1,0 +1,94 @@
+"""Kernels that treat each token alone: RMSNorm, the gated activation, rotary with KV write."""
+
+from typing import Any
+
+import numpy as np
+from numpy import float32
+
+from bulkhead_kernels.cpu.compiler import native
+from bulkhead_kernels.cpu.intrinsics import bits_of, float16_bits, float_of, floats, ints, shorts
+from bulkhead_kernels.cpu.layout import BFLOAT16, BLOCK, FLOAT32, PANEL
+
+_LOG2_E, _LN_2 = float32(1.4426950408889634), float32(0.6931471805599453)
+_C2, _C3, _C4, _C5, _C6 = (float32(1 / factorial) for factorial in (2, 6, 24, 120, 720))
+_ZERO, _ONE, _NEGLIGIBLE = float32(0), float32(1), float32(-60)
+
+
+@native
+def decay(x: Any) -> Any:
+    """exp(x) for x <= 0, in a form that vectorizes. Tiny results are 0, for denormals are slow."""
+    power = np.rint(x * _LOG2_E)
+    r = x - power * _LN_2
+    series = _ONE + r * (_ONE + r * (_C2 + r * (_C3 + r * (_C4 + r * (_C5 + r * _C6)))))
+    # Adding 2^23 leaves the biased exponent in the low bits, and NaN stays NaN in `series`.
+    scale = float_of(np.int32(bits_of(power + float32(2**23 + 127)) << 23))
+    return _ZERO if x < _NEGLIGIBLE else series * scale
+
+
+@native
+def _normalize(x: Any, weight: Any, out: Any, width: int, eps: Any) -> None:
+    squares = _ZERO
+    for i in range(width):
+        squares += x[i] * x[i]
+    factor = _ONE / np.sqrt(squares / float32(width) + eps)
+    for i in range(width):
+        out[i] = x[i] * factor * weight[i]
+
+
+@native
+def rms_norm(op: Any, row: int) -> None:
+    x, out = floats(op.x + row * op.x_stride), floats(op.out + row * op.out_stride)
+    _normalize(x, floats(op.weight), out, op.outputs, op.eps)
+
+
+@native
+def silu_mul(op: Any, row: int) -> None:
+    gate, out = floats(op.x + row * op.x_stride), floats(op.out + row * op.out_stride)
+    up = floats(op.x + row * op.x_stride + op.outputs * 4)
+    for i in range(op.outputs):
+        tail = decay(-abs(gate[i]))
+        out[i] = gate[i] * up[i] * (tail if gate[i] < _ZERO else _ONE) / (_ONE + tail)
+
+
+@native
+def _store(source: int, count: int, target: int, first: int, stride: Any, storage: int) -> None:
+    x = floats(source)
+    if storage == FLOAT32:
+        for i in range(count):
+            floats(target)[first + i * stride] = x[i]
+    elif storage == BFLOAT16:
+        for i in range(count):
+            bits = bits_of(x[i])
+            shorts(target)[first + i * stride] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    else:
+        for i in range(count):
+            shorts(target)[first + i * stride] = float16_bits(x[i])
+
+
+@native
+def rotary_write(op: Any, step: Any, row: int) -> None:
+    dim, half = op.head_dim, op.head_dim // 2
+    start = op.x + row * op.x_stride
+    cos_sin = floats(op.cos_sin + row * op.cos_sin_stride)
+    for head in range(op.heads + op.kv_heads):
+        x = floats(start + head * dim * 4)
+        if op.query_norm:
+            _normalize(x, floats(op.query_norm if head < op.heads else op.key_norm), x, dim, op.eps)
+        if op.cos_sin:
+            for i in range(half):
+                low, high, cos, sin = x[i], x[half + i], cos_sin[i], cos_sin[half + i]
+                x[i], x[half + i] = low * cos - high * sin, high * cos + low * sin
+
+    slot = ints(step.slots)[row]
+    if slot < 0:
+        return
+    offset, panels = slot % BLOCK, -(-dim // PANEL)
+    for head in range(op.kv_heads):
+        page = slot // BLOCK * op.kv_heads + head
+        key = start + (op.heads + head) * dim * 4
+        value = key + op.kv_heads * dim * 4
+        _store(key, dim, op.keys, page * dim * BLOCK + offset, np.int64(BLOCK), op.storage)
+        for panel in range(panels):
+            first = ((page * panels + panel) * BLOCK + offset) * PANEL
+            count = min(PANEL, dim - panel * PANEL)
+            _store(value + panel * PANEL * 4, count, op.values, first, np.int64(1), op.storage)

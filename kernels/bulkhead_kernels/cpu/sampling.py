@@ -1,0 +1,95 @@
+"""Sampling without a sort: top-k and top-p are thresholds, found by bisection."""
+
+from typing import Any
+
+import numpy as np
+from numpy import float32
+
+from bulkhead_kernels.cpu.compiler import native
+from bulkhead_kernels.cpu.intrinsics import float_of, floats, larger, longs
+from bulkhead_kernels.cpu.rowwise import decay
+
+_ZERO, _ONE = float32(0), float32(1)
+_ONE_BITS = 0x3F800000
+_STRETCH = 256  # weights summed at once while looking for the drawn point
+
+
+@native
+def sample(op: Any, row: int) -> None:
+    logits, settings = floats(op.x + row * op.x_stride), floats(op.settings + row * 5 * 4)
+    longs(op.out)[row] = _choose(logits, op.inputs, settings)
+
+
+@native
+def _choose(logits: Any, count: int, settings: Any) -> int:
+    temperature, top_k, top_p = settings[0], settings[1], settings[2]
+    broken = False
+    for i in range(count):
+        broken |= logits[i] != logits[i]
+    if broken:
+        return -1
+    peak = logits[0]
+    for i in range(count):
+        peak = larger(peak, logits[i])
+    if not np.isfinite(peak):
+        return -1
+    if temperature == 0:
+        best = 0
+        while logits[best] != peak:
+            best += 1
+        return best
+
+    weights = np.empty(count, float32)
+    for i in range(count):
+        weights[i] = decay((logits[i] - peak) / temperature)
+    floor = _ZERO
+    if 0 < top_k < count:
+        floor = _highest_floor(weights, top_k, _ONE)
+    if top_p < 1:
+        floor = max(floor, _highest_floor(weights, top_p * _mass(weights, floor, _ZERO), _ZERO))
+    return _draw(weights, max(floor, settings[3]), settings[4])
+
+
+@native
+def _mass(weights: Any, floor: Any, least: Any) -> Any:
+    """The sum of the weights that reach `floor`; with `least` 1, their number."""
+    total = _ZERO
+    for i in range(len(weights)):
+        total += larger(weights[i], least) if weights[i] >= floor else _ZERO
+    return total
+
+
+@native
+def _highest_floor(weights: Any, wanted: Any, least: Any) -> Any:
+    """The highest floor that keeps `wanted` mass. Positive floats sort as their bits do."""
+    low, high = 0, _ONE_BITS
+    while low < high:
+        middle = (low + high + 1) // 2
+        if _mass(weights, float_of(np.int32(middle)), least) >= wanted:
+            low = middle
+        else:
+            high = middle - 1
+    return float_of(np.int32(low))
+
+
+@native
+def _draw(weights: Any, floor: Any, noise: Any) -> int:
+    left = np.float64(noise) * _mass(weights, floor, _ZERO)
+    start = 0
+    for stretch in range(0, len(weights), _STRETCH):
+        mass = _mass(weights[stretch : stretch + _STRETCH], floor, _ZERO)
+        if mass > 0:
+            start = stretch
+            if left < mass:
+                break
+            left -= mass
+    else:
+        left = np.inf  # rounding put the point past the end: take the last token that is kept
+    chosen = start
+    for i in range(start, min(start + _STRETCH, len(weights))):
+        if weights[i] >= floor and weights[i] > 0:
+            chosen = i
+            left -= weights[i]
+            if left < 0:
+                break
+    return chosen

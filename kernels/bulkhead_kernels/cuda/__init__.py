@@ -1,0 +1,1 @@
+"""CUDA kernels in Triton. 16-bit and float32 matrix products are left to cuBLAS."""

@@ -1,0 +1,3 @@
+from router.cli import app
+
+app(prog_name="bulkhead")

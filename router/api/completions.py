@@ -1,0 +1,92 @@
+"""POST /v1/chat/completions and /v1/completions."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from aiohttp import web
+
+from router.api.bodies import ChatBody, CompletionBody
+from router.api.choices import ChatChoice, TextChoice
+from router.api.wire import ROUTER, event, read_body, respond, stream_events
+from router.models.cursor import Cursor
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/v1/chat/completions")
+async def chat(request: web.Request) -> web.StreamResponse:
+    return await _answer(request, await read_body(request, ChatBody), ChatChoice)
+
+
+@routes.post("/v1/completions")
+async def complete(request: web.Request) -> web.StreamResponse:
+    return await _answer(request, await read_body(request, CompletionBody), TextChoice)
+
+
+async def _answer(
+    request: web.Request, body: ChatBody | CompletionBody, form: type[ChatChoice | TextChoice]
+) -> web.StreamResponse:
+    id = f"{form.prefix}-{secrets.token_hex(12)}"
+    with request.app[ROUTER].submit(body.model, *body.requests(), id=id) as cursor:
+        answer = _Answer(cursor, body, form)
+        if body.stream:
+            await cursor.accepted()
+            return await stream_events(request, answer.chunks())
+        await cursor.finished()
+        return respond(answer.whole())
+
+
+class _Answer:
+    def __init__(
+        self, cursor: Cursor, body: ChatBody | CompletionBody, form: type[ChatChoice | TextChoice]
+    ) -> None:
+        self._cursor = cursor
+        self._body = body
+        self._form = form
+        self._created = int(time.time())
+        self._choices = [
+            [form(entry, index * body.n + choice) for choice in range(body.n)]
+            for index, entry in enumerate(cursor.entries)
+        ]
+
+    def whole(self) -> dict[str, Any]:
+        choices = []
+        for entry, forms in zip(self._cursor.entries, self._choices, strict=True):
+            for form, deltas in zip(forms, entry.deltas_by_choice(), strict=True):
+                choices.append(form.render(deltas, streamed=False))
+        return self._envelope(self._form.whole, choices) | {"usage": self._usage()}
+
+    async def chunks(self) -> AsyncIterator[Iterable[bytes]]:
+        with_usage = self._body.stream_options.include_usage
+        no_usage = {"usage": None} if with_usage else {}
+        async for batch in self._cursor.batches():
+            choices = (
+                self._choices[index][delta.choice].render([delta], streamed=True)
+                for index, delta in batch
+                if delta.text or delta.finish_reason or delta.logprob or not delta.index
+            )
+            yield (event(self._envelope(self._form.chunk, [c]) | no_usage) for c in choices)
+        if with_usage:
+            yield [event(self._envelope(self._form.chunk, []) | {"usage": self._usage()})]
+
+    def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        generation = self._cursor.entries[0].generation
+        return {
+            "id": self._cursor.id,
+            "object": kind,
+            "created": self._created,
+            "model": self._body.model,
+            "system_fingerprint": generation and f"generation-{generation.number}",
+            "choices": choices,
+        }
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self._cursor.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }

@@ -1,0 +1,87 @@
+"""`bulkhead check`: validates a file and prints its plan, without loading any weights."""
+
+from collections.abc import Mapping
+from itertools import cycle
+from pathlib import Path
+
+import anyio
+import structlog
+
+from gpu_share.devices import Device
+from gpu_share.footprint import DoesNotFit
+from gpu_share.ledger import Ledger, Share
+from gpu_share.sizes import format_bytes
+from router.commands.output import plain, print_table
+from router.config.document import ConfigError
+from router.config.load import load_config, stated_share
+from router.models.files import LoadFailed
+from router.models.prepare import prepare
+from router.supervision.generation import Generation
+
+_BAR_WIDTH = 50
+
+
+async def check(path: Path) -> None:
+    """Raises `ConfigError` if the file is not valid, or if a model would not load."""
+    config, devices = load_config(path)
+    plans: dict[str, Generation] = {}
+    problems: dict[str, str] = {}
+    at_once = anyio.Semaphore(4)
+
+    async def plan(name: str) -> None:
+        log = structlog.get_logger().bind(model=name)
+        try:
+            async with at_once:
+                entry = config.models[name]
+                plans[name] = await prepare(entry, path.parent, devices, log, weights=False)
+        except LoadFailed as error:
+            problems[name] = str(error)
+
+    async with anyio.create_task_group() as tasks:
+        for name in config.models:
+            tasks.start_soon(plan, name)
+
+    ledger = Ledger({name: device.memory for name, device in devices.items()})
+    stated = {name: stated_share(entry, devices) for name, entry in config.models.items()}
+    shares: dict[str, Share] = {}
+    for name in sorted(stated, key=lambda name: stated[name] is None):
+        if share := stated[name] or (plans[name].share if name in plans else None):
+            try:
+                ledger.claim(name, [share])
+                shares[name] = share
+            except DoesNotFit as error:
+                problems[name] = str(error)
+
+    for device in devices.values():
+        _print_bar(device, {name: s for name, s in shares.items() if s.device == device.name})
+    print_table(
+        ("model", "device", "share", "weights", "KV tokens", "context", "notes"),
+        (_row(name, plans[name], bool(stated[name])) for name in config.models if name in plans),
+    )
+    if problems:
+        raise ConfigError("\n".join(f"{path}: {name}: {why}" for name, why in problems.items()))
+
+
+def _print_bar(device: Device, shares: Mapping[str, Share]) -> None:
+    if not shares:
+        return
+    parts = {name: share.size for name, share in shares.items() if not share.on_demand}
+    if turns := {name: share.size for name, share in shares.items() if share.on_demand}:
+        parts[f"{' or '.join(turns)} (on demand)"] = max(turns.values())
+    bar, legend, total = "", [], 0
+    for (name, size), mark in zip(parts.items(), cycle("#=+*"), strict=False):
+        total += size
+        bar = bar.ljust(round(_BAR_WIDTH * total / device.memory), mark)
+        legend.append(f"  {mark} {plain(name)}  {size / device.memory:.0%}")
+    reserved = f"{format_bytes(total)} of {format_bytes(device.memory)} reserved"
+    print(f"{device.name} [{bar.ljust(_BAR_WIDTH, '.')}] {reserved}", *legend, "", sep="\n")
+
+
+def _row(name: str, plan: Generation, stated: bool) -> tuple[object, ...]:
+    footprint, share = plan.spec.footprint, plan.share
+    kv_tokens, context = footprint.fit(share.size)
+    notes = [] if stated else ["share computed"]
+    if context < footprint.context:
+        notes.append(f"context lowered from {footprint.context}; a larger share raises it")
+    sizes = format_bytes(share.size), format_bytes(footprint.weights)
+    return (name, share.device, *sizes, kv_tokens, context, "; ".join(notes) or None)

@@ -1,0 +1,121 @@
+"""`bulkhead drill`: kills and freezes each engine under traffic, and counts what was lost."""
+
+import os
+import signal
+from dataclasses import dataclass, field
+from itertools import count, pairwise
+from pathlib import Path
+
+import anyio
+
+from engine_proc.protocol import Delta, Generate, RequestError, Sampling
+from router.commands.output import CommandError, plain, print_table
+from router.router import Router
+
+_STREAMS = 3
+_TOKENS = 64
+_FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+
+
+@dataclass
+class _Stream:
+    """What one client saw."""
+
+    wanted: int
+    deltas: list[Delta] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)  # of its start, and of each arrival
+    error: str | None = None
+
+    @property
+    def lost(self) -> int:
+        return self.wanted - len({delta.index for delta in self.deltas})
+
+    @property
+    def repeated(self) -> int:
+        return len(self.deltas) - len({delta.index for delta in self.deltas})
+
+    @property
+    def worst_gap(self) -> float:
+        return max((later - earlier for earlier, later in pairwise(self.times)), default=0)
+
+
+class _Traffic:
+    """Keeps streams open to some models until it is told to stop."""
+
+    def __init__(self, router: Router, names: list[str]) -> None:
+        self.streams: dict[str, list[_Stream]] = {name: [] for name in names}
+        self.stopping = False
+        self._router = router
+        self._numbers = count()
+
+    async def client(self, name: str) -> None:
+        engines = self._router.model_status(name).engines
+        wanted = min(_TOKENS, (engines[0].max_model_len or _TOKENS) // 2)
+        while not self.stopping:
+            stream = _Stream(wanted, times=[anyio.current_time()])
+            self.streams[name].append(stream)
+            sampling = Sampling(max_tokens=wanted, ignore_eos=True)
+            try:
+                request = Generate(f"{next(self._numbers)}.", sampling)
+                with self._router.submit(name, request) as cursor:
+                    async for batch in cursor.batches():
+                        stream.deltas += (delta for _, delta in batch)
+                        stream.times.append(anyio.current_time())
+            except RequestError as error:
+                stream.error = error.message
+                return
+
+
+async def drill(path: Path) -> None:
+    """Raises `CommandError` if a model does not start, or if anything is lost."""
+    rows, errors = [], []
+    async with Router.open(path, watch=False) as router:
+        print("Starting the models...", flush=True)
+        await router.started()
+        for name, entry in router.config.models.items():
+            if router.model_status(name).state == "unloaded":
+                await router.load(name)
+            if (status := router.model_status(name)).state != "ready":
+                raise CommandError(f"{name} did not start: {status.last_error}")
+            for fault in _FAULTS:
+                wait = f" (watchdog_timeout is {entry.watchdog_timeout:g} s)" * (fault == "freeze")
+                print(plain(f"{name}: {fault}{wait}"), flush=True)
+                streams = await _round(router, name, _FAULTS[fault])
+                own = streams.pop(name)
+                others = [stream for each in streams.values() for stream in each]
+                failed = [stream.error for stream in own + others if stream.error]
+                lost = sum(stream.lost for stream in own + others)
+                repeated = sum(stream.repeated for stream in own + others)
+                counts = (len(own + others), len(failed), lost, repeated)
+                rows.append((name, fault, *counts, _worst_gap(own), _worst_gap(others)))
+                if failed or lost or repeated:
+                    errors.append(f"{name}, {fault}: {failed[0] if failed else 'tokens were lost'}")
+    print()
+    losses = ("requests lost", "tokens lost", "tokens repeated")
+    print_table(("model", "fault", "requests", *losses, "pause", "neighbours' worst gap"), rows)
+    if errors:
+        raise CommandError("\n".join(errors))
+    print("\nNothing was lost.")
+
+
+async def _round(router: Router, name: str, number: int) -> dict[str, list[_Stream]]:
+    traffic = _Traffic(router, [model.name for model in router.status() if model.state == "ready"])
+    own, restarts = traffic.streams[name], router.model_status(name).restarts
+    async with anyio.create_task_group() as tasks:
+        for each in traffic.streams:
+            for _ in range(_STREAMS if each == name else 1):
+                tasks.start_soon(traffic.client, each)
+        while not any(s.error or 0 < len(s.deltas) <= s.wanted // 2 for s in own):
+            await anyio.sleep(0.002)
+        if pids := [engine.pid for engine in router.model_status(name).engines if engine.pid]:
+            os.kill(pids[0], number)
+        while (status := router.model_status(name)).state != "failed" and pids:
+            if status.restarts > restarts and status.state == "ready":
+                break
+            await anyio.sleep(0.05)
+        traffic.stopping = True
+    return traffic.streams
+
+
+def _worst_gap(streams: list[_Stream]) -> str | None:
+    return f"{max(stream.worst_gap for stream in streams):.2f} s" if streams else None

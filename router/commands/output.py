@@ -1,0 +1,26 @@
+"""How the commands talk to a terminal. Names and errors are shown as text, never as markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+class CommandError(Exception):
+    """Ends a command with this message and exit code 1."""
+
+
+def plain(value: object) -> str:
+    """With control characters spelt out, so that they cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in str(value))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("-" if cell is None else plain(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 400).print(table)

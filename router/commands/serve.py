@@ -1,0 +1,91 @@
+"""`bulkhead serve`: the router behind a port, until a signal ends it."""
+
+import os
+import shlex
+import signal
+import socket
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import anyio
+import orjson
+import structlog
+from aiohttp import web
+from anyio.abc import TaskGroup
+
+from router.api.app import make_runner
+from router.commands.output import CommandError
+from router.config.load import load_config
+from router.router import Router
+
+log = structlog.get_logger()
+
+
+async def serve(path: Path, host: str | None, port: int | None) -> None:
+    config, _ = load_config(path)
+    with (
+        _listen(host or config.host, config.port if port is None else port) as listener,
+        anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals,
+        anyio.CancelScope() as everything,
+    ):
+        async with Router.open(path) as router:
+            runner = make_runner(router)
+            await runner.setup()
+            try:
+                await web.SockSite(runner, listener, backlog=1024).start()
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(_announce, router, url_of(*listener.getsockname()[:2]))
+                    await _obey(signals, router, tasks)
+                    everything.cancel()  # reached at a second signal, which does not wait
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await runner.cleanup()
+    log.info("stopped")
+
+
+def url_of(host: str, port: int) -> str:
+    """Where a client on this machine finds a server that listens on `host`."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before any process starts, so that a port in use costs nothing."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise CommandError(f"Cannot listen on {host}:{port}: {reason}.") from error
+
+
+async def _obey(signals: AsyncIterator[int], router: Router, tasks: TaskGroup) -> None:
+    async def drain() -> None:
+        await router.drain()
+        tasks.cancel_scope.cancel()
+
+    draining = False
+    async for number in signals:
+        if number == signal.SIGHUP:
+            router.reload_soon()
+        elif draining:
+            return
+        else:
+            draining = True
+            log.info("draining; a second signal stops at once")
+            tasks.start_soon(drain)
+
+
+async def _announce(router: Router, url: str) -> None:
+    log.info("listening", url=url)
+    await router.started()
+    usable = [model.name for model in router.status() if model.state != "failed"]
+    if not usable or router.is_draining:
+        return
+    body = {"model": usable[0], "messages": [{"role": "user", "content": "Hello!"}]}
+    key = ' -H "Authorization: Bearer $API_KEY"' if router.config.api_keys else ""
+    print(
+        f"\nReady at {url}/v1 with {', '.join(usable)}. Try:\n\n"
+        f"  curl {url}/v1/chat/completions{key} -d {shlex.quote(orjson.dumps(body).decode())}\n",
+        flush=True,
+    )

@@ -1,0 +1,212 @@
+"""Every key of the file, with its limits and default."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    TypeAdapter,
+    model_validator,
+)
+
+from gpu_share.sizes import MIB
+
+
+def _fraction(value: Any) -> float:
+    text = str(value).strip()
+    try:
+        fraction = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        fraction = -1
+    if not 0 < fraction <= 1:
+        raise ValueError(f"must be above 0 and at most 1, such as 0.3 or 30%, not {text!r}")
+    return fraction
+
+
+def _size(value: Any) -> int:
+    try:
+        size = TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)([kmgt]i?)$", r"\1B", str(value)))
+    except ValueError:
+        size = ByteSize(0)
+    if size < MIB or not re.fullmatch(r"(?i)[\d.]+ *([kmgt]i?)?b?", str(value).strip()):
+        raise ValueError(f"must be a size with its unit, such as 6GiB or 900 MB, not {value!r}")
+    return int(size)
+
+
+def _seconds(value: Any) -> Any:
+    if match := re.fullmatch(r"(\d+\.?\d*) *([smh])", str(value)):
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
+    return value
+
+
+def _device(value: Any) -> str:
+    if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d{1,3}))?", str(value).lower())):
+        raise ValueError(f"must be auto, cpu or cuda:N, not {value!r}")
+    return f"cuda:{int(match[1] or 0)}" if match[0].startswith("cuda") else match[0]
+
+
+def _name(value: str) -> str:
+    if not value.strip() or len(value) > 256 or not value.isprintable():
+        raise ValueError("a name must have 1 to 256 printable characters")
+    return value
+
+
+def _key(value: SecretStr) -> SecretStr:
+    if not value.get_secret_value().strip():
+        raise ValueError("a key must not be empty")
+    return SecretStr(value.get_secret_value().strip())
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _entry(value: Any) -> Any:
+    return {"model": value} if isinstance(value, str) else value or {}
+
+
+Fraction = Annotated[float, BeforeValidator(_fraction, json_schema_input_type=float | str)]
+Size = Annotated[int, BeforeValidator(_size, json_schema_input_type=int | str)]
+Seconds = Annotated[
+    float,
+    Field(gt=0, allow_inf_nan=False),
+    BeforeValidator(_seconds, json_schema_input_type=float | str),
+]
+DeviceName = Annotated[str, BeforeValidator(_device)]
+Name = Annotated[str, AfterValidator(_name)]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Listed = BeforeValidator(_listed, json_schema_input_type=str | list[str])
+Keys = Annotated[list[Annotated[SecretStr, AfterValidator(_key)]], Listed]
+Variable = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
+Value = Annotated[
+    SecretStr, BeforeValidator(lambda v: v, json_schema_input_type=str | float | bool)
+]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Defaults(_Section):
+    """The keys that may be set for one model, or under `defaults` for all."""
+
+    device: DeviceName = "auto"
+    """auto, cpu or cuda:N. auto is the first GPU if there is one."""
+    memory_fraction: Fraction | None = None
+    """The share, as a part of the device's total memory."""
+    memory: Size | None = None
+    """The share as a size, such as 6GiB."""
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_lower)] = (
+        "auto"
+    )
+    """The type of the weights and the KV cache. auto is the checkpoint's."""
+    quantization: Annotated[Literal["int8"], BeforeValidator(_lower)] | None = None
+    """Converts the linear layers' weights at load."""
+    max_model_len: Annotated[int, Field(ge=4, le=1 << 24)] | None = None
+    """The context in tokens. By default the model's own, lowered to fit the share."""
+    max_num_seqs: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Sequences in a batch: by default 32 on CPU and 256 on CUDA."""
+    max_num_batched_tokens: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
+    """Tokens in a step: by default 512 on CPU and 4096 on CUDA."""
+    trust_remote_code: bool = False
+    """Runs Python code that comes with the checkpoint."""
+    chat_template: Text | None = None
+    """A Jinja template, or a file that holds one."""
+    env: dict[Variable, Value] = {}
+    """Environment variables for the engine."""
+    max_queue: Annotated[int, Field(ge=0)] = 1024
+    """Waiting requests, past which new ones get 429."""
+    queue_timeout: Seconds = 300
+    """How long a request waits for an engine."""
+    watchdog_timeout: Seconds = 60
+    """How long an engine may make no progress."""
+    startup_timeout: Seconds = 600
+    """How long an engine may take to load. Downloads do not count."""
+    drain_timeout: Seconds = 120
+    """How long open requests get to finish at a reload, an unload or shutdown."""
+    on_demand: bool = False
+    """Loads at the first request, and gives way to other on-demand models."""
+    ttl: Seconds | None = None
+    """Unloads after this long without a request. The next request loads it again."""
+    record_prompts: bool = False
+    """Puts the prompts that an engine held into its crash report."""
+
+    @model_validator(mode="after")
+    def _one_share(self) -> Self:
+        if self.memory is not None and self.memory_fraction is not None:
+            raise ValueError("set memory or memory_fraction, not both")
+        return self
+
+
+_ROUTER_KEYS = {
+    *("aliases", "max_queue", "queue_timeout", "watchdog_timeout", "startup_timeout"),
+    *("drain_timeout", "ttl", "record_prompts"),
+}
+
+
+class ModelConfig(Defaults):
+    model: Text
+    """A hub id, or a folder relative to this file."""
+    revision: Text | None = None
+    """A branch, tag or commit on the hub."""
+    aliases: Annotated[list[Name], Listed] = []
+    """More names by which clients may ask for this model."""
+
+    def over(self, defaults: Defaults) -> Self:
+        """This entry, with what it leaves unset taken from `defaults`."""
+        inherited = defaults.model_fields_set - self.model_fields_set
+        if {"memory", "memory_fraction"} & self.model_fields_set:
+            inherited -= {"memory", "memory_fraction"}
+        update = {key: getattr(defaults, key) for key in inherited}
+        return self.model_copy(update=update | {"env": defaults.env | self.env})
+
+    def changed_keys(self, other: "ModelConfig") -> list[str]:
+        return [key for key, value in self if getattr(other, key) != value]
+
+    def loads_like(self, other: "ModelConfig") -> bool:
+        """Whether the two differ only in what the router can apply with no engine and no ledger."""
+        return _ROUTER_KEYS.issuperset(self.changed_keys(other))
+
+
+class DeviceConfig(_Section):
+    memory: Size
+    """Replaces the detected total."""
+
+
+def default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "bulkhead")
+
+
+class Config(_Section):
+    model_config = ConfigDict(title="Bulkhead configuration")
+
+    host: Text = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """0 takes any free port."""
+    api_keys: Keys = []
+    """If set, /v1 needs one of these."""
+    admin_keys: Keys = []
+    """If set, /admin needs one of these. If not, it answers only on loopback."""
+    state_dir: Path = Field(default_factory=default_state_dir)
+    """For crash reports and caches."""
+    watch: bool = True
+    """Applies the file whenever it is saved."""
+    devices: dict[DeviceName, DeviceConfig] = {}
+    defaults: Defaults = Defaults()
+    models: dict[
+        Name,
+        Annotated[ModelConfig, BeforeValidator(_entry, json_schema_input_type=ModelConfig | str)],
+    ]

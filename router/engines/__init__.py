@@ -1,0 +1,1 @@
+"""Engine handles: all that an actor sees of the thing that runs its model."""

@@ -1,0 +1,43 @@
+"""Runs one of the engine package's programs as a child that cannot outlive the router."""
+
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+
+import anyio
+from anyio.abc import Process
+
+
+@asynccontextmanager
+async def run_helper(
+    module: str,
+    arguments: Sequence[str],
+    *,
+    env: Mapping[str, str],
+    pass_fds: Sequence[int] = (),
+    stderr: int = subprocess.STDOUT,
+) -> AsyncIterator[Process]:
+    """The program's first argument is its lifeline. It is killed when the block is left."""
+    lifeline, held = os.pipe()
+    try:
+        with anyio.CancelScope(shield=True):
+            process = await anyio.open_process(
+                [sys.executable, "-P", "-u", "-m", module, str(lifeline), *arguments],
+                stdin=subprocess.DEVNULL,
+                stderr=stderr,
+                env={**os.environ, **env},
+                pass_fds=[lifeline, *pass_fds],
+                start_new_session=True,  # Ctrl-C is for the router, which then drains
+            )
+        try:
+            yield process
+        finally:
+            if process.returncode is None:
+                process.kill()
+            with anyio.CancelScope(shield=True):
+                await process.aclose()
+    finally:
+        os.close(lifeline)
+        os.close(held)

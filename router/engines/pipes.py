@@ -1,0 +1,50 @@
+"""Reading a child's pipes without blocking the event loop."""
+
+import os
+from collections.abc import AsyncIterator
+
+import anyio
+from structlog.typing import FilteringBoundLogger
+
+_LONGEST_LINE = 2000
+_LINES_PER_SECOND = 200
+_TAIL_BYTES = 16 * 1024
+
+
+async def read_chunks(descriptor: int) -> AsyncIterator[bytes]:
+    """Until the last writer has closed the pipe."""
+    while True:
+        await anyio.wait_readable(descriptor)
+        if not (chunk := os.read(descriptor, 65536)):
+            return
+        yield chunk
+
+
+class OutputLog:
+    """Logs a child's output by line, and keeps its end. A flood costs the log a bounded amount."""
+
+    def __init__(self, log: FilteringBoundLogger) -> None:
+        self._log = log
+        self._tail = b""
+        self._second, self._lines = 0, 0
+
+    @property
+    def tail(self) -> str:
+        return self._tail.decode(errors="replace")
+
+    async def follow(self, chunks: AsyncIterator[bytes]) -> None:
+        partial = b""
+        async for chunk in chunks:
+            self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+            *lines, partial = (partial + chunk).split(b"\n")
+            partial = partial[:_LONGEST_LINE]
+            for line in lines:
+                self._emit(line)
+        self._emit(partial)
+
+    def _emit(self, line: bytes) -> None:
+        if (second := int(anyio.current_time())) != self._second:
+            self._second, self._lines = second, 0
+        self._lines += 1
+        if line.strip() and self._lines <= _LINES_PER_SECOND:
+            self._log.info("engine output", line=line[:_LONGEST_LINE].decode(errors="replace"))

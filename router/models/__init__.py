@@ -1,0 +1,1 @@
+"""One actor for each model, and the steps of its life: load, reload, unload."""

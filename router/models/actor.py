@@ -1,0 +1,82 @@
+"""The task that owns a model's state."""
+
+import math
+from collections.abc import Callable
+
+import anyio
+import structlog
+
+from router.supervision.journal import unavailable
+from router.supervision.model import Model
+
+Message = Callable[[], object]
+
+_TICK_SECONDS = 0.2
+
+
+class Actor:
+    """Runs messages one at a time. No message waits for anything, so nothing needs a lock."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.log = structlog.get_logger().bind(model=model.name)
+        self._post, self._mailbox = anyio.create_memory_object_stream[Message](math.inf)
+        self._waiters: dict[anyio.Event, Callable[[], object]] = {}
+        self._stopped = False
+
+    def tell(self, message: Message) -> None:
+        if not self._stopped:
+            self._post.send_nowait(message)
+
+    def wake(self) -> None:
+        """Has the actor look again at things that others own, such as its share of the cores."""
+        self.tell(lambda: None)
+
+    def set(self, **fields: object) -> None:
+        """Tells the actor to assign the model's fields."""
+        self.tell(lambda: vars(self.model).update(fields))
+
+    async def until(self, condition: Callable[[], object] = lambda: True) -> None:
+        """Returns once all earlier messages have run and `condition` has held after that."""
+        event = anyio.Event()
+        self.tell(lambda: self._waiters.setdefault(event, condition))
+        try:
+            await event.wait()
+        finally:
+            self.tell(lambda: self._waiters.pop(event, None))
+
+    async def run(self) -> None:
+        with self._post, self._mailbox:
+            try:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._tick)
+                    async for message in self._mailbox:
+                        self._guard(message)
+                        for _ in range(self._mailbox.statistics().current_buffer_used):
+                            self._guard(self._mailbox.receive_nowait())
+                        self._guard(self._settle)
+            finally:
+                self._stopped = True
+
+    async def _tick(self) -> None:
+        while True:
+            await anyio.sleep(_TICK_SECONDS)
+            self.tell(lambda: self.model.tick(anyio.current_time()))
+
+    def _settle(self) -> None:
+        self.model.advance(anyio.current_time())
+        for event, condition in self._waiters.items():
+            if not event.is_set() and condition():
+                event.set()
+
+    def _guard(self, message: Message) -> None:
+        """A bug here costs this model its engines and open requests, and no other model a thing."""
+        try:
+            message()
+        except Exception as error:
+            self.log.exception("internal error")
+            for seat in self.model.seats:
+                for entry in (*seat.running, *seat.backlog):
+                    entry.fail(unavailable("The router met an internal error."))
+                seat.stop(anyio.current_time())
+            self.model.fail(f"an internal error: {error!r}")

@@ -1,0 +1,104 @@
+"""A client's view of its requests. It reads the journal, so a slow client holds up nobody."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import TracebackType
+from typing import Self
+
+import anyio
+
+from engine_proc.protocol import Delta, Generate
+from router.models.actor import Actor
+from router.supervision.journal import Entry
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's
+    completion_tokens: int
+
+
+class Cursor:
+    """Entering submits the requests; leaving aborts those that have not ended.
+
+    Its waits raise the `RequestError` of the first request that fails.
+    """
+
+    def __init__(self, actor: Actor, id: str, requests: Sequence[Generate]) -> None:
+        self.id = id
+        self._actor = actor
+        self._changed: anyio.Event | None = None
+        names = [id] if len(requests) == 1 else [f"{id}-{i}" for i in range(len(requests))]
+        self.entries = [Entry(*pair, self._wake) for pair in zip(names, requests, strict=True)]
+
+    def __enter__(self) -> Self:
+        self._began = anyio.current_time()
+        for entry in self.entries:
+            self._actor.tell(partial(self._actor.model.submit, entry, self._began))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        for entry in self.entries:
+            if not entry.ended:
+                self._actor.tell(partial(self._actor.model.abort, entry))
+        self._log_end()
+
+    def usage(self) -> Usage:
+        return Usage(
+            sum(len(entry.accepted.prompt_ids) for entry in self.entries if entry.accepted),
+            sum(entry.deltas[0].cached_tokens for entry in self.entries if entry.deltas),
+            sum(len(tokens) for entry in self.entries for tokens in entry.tokens),
+        )
+
+    async def accepted(self) -> None:
+        """Waits until an engine has found nothing wrong with any of the requests."""
+        while not all(entry.accepted for entry in self.entries):
+            await self._change()
+
+    async def finished(self) -> None:
+        while any(entry.open_choices or entry.error for entry in self.entries):
+            await self._change()
+
+    async def batches(self) -> AsyncIterator[list[tuple[int, Delta]]]:
+        """All the deltas since the last batch, each with the index of its request."""
+        read = [0] * len(self.entries)
+        while True:
+            batch: list[tuple[int, Delta]] = []
+            for index, entry in enumerate(self.entries):
+                batch += ((index, delta) for delta in entry.deltas[read[index] :])
+                read[index] = len(entry.deltas)
+            if batch:
+                yield batch
+            elif any(entry.open_choices or entry.error for entry in self.entries):
+                await self._change()
+            else:
+                return
+
+    def _log_end(self) -> None:
+        errors = [entry.error for entry in self.entries if entry.error]
+        outcome = "done" if all(entry.ended for entry in self.entries) else "left"
+        self._actor.log.info(
+            "request",
+            id=self.id,
+            outcome=(errors[0].code or errors[0].status) if errors else outcome,
+            seconds=round(anyio.current_time() - self._began, 3),
+            **vars(self.usage()),
+        )
+
+    async def _change(self) -> None:
+        for entry in self.entries:
+            if entry.error:
+                raise entry.error.fresh()
+        self._changed = anyio.Event()
+        await self._changed.wait()
+
+    def _wake(self) -> None:
+        if self._changed:
+            self._changed.set()

@@ -1,0 +1,129 @@
+"""Finds a model's files, in a folder or on the hub, and reads their headers."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import anyio
+import orjson
+from anyio.streams.buffered import BufferedByteReceiveStream
+from structlog.typing import FilteringBoundLogger
+
+from engine_proc.protocol import Snapshot, stamp
+from gpu_share.footprint import Tensors
+from gpu_share.sizes import format_bytes
+from router.config.schema import ModelConfig
+from router.engines.helper import run_helper
+
+_WEIGHTS = "model*.safetensors"
+_DESCRIPTIONS = (
+    *("*config.json", "model.safetensors.index.json", "chat_template.j*"),
+    *("tokenizer*.json", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+)
+_LARGEST_HEADER = 100 << 20
+
+
+class LoadFailed(Exception):
+    """A model could not be loaded. Says why."""
+
+
+@dataclass(frozen=True)
+class Files:
+    snapshot: Snapshot
+    config: dict[str, Any]
+    tensors: Tensors
+
+
+async def find_files(
+    entry: ModelConfig,
+    base: Path,
+    env: Mapping[str, str],
+    log: FilteringBoundLogger,
+    *,
+    weights: bool = True,
+) -> Files:
+    """Downloads what is missing; without `weights`, only their headers. Raises `LoadFailed`."""
+    patterns = [*_DESCRIPTIONS, *["*.py"] * entry.trust_remote_code]
+    folder, tensors = base / os.path.expanduser(entry.model), {}
+    if not os.path.exists(folder):
+        if entry.model.startswith((".", "/", "~")):
+            raise LoadFailed(f"the folder {os.path.normpath(folder)} does not exist")
+        answer = await _fetch(entry, patterns + [_WEIGHTS] * weights, env, log)
+        folder, tensors = Path(answer["folder"]), answer["tensors"]
+    return await anyio.to_thread.run_sync(_read, folder, [*patterns, _WEIGHTS], tensors)
+
+
+async def _fetch(
+    entry: ModelConfig, patterns: list[str], env: Mapping[str, str], log: FilteringBoundLogger
+) -> dict[str, Any]:
+    arguments = [entry.model, entry.revision or "main", *patterns]
+    module = "engine_proc.boot.fetch"
+    async with run_helper(module, arguments, env=env, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout is not None
+        lines = BufferedByteReceiveStream(process.stdout)
+        while True:
+            try:
+                news: dict[str, Any] = orjson.loads(await lines.receive_until(b"\n", 64 << 20))
+            except anyio.IncompleteRead:
+                news = {"error": "the download was interrupted"}
+            if "error" in news:
+                raise LoadFailed(f"cannot fetch {entry.model}: {news['error']}")
+            if "folder" in news:
+                return news
+            done, total = format_bytes(news["done"]), format_bytes(news["total"])
+            log.info("downloading", progress=f"{done} of {total}")
+
+
+def _read(folder: Path, patterns: list[str], tensors: Tensors) -> Files:
+    # Resolved, so that pointing a link at another version leaves this generation's files intact.
+    folder = folder.resolve()
+    try:
+        if not folder.is_dir():
+            raise LoadFailed(f"{folder} is a file; name a folder with config.json and safetensors")
+        names = sorted(n for n in os.listdir(folder) if any(fnmatch(n, p) for p in patterns))
+        weights = _weight_files(folder, names)
+        names = [name for name in names if not name.endswith(".safetensors")] + weights
+        snapshot = Snapshot(str(folder), {name: stamp(folder / name) for name in names})
+        config = _json_object(folder / "config.json")
+        tensors = tensors or {k: v for name in weights for k, v in _header(folder / name).items()}
+    except OSError as error:
+        raise LoadFailed(f"cannot read {error.filename}: {error.strerror}") from error
+    if not tensors:
+        raise LoadFailed(f"{folder} has no model.safetensors; GGUF and .bin files are not read")
+    return Files(snapshot, config, tensors)
+
+
+def _weight_files(folder: Path, names: list[str]) -> list[str]:
+    """As transformers chooses them: the single file, or else the shards that the index lists."""
+    if "model.safetensors" in names:
+        return ["model.safetensors"]
+    if "model.safetensors.index.json" not in names or not any(fnmatch(n, _WEIGHTS) for n in names):
+        return []
+    shards = _json_object(folder / "model.safetensors.index.json").get("weight_map", {})
+    return sorted(set(shards.values()))
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(orjson.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise LoadFailed(f"{path} is not a JSON object: {error}") from error
+
+
+def _header(path: Path) -> Tensors:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            header = orjson.loads(file.read(length if length < _LARGEST_HEADER else 0))
+            header.pop("__metadata__", None)
+            end = max(tensor["data_offsets"][1] for tensor in header.values())
+            tensors = {name: (tensor["dtype"], tensor["shape"]) for name, tensor in header.items()}
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise LoadFailed(f"{path} is not a safetensors file") from error
+    if path.stat().st_size < 8 + length + end:
+        raise LoadFailed(f"{path} is cut short; it may still be being copied")
+    return tensors

@@ -1,0 +1,73 @@
+"""Turns a model's entry into a generation: files fetched, share worked out, fit checked."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from structlog.typing import FilteringBoundLogger
+
+from engine_proc.protocol import EngineSpec
+from gpu_share.devices import Device
+from gpu_share.footprint import DoesNotFit, Needs, estimate, resolve_dtype
+from gpu_share.ledger import Share
+from router.config.load import stated_share
+from router.config.schema import ModelConfig
+from router.models.files import LoadFailed, find_files
+from router.supervision.generation import Generation
+
+
+async def prepare(
+    entry: ModelConfig,
+    base: Path,
+    devices: Mapping[str, Device],
+    log: FilteringBoundLogger,
+    *,
+    weights: bool = True,
+) -> Generation:
+    """`base` is the config file's folder. Raises `LoadFailed`."""
+    env = {name: value.get_secret_value() for name, value in entry.env.items()}
+    files = await find_files(entry, base, env, log, weights=weights)
+    device = devices[entry.device]
+    needs = Needs(
+        cuda=device.is_cuda,
+        dtype=resolve_dtype(entry.dtype, files.tensors),
+        int8=entry.quantization == "int8",
+        own_code=entry.trust_remote_code,
+        max_model_len=entry.max_model_len,
+        max_num_seqs=entry.max_num_seqs or (256 if device.is_cuda else 32),
+        max_num_batched_tokens=entry.max_num_batched_tokens or (4096 if device.is_cuda else 512),
+    )
+    try:
+        footprint = estimate(files.config, files.tensors, needs)
+        share = stated_share(entry, devices) or Share(
+            device.name, footprint.default_share(), entry.on_demand
+        )
+        footprint.fit(share.size)
+    except DoesNotFit as error:
+        raise LoadFailed(str(error)) from error
+    except (ArithmeticError, TypeError) as error:
+        raise LoadFailed(f"the sizes in its config.json make no sense: {error}") from error
+    spec = EngineSpec(
+        snapshot=files.snapshot,
+        device=device,
+        budget=share.size,
+        footprint=footprint,
+        dtype=needs.dtype,
+        stored_dtype=resolve_dtype("auto", files.tensors),
+        int8=needs.int8,
+        max_num_seqs=needs.max_num_seqs,
+        max_num_batched_tokens=needs.max_num_batched_tokens,
+        trust_remote_code=entry.trust_remote_code,
+        chat_template=_chat_template(entry.chat_template, base),
+    )
+    return Generation(spec, share, env)
+
+
+def _chat_template(value: str | None, base: Path) -> str | None:
+    if value is None or "{{" in value or "{%" in value:
+        return value
+    path = base / os.path.expanduser(value)
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise LoadFailed(f"chat_template is neither Jinja nor a readable file: {error}") from error

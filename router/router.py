@@ -1,0 +1,132 @@
+"""The models of one config file, for use from Python. The HTTP server is built on this."""
+
+import os
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Literal, Self
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+
+from engine_proc.protocol import Generate, RequestError
+from gpu_share.cores import CoreShares
+from gpu_share.devices import mps_is_running, usable_cores
+from gpu_share.ledger import Ledger
+from router.config.document import ConfigError
+from router.config.load import load_config
+from router.config.schema import Config
+from router.config.watch import Watcher
+from router.crashes import CrashLog
+from router.engines.forkservers import ForkServers
+from router.fleet import Fleet
+from router.models.arbiter import Arbiter
+from router.models.cursor import Cursor
+from router.models.services import Services
+from router.status import Change, ModelStatus, ReloadResult, model_status
+
+log = structlog.get_logger()
+
+
+class Router:
+    """Made by `Router.open`. A method that takes a model's name raises `RequestError` for an
+    unknown one, and one that reads the file raises `ConfigError` if that is not valid."""
+
+    def __init__(self, fleet: Fleet, watcher: Watcher, tasks: TaskGroup) -> None:
+        self._fleet = fleet
+        self._watcher = watcher
+        self._tasks = tasks
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, path: str | os.PathLike[str], *, watch: bool = True) -> AsyncIterator[Self]:
+        """Starts the models, without waiting for them: requests wait instead.
+
+        Leaving the block drains open requests and ends every process. With `watch` false, edits
+        to the file are applied only by `reload`, whatever the file says.
+        """
+        watcher = Watcher(Path(path).absolute())
+        config, devices = load_config(Path(path))
+        path = Path(path).absolute()
+        if mps_is_running() and any(entry.device != "cpu" for entry in config.models.values()):
+            log.warning("MPS is on: one engine's memory fault can reach the others on its GPU")
+        try:
+            async with anyio.create_task_group() as tasks:
+                services = Services(
+                    base=path.parent,
+                    devices=devices,
+                    arbiter=Arbiter(Ledger({name: d.memory for name, d in devices.items()})),
+                    cores=CoreShares(usable_cores()),
+                    fork_servers=ForkServers(tasks, config.state_dir / "cache"),
+                    crash_log=CrashLog(config.state_dir),
+                )
+                tasks.start_soon(services.crash_log.run)
+                with services.fork_servers.keep_warm({}):
+                    router = cls(Fleet(path, config, services, tasks), watcher, tasks)
+                    if watch:
+                        tasks.start_soon(watcher.run, router._after_edit)
+                    yield router
+                    await router.drain()
+                tasks.cancel_scope.cancel()
+        except BaseExceptionGroup as group:  # the caller's own exception comes back as it was
+            if len(group.exceptions) == 1:
+                raise group.exceptions[0] from group.exceptions[0].__cause__
+            raise
+
+    @property
+    def config(self) -> Config:
+        """The file as it was last applied."""
+        return self._fleet.config
+
+    @property
+    def is_draining(self) -> bool:
+        return self._fleet.closing
+
+    def submit(self, model: str, *requests: Generate, id: str | None = None) -> Cursor:
+        """A context manager that runs requests, and aborts them if it is left early."""
+        return Cursor(self._fleet.find(model).actor, id or f"req-{secrets.token_hex(12)}", requests)
+
+    def status(self) -> list[ModelStatus]:
+        return [model_status(lifecycle.model) for lifecycle in self._fleet.models.values()]
+
+    def model_status(self, model: str) -> ModelStatus:
+        return model_status(self._fleet.find(model).model)
+
+    async def started(self) -> None:
+        """Waits until each model is ready, or has failed, or is waiting to be asked for."""
+        await self._fleet.started()
+
+    async def reload(self, model: str | None = None) -> ReloadResult:
+        """Reloads one model, or applies the whole file. A refusal is part of the result."""
+        if model is not None:
+            return ReloadResult([await self._fleet.reload(model)], [])
+        self._watcher.mark_applied()
+        return await self._fleet.apply_file("recheck")
+
+    def reload_soon(self) -> None:
+        """Applies the whole file in the background. The log has the result."""
+        self._watcher.mark_applied()
+        self._tasks.start_soon(self._apply_and_log, "recheck")
+
+    async def load(self, model: str) -> Change:
+        return await self._fleet.load(model)
+
+    async def unload(self, model: str) -> Change:
+        return await self._fleet.unload(model)
+
+    async def drain(self) -> None:
+        """Refuses new requests, lets open ones finish, and stops every engine."""
+        await self._fleet.close()
+
+    def _after_edit(self) -> None:
+        if self.config.watch:
+            self._tasks.start_soon(self._apply_and_log, "edit")
+
+    async def _apply_and_log(self, mode: Literal["edit", "recheck"]) -> None:
+        try:
+            with suppress(RequestError):  # shutting down
+                await self._fleet.apply_file(mode)
+        except ConfigError as error:
+            log.error("config not applied", cause=str(error))

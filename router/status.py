@@ -1,0 +1,96 @@
+"""What the router says of its models."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from router.models.lifecycle import Action
+from router.supervision.model import Model, State
+from router.supervision.seat import Seat
+
+
+@dataclass(frozen=True)
+class EngineStatus:
+    pid: int | None
+    state: Literal["starting", "ready", "draining", "restarting", "stopping"]
+    running: int
+    device: str
+    generation: int
+    memory_budget_bytes: int
+    memory_used_bytes: int
+    batch_limit: int
+    runner: str | None
+    max_model_len: int | None
+    kv_tokens: int | None
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    state: State
+    generation: int
+    restarts: int
+    running: int
+    waiting: int
+    last_error: str | None
+    engines: list[EngineStatus]
+    aliases: list[str]
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a reload, a load or an unload did to one model."""
+
+    name: str
+    action: Action | Literal["refused"]
+    changed: list[str]  # keys of its entry
+    generation: int
+    error: str | None
+
+
+@dataclass(frozen=True)
+class ReloadResult:
+    models: list[Change]
+    needs_restart: list[str]  # top-level keys that changed, and that a reload cannot apply
+
+
+def model_status(model: Model) -> ModelStatus:
+    seats = sorted(model.seats, key=lambda seat: seat is not model.serving)
+    engines = [_engine_status(model, seat) for seat in seats if seat.engine]
+    return ModelStatus(
+        name=model.name,
+        state=model.state,
+        generation=model.generation,
+        restarts=model.restarts,
+        running=sum(engine.running for engine in engines),
+        waiting=len(model.queue) + sum(len(seat.backlog) for seat in seats),
+        last_error=model.last_error,
+        engines=engines,
+        aliases=model.settings.aliases,
+    )
+
+
+def _engine_status(model: Model, seat: Seat) -> EngineStatus:
+    assert seat.engine is not None
+    generation, ready = seat.generation, seat.generation.ready
+    state: Literal["starting", "ready", "draining", "restarting", "stopping"]
+    if seat.ended:
+        state = "stopping"
+    elif not generation.number:
+        state = "starting"
+    elif not seat.is_ready:
+        state = "restarting"
+    else:
+        state = "ready" if seat is model.serving else "draining"
+    return EngineStatus(
+        pid=seat.engine.handle.pid,
+        state=state,
+        running=len(seat.running),
+        device=generation.share.device,
+        generation=generation.number or model.generation + 1,
+        memory_budget_bytes=generation.share.size,
+        memory_used_bytes=seat.memory_used(),
+        batch_limit=seat.batch_limit.value,
+        runner=ready.runner if ready else None,
+        max_model_len=ready.max_model_len if ready else None,
+        kv_tokens=ready.kv_tokens if ready else None,
+    )

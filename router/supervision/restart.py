@@ -1,0 +1,44 @@
+"""When to start the next engine, and when to give up."""
+
+from collections import deque
+
+MAX_FAILED_STARTS = 5
+_FIRST_DELAY, _LONGEST_DELAY = 0.25, 30.0
+_WINDOW, _FAULTS_IN_WINDOW = 300.0, 10
+
+
+class RestartPolicy:
+    """Says how long to wait before the next start, or that the model has failed."""
+
+    def __init__(self, first_starts: int = MAX_FAILED_STARTS) -> None:
+        """`first_starts` may be spent on the first engine; later ones get the full number."""
+        self._starts_left = first_starts
+        self._streak = 0  # failures with no request finished between them
+        self._last_failure = 0.0
+        self._faults: deque[float] = deque()
+
+    def after_failure(self, now: float, *, own_fault: bool) -> float:
+        """The delay after an engine that had been ready."""
+        if now - self._last_failure > _WINDOW:
+            self._streak = 0
+        self._last_failure = now
+        if own_fault:
+            self._faults.append(now)
+        while self._faults and self._faults[0] < now - _WINDOW:
+            self._faults.popleft()
+        level = max(self._streak, len(self._faults) - _FAULTS_IN_WINDOW)
+        self._streak += 1
+        return min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(level - 1, 16)) if level > 0 else 0.0
+
+    def after_failed_start(self, now: float, *, own_fault: bool) -> float | None:
+        """The delay, or None to give up. A kill from outside is given the full number of tries."""
+        self._starts_left -= 1
+        if self._starts_left <= 0 and (own_fault or self._streak + 1 >= MAX_FAILED_STARTS):
+            return None
+        return self.after_failure(now, own_fault=own_fault)
+
+    def after_start(self) -> None:
+        self._starts_left = MAX_FAILED_STARTS
+
+    def after_progress(self) -> None:
+        self._streak = 0

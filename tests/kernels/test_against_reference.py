@@ -1,0 +1,197 @@
+"""Every backend gives the reference's answer, on sizes that are no multiple of any tile."""
+
+import os
+
+import pytest
+import torch
+
+from bulkhead_kernels.cpu.kernels import CpuKernels
+from bulkhead_kernels.cuda.kernels import CudaKernels
+from bulkhead_kernels.operands import Attention, Layer, Norm, Paging, Span
+from bulkhead_kernels.reference import Kernels
+
+CPU = torch.device("cpu")
+TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+interpreted = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="runs on the GPU")
+
+BACKENDS = [
+    *(pytest.param(("cpu", dtype), id=f"cpu-{dtype}") for dtype in TOLERANCE),
+    # The interpreter's tl.dot is wrong for bfloat16.
+    *(
+        pytest.param(("interpreter", dtype), id=f"interpreter-{dtype}", marks=interpreted)
+        for dtype in (torch.float32, torch.float16)
+    ),
+    *(pytest.param(("cuda", d), id=f"cuda-{d}", marks=pytest.mark.gpu) for d in TOLERANCE),
+]
+
+
+@pytest.fixture(params=BACKENDS)
+def kernels(request):
+    torch.manual_seed(0)
+    name, dtype = request.param
+    if name == "cpu":
+        return CpuKernels(dtype)
+    return CudaKernels(torch.device("cuda") if name == "cuda" else CPU, dtype)
+
+
+def agree(kernels, compute):
+    """`compute(kernels)` is the same here as in the float32 reference."""
+    results = []
+    for backend in (kernels, Kernels(CPU, torch.float32)):
+        torch.manual_seed(1)
+        results.append(compute(backend).float().cpu())
+    tolerance = TOLERANCE[kernels.cache_dtype]
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+def noise(*shape, scale=1.0):
+    """Random values that every type holds exactly."""
+    return (torch.randn(shape) * scale * 64).round().clamp(-255, 255) / 64
+
+
+def paging(kernels, ranges, blocks_each=12):
+    """Each sequence's blocks are interleaved with the others', and in falling order."""
+    tables = [
+        [block * len(ranges) + index for block in reversed(range(blocks_each))]
+        for index in range(len(ranges))
+    ]
+    spans = [Span(*span, table) for span, table in zip(ranges, tables, strict=True) if span]
+    return Paging.of(spans, kernels.block_size, kernels.device)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (5, 70, 50), (37, 64, 131)])
+def test_linear(kernels, rows, outputs, inputs, int8):
+    def compute(k):
+        matrix = k.pack(noise(outputs, inputs, scale=0.1), noise(outputs), int8=int8)
+        first = k.linear(k.place(noise(rows, inputs)), matrix)
+        return k.linear(k.place(noise(rows, inputs)), matrix, add_to=first)
+
+    agree(kernels, compute)
+
+
+@pytest.mark.parametrize("rows", [*range(1, 14), 300])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
+def test_cpu_linear_is_float32_arithmetic_on_any_storage(rows, stored):
+    kernels, weight, x = CpuKernels(torch.float32), torch.randn(45, 700), torch.randn(rows, 700)
+    matrix = kernels.pack(weight.to(stored))
+    assert matrix.data.dtype == stored
+    expected = x @ weight.to(stored).float().T
+    torch.testing.assert_close(kernels.linear(x, matrix), expected, atol=2e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_lookup_returns_rows_of_the_packed_weight(kernels, int8):
+    ids = torch.tensor([0, 69, 33, 33])
+    agree(kernels, lambda k: k.lookup(k.pack(noise(70, 50), int8=int8), ids.to(k.device)))
+
+
+def test_rms_norm(kernels):
+    agree(kernels, lambda k: k.rms_norm(k.place(noise(7, 83)), Norm(k.place(noise(83)), 1e-5)))
+
+
+def test_silu_mul(kernels):
+    agree(kernels, lambda k: k.silu_mul(k.place(noise(3, 2 * 1100) * 32)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "normed"),
+    [
+        (Attention(9, 3, 64, 0.125), False),
+        (Attention(2, 2, 20, 0.2, window=7), True),
+        (Attention(14, 1, 80, 0.1, window=70, softcap=2.0), False),
+    ],
+)
+def test_rotary_and_paged_attention_through_prefill_mixed_and_decode_steps(kernels, shape, normed):
+    steps = [
+        [(0, 33), (0, 1), None],
+        [(33, 34), (1, 75), (0, 5)],
+        [(34, 35), (75, 76), (5, 6)],
+    ]
+
+    def compute(k):
+        cache = k.new_cache(36, shape)
+        cache.keys.fill_(torch.nan)  # what a block held before must never show
+        cache.values.fill_(torch.nan if k is kernels else 0)
+        norms = tuple(Norm(k.place(noise(shape.head_dim)), 1e-6) for _ in "qk") if normed else None
+        results = []
+        for step in steps:
+            batch = paging(k, step)
+            rows = len(batch.positions)
+            qkv = k.place(noise(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim))
+            angles = torch.randn(rows, shape.head_dim // 2)
+            cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(k.device)
+            k.rotary_write(qkv, cos_sin, norms, shape, cache, batch)
+            results.append(k.attention(qkv, shape, cache, batch))
+        return torch.cat(results)
+
+    agree(kernels, compute)
+
+
+def test_padding_rows_leave_the_cache_alone(kernels):
+    shape = Attention(2, 1, 16, 0.25)
+    cache, batch = kernels.new_cache(12, shape), paging(kernels, [(0, 3)])
+    batch.slots.fill_(-1)
+    kernels.rotary_write(kernels.place(noise(3, 64)), None, None, shape, cache, batch)
+    assert not cache.keys.any()
+    assert not cache.values.any()
+
+
+def test_decoder_stack(kernels):
+    shape = Attention(4, 2, 10, 0.3)
+
+    def compute(k):
+        def matrix(outputs, inputs):
+            return k.pack(noise(outputs, inputs, scale=0.1))
+
+        def norm():
+            return Norm(k.place(noise(36, scale=0.5)), 1e-5)
+
+        layers = [
+            Layer(shape, norm(), matrix(80, 36), None, matrix(36, 40), norm(), matrix(72, 36), last)
+            for last in (matrix(36, 36), matrix(36, 36))
+        ]
+        run = k.decoder(layers, [k.new_cache(24, shape) for _ in layers], max_tokens=50)
+        results = []
+        for step in ([(0, 30), (0, 3)], [(30, 31), (3, 4)]):
+            batch = paging(k, step)
+            rows = len(batch.positions)
+            cos_sin = noise(rows, 10, scale=0.5).to(k.device)
+            results.append(run(k.place(noise(rows, 36)), cos_sin, batch).clone())
+        return torch.cat(results)
+
+    agree(kernels, compute)
+
+
+def test_sampling_picks_the_reference_token(kernels):
+    options = [
+        (0, 0, 1, 0),
+        (1, 0, 1, 0),
+        (0.7, 5, 1, 0),
+        (1.3, 0, 0.6, 0),
+        (1, 40, 0.9, 0.05),
+        (1, 0, 1e-9, 0),
+        (1, 3e9, 1, 1),
+    ]
+    settings = torch.tensor([(*option, point) for option in options for point in (0, 0.31, 0.77)])
+    logits = torch.randn(len(settings), 5003) * 3
+    logits[:, 17] = -torch.inf
+    expected = Kernels(CPU, torch.float32).sample(logits, settings)
+    chosen = kernels.sample(logits.to(kernels.device), settings.to(kernels.device))
+    assert chosen.tolist() == expected.tolist()
+
+
+def test_sampling_reports_broken_logits(kernels):
+    logits = torch.randn(4, 300)
+    logits[0, 299], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
+    settings = torch.tensor([[0.0, 0, 1, 0, 0.5]] * 4)
+    chosen = kernels.sample(logits.to(kernels.device), settings.to(kernels.device))
+    assert chosen.tolist() == [-1, -1, -1, logits[3].argmax()]
+
+
+def test_reference_sampling_follows_the_filtered_distribution():
+    points = (torch.arange(1000) + 0.5) / 1000
+    settings = torch.tensor([[1.0, 3, 0.7, 0, point] for point in points])
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(1000, -1)
+    chosen = Kernels(CPU, torch.float32).sample(logits, settings)
+    assert chosen.bincount(minlength=4).tolist() == [0, 571, 0, 429]
