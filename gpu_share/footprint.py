@@ -12,7 +12,9 @@ CUDA_CONTEXT_BYTES = GIB
 """The driver's context and loaded kernels, which lie outside the allocator."""
 
 CPU_RUNTIME_BYTES = 512 * MIB
-"""Python, torch, the tokenizer and the compiled kernels, as resident in an engine."""
+"""Python, torch and the compiled kernels, as resident in an engine."""
+
+_TOKENIZER_BYTES = 1024  # for each entry of the vocabulary
 
 FUSED_FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 LOGIT_ROWS = 32
@@ -23,6 +25,7 @@ SHORTEST_CONTEXT = 256
 
 _BLOCK = 32  # the largest cache block of any backend
 _DEFAULT_CONTEXT, _DEFAULT_CACHE_TOKENS = 32768, 16384
+_HEADROOM = 256 * MIB  # in a computed share, for an engine that finds it needs more than estimated
 _NOT_PACKED = re.compile("embed|wte|wpe|expert")
 
 Tensors = Mapping[str, tuple[str, Sequence[int]]]
@@ -49,17 +52,22 @@ class Needs:
 @dataclass(frozen=True)
 class Footprint:
     weights: int
-    overhead: int  # the runtime, and one step's activations and logits
+    runtime: int
+    step: int  # activations and logits
     bytes_per_token: int  # of KV cache
     context: int  # what was asked for, or else the model's own
     context_is_fixed: bool
     max_num_seqs: int
 
+    @property
+    def overhead(self) -> int:
+        return self.runtime + self.step
+
     def default_share(self) -> int:
         """Room for one full context, and for ordinary traffic beside it."""
         context = self.context if self.context_is_fixed else min(self.context, _DEFAULT_CONTEXT)
         tokens = max(context, min(context * self.max_num_seqs, _DEFAULT_CACHE_TOKENS))
-        return self._share_for(tokens + tokens // 8)
+        return self._share_for(tokens) + _HEADROOM
 
     def fit(self, budget: int) -> tuple[int, int]:
         """The cache's capacity and the context, in tokens. Raises `DoesNotFit`."""
@@ -106,7 +114,8 @@ def estimate(config: Mapping[str, Any], tensors: Tensors, needs: Needs) -> Footp
     width = size("hidden_size", "n_embd", "d_model", default=4096)
     heads = size("num_attention_heads", "n_head", "n_heads", default=32)
     head_dim = size("head_dim", default=width // heads)
-    kv_width = size("num_key_value_heads", default=heads) * head_dim
+    value_dim = head_dim if needs.cuda else _round_up(head_dim, _BLOCK)  # stored in whole panels
+    kv_width = size("num_key_value_heads", default=heads) * (head_dim + value_dim)
     layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=32)
     vocabulary = size("vocab_size", default=_longest_side(tensors))
     item = 4 if needs.dtype == "float32" else 2
@@ -128,12 +137,15 @@ def estimate(config: Mapping[str, Any], tensors: Tensors, needs: Needs) -> Footp
     row = 6 * width + 3 * size("intermediate_size", "n_inner", default=4 * width)
     activations = needs.max_num_batched_tokens * row * (1 if fused else 3)
     logits = 3 * max(needs.max_num_seqs, LOGIT_ROWS) * vocabulary
-    runtime = CUDA_CONTEXT_BYTES if needs.cuda else CPU_RUNTIME_BYTES
+    runtime = (
+        CUDA_CONTEXT_BYTES if needs.cuda else CPU_RUNTIME_BYTES + vocabulary * _TOKENIZER_BYTES
+    )
     own_context = size("max_position_embeddings", "n_positions", "max_seq_len", default=2048)
     return Footprint(
         weights=weights,
-        overhead=runtime + 4 * (activations + logits),
-        bytes_per_token=2 * layers * kv_width * item,
+        runtime=runtime,
+        step=4 * (activations + logits),
+        bytes_per_token=layers * kv_width * item,
         context=needs.max_model_len or own_context,
         context_is_fixed=needs.max_model_len is not None,
         max_num_seqs=needs.max_num_seqs,

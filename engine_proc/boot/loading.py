@@ -20,7 +20,7 @@ from engine_proc.runners.choice import load_runner
 from engine_proc.sampler import Sampler
 from engine_proc.text.vocabulary import Vocabulary
 from gpu_share.cap import apply_cap, memory_used
-from gpu_share.footprint import CUDA_CONTEXT_BYTES, LOGIT_ROWS, DoesNotFit, Footprint
+from gpu_share.footprint import LOGIT_ROWS, DoesNotFit, Footprint
 from gpu_share.sizes import MIB, format_bytes
 
 _CANARY = Sampling(temperature=1.0, max_tokens=2, ignore_eos=True)
@@ -85,7 +85,13 @@ def _measure(spec: EngineSpec, checkpoint: Checkpoint, runner: Runner, warm_up: 
         runner.allocate(1)
         torch.cuda.empty_cache()
         slack = 256 * MIB  # the allocator rounds each layer's cache up, and fragments
-        return replace(footprint, overhead=CUDA_CONTEXT_BYTES + peak - footprint.weights + slack)
+        return replace(footprint, step=peak - footprint.weights + slack)
+    if not spec.device.is_cuda:
+        _return_freed_memory()
+        runtime = memory_used(runner.kernels.device) - footprint.weights
+        if runtime > footprint.runtime:  # a larger build of torch, or the model's own code
+            coarse = 128 * MIB  # so that every start comes to the same capacity
+            return replace(footprint, runtime=-(-runtime // coarse) * coarse)
     return footprint
 
 

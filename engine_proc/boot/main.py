@@ -19,7 +19,8 @@ def preload() -> None:
     """Imports what loading a model would import, so that a restart does not wait for it."""
     from numba.core.registry import cpu_target
 
-    importlib.import_module("bulkhead_kernels.cpu.kernels")
+    for module in ("bulkhead_kernels.cpu.kernels", "numpy.ma"):
+        importlib.import_module(module)
     cpu_target.target_context.refresh()
     for family in (*FUSED_FAMILIES, "gpt2"):
         importlib.import_module(f"transformers.models.{family}.modeling_{family}")

@@ -39,7 +39,7 @@ class PagedRunner(Runner):
         self.config = model.config.get_text_config(decoder=True)
         super().__init__(kernels, self.config.vocab_size)
         kinds = set(getattr(self.config, "layer_types", None) or ())
-        if model._is_stateful or kinds - {"full_attention", "sliding_attention"}:
+        if getattr(model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
             raise NotPageable("it has layers other than plain attention")
         if not model._supports_attention_backend:
             raise NotPageable("its attention cannot be replaced")

@@ -21,7 +21,7 @@ class SerialRunner(Runner):
         self._model = model
         self._selects_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._cache: dict[str, Cache] = {}  # under the name by which the model takes it back
-        self._continues_in_chunks = not model._is_stateful or self._chunks_agree()
+        self._continues_in_chunks = self._chunks_agree()
 
     def forward(self, batch: Batch) -> Tensor:
         (chunk,) = batch.chunks

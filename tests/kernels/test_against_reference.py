@@ -30,8 +30,12 @@ def kernels(request):
     torch.manual_seed(0)
     name, dtype = request.param
     if name == "cpu":
-        return CpuKernels(dtype)
-    return CudaKernels(torch.device("cuda") if name == "cuda" else CPU, dtype)
+        backend = CpuKernels(dtype)
+        backend.set_threads(2)
+        yield backend
+        backend.set_threads(1)
+    else:
+        yield CudaKernels(torch.device("cuda") if name == "cuda" else CPU, dtype)
 
 
 def agree(kernels, compute):

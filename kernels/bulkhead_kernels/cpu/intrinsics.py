@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 
 from bulkhead_kernels.cpu.compiler import intrinsic
@@ -51,6 +51,21 @@ atomic_increment = _unary(  # returns the value before
     types.int64(types.CPointer(types.int64)),
     lambda builder, cell, _: builder.atomic_rmw("add", cell, I64(1), "acq_rel"),
 )
+
+
+def records(dtype: Any) -> Callable[..., Any]:
+    """A function from an address to the record of type `dtype` that lies there."""
+    return _unary(from_dtype(dtype)(types.int64), ir.IRBuilder.inttoptr)
+
+
+def exported(symbol: str) -> Callable[..., Any]:
+    """A call to the function of one address that has been exported as `symbol`."""
+
+    def emit(builder: Any, address: Any, result: Any) -> Any:
+        call(builder, symbol, ir.VoidType(), address)
+        return result(None)
+
+    return _unary(types.none(types.int64), emit)
 
 
 @intrinsic

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bulkhead_kernels.cpu import layout
+from bulkhead_kernels.cpu import build, layout
 from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, STEP, TILE_ROWS
 from bulkhead_kernels.cpu.team import execute
 from bulkhead_kernels.operands import Attention, Cache, Layer, Matrix, Norm, Paging, Span
@@ -35,8 +35,9 @@ class CpuKernels(Kernels):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), dtype)
+        build.load()
         self.activation_dtype = torch.float32
-        self._threads: int = numba.get_num_threads()
+        self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def set_threads(self, count: int) -> None:
@@ -164,10 +165,9 @@ class CpuKernels(Kernels):
         self._run(np.array([_instruction(code, x, out, fields)], INSTRUCTION), len(x), paging)
 
     def _run(self, program: Any, rows: int, paging: Paging | None) -> None:
-        step = (rows, 0, 0, 0, 0, 0, 0)
+        batch = (0, 0, 0, 0, 0, 0)
         if paging is not None:
-            step = (
-                rows,
+            batch = (
                 paging.block_tables.shape[0],
                 paging.slots.data_ptr(),
                 paging.query_starts.data_ptr(),
@@ -178,7 +178,9 @@ class CpuKernels(Kernels):
         counters = torch.zeros(16, dtype=torch.int64)
         # Small parts even out the threads; large ones keep a small batch's reads sequential.
         parts = self._threads * (1 if rows <= TILE_ROWS else 3)
-        execute(program, np.array([step], STEP), counters.data_ptr(), self._threads, parts)
+        fields = (rows, *batch, program.ctypes.data, len(program), parts, counters.data_ptr())
+        step = np.array([fields], STEP)
+        execute(step.ctypes.data, self._threads)
 
 
 class _Recorder(CpuKernels):

@@ -41,8 +41,8 @@ STEP = np.dtype(
         (name, np.int64)
         for name in (
             *("rows", "sequences", "slots", "query_starts", "context_lens"),
-            *("block_tables", "table_width"),
+            *("block_tables", "table_width", "program", "length", "parts", "counters"),
         )
     ]
 )
-"""What changes from one run of a list of instructions to the next."""
+"""One run of a list of instructions. `counters` is the address of 128 zeroed bytes."""

@@ -1,39 +1,59 @@
 """Runs a list of instructions on a team of threads, in one native call."""
 
-from typing import Any
-
 from numba import prange
 
 from bulkhead_kernels.cpu.attention import attention
-from bulkhead_kernels.cpu.compiler import entry_point, native
-from bulkhead_kernels.cpu.intrinsics import atomic_increment, atomic_read, longs, yield_core
-from bulkhead_kernels.cpu.layout import ATTENTION, LINEAR, RMS_NORM, ROTARY_WRITE, SILU_MUL
+from bulkhead_kernels.cpu.compiler import entry_point
+from bulkhead_kernels.cpu.intrinsics import (
+    atomic_increment,
+    atomic_read,
+    exported,
+    longs,
+    records,
+    yield_core,
+)
+from bulkhead_kernels.cpu.layout import (
+    ATTENTION,
+    INSTRUCTION,
+    LINEAR,
+    RMS_NORM,
+    ROTARY_WRITE,
+    SILU_MUL,
+    STEP,
+)
 from bulkhead_kernels.cpu.linear import linear
 from bulkhead_kernels.cpu.rowwise import rms_norm, rotary_write, silu_mul
 from bulkhead_kernels.cpu.sampling import sample
 
+SYMBOL = "bulkhead_work"
+
 _SPINS = 20_000  # some microseconds, after which a waiting thread offers its core to others
+_INSTRUCTION_BYTES = INSTRUCTION.itemsize
+_instruction_at, _step_at = records(INSTRUCTION), records(STEP)
+_work = exported(SYMBOL)
 
 
 @entry_point
-def execute(program: Any, step: Any, counters: int, threads: int, parts: int) -> None:
-    """`counters` is the address of 128 zeroed bytes."""
+def execute(step_address: int, threads: int) -> None:
+    """`work` must have been exported as `SYMBOL`."""
     for _ in prange(threads):
-        _work(program, step, counters, parts)
+        _work(step_address)
 
 
-@native
-def _work(program: Any, steps: Any, counters: int, parts: int) -> None:
+def work(step_address: int) -> None:
     """Takes parts of instructions by ticket, each once the instruction before it is complete.
 
     Unlike a barrier, this never waits for a thread that holds no work: if the router takes one
     of the cores for a while, the other threads do that thread's share.
     """
-    taken, finished = longs(counters), longs(counters + 64)
-    step = steps[0]
+    step = _step_at(step_address)
+    taken, finished, parts = longs(step.counters), longs(step.counters + 64), step.parts
     ticket = atomic_increment(taken)
-    while ticket < len(program) * parts:
-        op, part = program[ticket // parts], ticket % parts
+    while ticket < step.length * parts:
+        op, part = (
+            _instruction_at(step.program + ticket // parts * _INSTRUCTION_BYTES),
+            ticket % parts,
+        )
         spins = 0
         while atomic_read(finished) < ticket - part:
             spins += 1

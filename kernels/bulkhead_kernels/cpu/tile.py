@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from bulkhead_kernels.cpu.compiler import intrinsic
 from bulkhead_kernels.cpu.intrinsics import F32, I32, I64, call
@@ -31,34 +32,46 @@ moving `ahead_step` bytes a turn, so that the next panel arrives while this one 
 _VECTOR = ir.VectorType(F32, LANES)
 
 
+SYMBOL = "bulkhead_multiply"
+
+
 @intrinsic
 def multiply(typing: Any, tile: Any) -> Any:
+    """Calls `multiply_at`, which must have been exported as `SYMBOL`."""
+
     def lower(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        fields = [builder.extract_value(arguments[0], i) for i in range(len(Tile._fields))]
-        builder.call(builder.module.globals.get("multiply") or _define(builder.module), fields)
+        address = builder.ptrtoint(cgutils.alloca_once_value(builder, arguments[0]), I64)
+        call(builder, SYMBOL, ir.VoidType(), address)
         return context.get_dummy_value()
 
     return types.none(tile), lower
 
 
-def _define(module: Any) -> Any:
-    """A function with one unrolled loop for each storage type and number of rows."""
-    signature = ir.FunctionType(ir.VoidType(), [I64] * len(Tile._fields))
-    function = ir.Function(module, signature, "multiply")
-    function.linkage = "linkonce_odr"
-    function.attributes.add("noinline")
-    tile = Tile(*function.args)
-    builder = ir.IRBuilder(function.append_basic_block())
-    done = function.append_basic_block()
+def multiply_at(address: int) -> None:
+    _multiply_at(address)
+
+
+@intrinsic
+def _multiply_at(typing: Any, address: Any) -> Any:
+    def lower(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        offsets = range(0, 8 * len(Tile._fields), 8)
+        _emit(builder, Tile(*(builder.load(_at(builder, arguments[0], i, I64)) for i in offsets)))
+        return context.get_dummy_value()
+
+    return types.none(types.int64), lower
+
+
+def _emit(builder: Any, tile: Tile) -> None:
+    """One unrolled loop for each storage type and number of rows."""
+    done = builder.append_basic_block()
     variants = builder.switch(builder.add(builder.shl(tile.storage, I64(4)), tile.rows), done)
     for storage in range(len(ITEM_BYTES)):
         for rows in range(1, TILE_ROWS + 1):
-            builder.position_at_end(function.append_basic_block())
+            builder.position_at_end(builder.append_basic_block())
             variants.add_case(I64(storage << 4 | rows), builder.block)
             _store(builder, tile, storage, _sum_products(builder, tile, storage, rows))
             builder.branch(done)
-    ir.IRBuilder(done).ret_void()
-    return function
+    builder.position_at_end(done)
 
 
 def _sum_products(builder: Any, tile: Tile, storage: int, rows: int) -> list[list[Any]]:

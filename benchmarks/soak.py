@@ -1,0 +1,120 @@
+"""Random faults under mixed traffic on two models. Exits 1 on any loss, or on growth.
+
+Every answer is compared with that of an undisturbed run, in float32.
+"""
+
+import argparse
+import asyncio
+import collections
+import os
+import random
+import signal
+import sys
+
+import psutil
+
+from benchmarks.harness import SMOL, bulkhead, prompt
+
+FAULTS = {signal.SIGKILL: 85, signal.SIGTERM: 5, signal.SIGSEGV: 5, signal.SIGSTOP: 5}
+MODELS = {"chat": SMOL, "gpt2": "distilbert/distilgpt2"}
+GROWTH_ALLOWED_MIB = 8
+
+chance = random.Random(0)
+
+
+def some_request():
+    fields = chance.choice([{}, {"temperature": 0.8, "top_k": 40, "seed": chance.randrange(99)}])
+    return prompt(chance.choice([4, 16, 48])), chance.choice([4, 12, 24]), fields
+
+
+async def ask(client, name, request, streamed):
+    ids, tokens, fields = request
+    if streamed:
+        return (await client.stream(name, ids, tokens, **fields)).text
+    body = {
+        "model": name,
+        "prompt": ids,
+        "max_tokens": tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+    }
+    async with client.session.post(f"{client.url}/v1/completions", json=body | fields) as response:
+        if response.status != 200:
+            raise RuntimeError(await response.text())
+        return (await response.json())["choices"][0]["text"]
+
+
+class Soak:
+    def __init__(self, client):
+        self.client = client
+        self.counts = collections.Counter()
+        self.open = {name: set() for name in MODELS}
+        self.running = True
+
+    async def traffic(self, name, cases):
+        while self.running:
+            request, expected = chance.choice(cases)
+            task = asyncio.ensure_future(ask(self.client, name, request, chance.random() < 0.7))
+            self.open[name].add(task)
+            if chance.random() < 0.1:  # this client leaves early
+                asyncio.get_running_loop().call_later(chance.random() / 4, task.cancel)
+            await asyncio.wait([task])
+            self.open[name].remove(task)
+            if task.cancelled():
+                self.counts["left"] += 1
+            elif task.exception():
+                self.counts["lost"] += 1
+                print("lost:", task.exception())
+            else:
+                self.counts["same" if task.result() == expected else "different"] += 1
+
+    async def fault(self):
+        """One fault, then a wait until the requests that it hit have ended."""
+        name = chance.choice(list(MODELS))
+        before = await self.client.model(name)
+        (number,) = chance.choices(list(FAULTS), list(FAULTS.values()))
+        os.kill(before["engines"][0]["pid"], number)
+        self.counts[number.name] += 1
+        while (now := await self.client.model(name))["state"] != "failed":
+            if now["restarts"] > before["restarts"] and now["state"] == "ready":
+                break
+            await asyncio.sleep(0.05)
+        if self.open[name]:
+            await asyncio.wait(self.open[name])
+
+    async def run(self, cases, faults):
+        """Returns the router's memory in MiB, pipes and children once it is quiet again."""
+        self.running = True
+        clients = asyncio.gather(*(self.traffic(n, cases[n]) for n in MODELS for _ in range(2)))
+        for _ in range(faults):
+            await self.fault()
+        self.running = False
+        await clients
+        router = psutil.Process(self.client.pid)
+        descriptors = router.num_fds() - len(router.net_connections("tcp"))  # less keep-alives
+        return router.memory_info().rss / 2**20, descriptors, len(router.children(recursive=True))
+
+
+async def main(faults):
+    entries = {
+        n: {"model": m, "dtype": "float32", "watchdog_timeout": 3} for n, m in MODELS.items()
+    }
+    async with bulkhead(**entries) as client:
+        requests = [some_request() for _ in range(20)]
+        cases = {n: [(r, await ask(client, n, r, False)) for r in requests] for n in MODELS}
+        soak = Soak(client)
+        early = await soak.run(cases, faults // 10)
+        late = await soak.run(cases, faults - faults // 10)
+    print(dict(soak.counts))
+    for when, (memory, descriptors, children) in ((faults // 10, early), (faults, late)):
+        print(
+            f"after {when} faults: {memory:.1f} MiB, {descriptors} descriptors, {children} children"
+        )
+    grew = late[0] > early[0] + GROWTH_ALLOWED_MIB or late[1] > early[1] or late[2] > early[2]
+    return int(grew or soak.counts["lost"] > 0 or soak.counts["different"] > 0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=200)
+    sys.exit(asyncio.run(main(parser.parse_args().faults)))

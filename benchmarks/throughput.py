@@ -1,0 +1,72 @@
+"""Decode, concurrent and prefill speed beside a peer, alternating the two in one run."""
+
+import argparse
+import asyncio
+import contextlib
+import statistics
+import time
+
+from benchmarks.harness import SMOL, bulkhead, connect, launch, prompt
+
+OUTPUT = 128
+
+
+async def decode(client, model, prompts):
+    answer = await client.stream(model, prompts[0], OUTPUT)
+    return (OUTPUT - 1) / (answer.times[-1] - answer.times[0])
+
+
+async def concurrent(client, model, prompts):
+    began = time.perf_counter()
+    await asyncio.gather(*(client.stream(model, ids, OUTPUT) for ids in prompts))
+    return len(prompts) * OUTPUT / (time.perf_counter() - began)
+
+
+async def prefill(client, model, prompts):
+    answer = await client.stream(model, prompts[0], 1)
+    return len(prompts[0]) / (answer.times[0] - answer.began)
+
+
+ROWS = {  # the measure, the number of prompts, and their length
+    "decode": (decode, 1, 128),
+    "8": (concurrent, 8, 128),
+    "32": (concurrent, 32, 128),
+    "prefill": (prefill, 1, 1000),
+    "decode-4000": (decode, 1, 4000),
+    "prefill-4000": (prefill, 1, 4000),
+}
+
+
+async def main(options):
+    async with contextlib.AsyncExitStack() as stack:
+        entry = {"model": options.model, "quantization": options.quantization}
+        sides = [(await stack.enter_async_context(bulkhead(m=entry)), "m")]
+        if options.peer_command or options.peer_url:
+            peer = (
+                launch(options.peer_command) if options.peer_command else connect(options.peer_url)
+            )
+            sides.append((await stack.enter_async_context(peer), options.peer_model))
+        for side in sides:
+            await concurrent(*side, [prompt(32), prompt(32)])
+        print("| Row | Bulkhead, tokens/s | Peer, tokens/s | Ratio |\n|---|---|---|---|")
+        for row in options.rows:
+            measure, count, length = ROWS[row]
+            rounds = []
+            for _ in range(options.rounds):
+                prompts = [prompt(length) for _ in range(count)]
+                rounds.append([await measure(*side, prompts) for side in sides])
+            ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
+            beside = f"{theirs[0]:.1f} | {ours / theirs[0]:.2f}" if theirs else "- | -"
+            print(f"| {row} | {ours:.1f} | {beside} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--peer-command", help="starts the peer; {port} is filled in")
+    parser.add_argument("--peer-url", help="a peer that is already running")
+    parser.add_argument("--peer-model", default="m")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS)[:4])
+    parser.add_argument("--rounds", type=int, default=3)
+    asyncio.run(main(parser.parse_args()))

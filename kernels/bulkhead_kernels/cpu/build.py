@@ -1,0 +1,36 @@
+"""Gets the native code into this process, compiling it first if no earlier process has."""
+
+import fcntl
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numba
+
+from bulkhead_kernels.cpu import team, tile
+from bulkhead_kernels.cpu.compiler import build_id, export
+
+
+@cache
+def load() -> None:
+    """Compiles in a child, because the compiler's memory would stay in an engine's share."""
+    done = Path(team.execute.stats.cache_path, f"built-{build_id()}")
+    if not done.exists():
+        with done.with_name("build.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # engines that start together compile once
+            if not done.exists():
+                print("compiling the CPU kernels, once for this install", file=sys.stderr)
+                subprocess.run([sys.executable, "-P", "-m", __name__], check=True)
+                done.touch()
+    _link()
+
+
+def _link() -> None:
+    export(tile.SYMBOL, tile.multiply_at)
+    export(team.SYMBOL, team.work)
+    team.execute.compile((numba.int64, numba.int64))
+
+
+if __name__ == "__main__":
+    _link()

@@ -1,0 +1,119 @@
+"""Each runner against transformers, on small random weights."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from engine_proc.checkpoint import Unsupported
+from engine_proc.protocol import Generate, Sampling
+from tests.support.engine import LocalModel
+from tests.support.models import edit_json, make_model
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 2048,
+}
+WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+CASES = {
+    "llama": ("llama", "fused", {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
+    "llama-scaled-rope": ("llama", "fused", {"rope_parameters": LLAMA3, "shard": "30KB"}),
+    "llama-biases": ("llama", "fused", {"attention_bias": True, "mlp_bias": True}),
+    "llama-gelu": ("llama", "transformers", {"hidden_act": "gelu"}),
+    "mistral-window": ("mistral", "fused", {"sliding_window": 9, "dtype": torch.float16}),
+    "qwen2-windows": ("qwen2", "fused", {"use_sliding_window": True, **WINDOWS}),
+    "qwen3-yarn": ("qwen3", "fused", {"head_dim": 24, "rope_parameters": YARN}),
+    "gpt2": ("gpt2", "transformers", {}),
+    "gemma2": (
+        "gemma2",
+        "transformers",
+        {"head_dim": 16, "attn_logit_softcapping": 1.0, **WINDOWS},
+    ),
+    "gemma3": ("gemma3_text", "transformers", {"head_dim": 16, **WINDOWS}),
+    "phi3": ("phi3", "transformers", {"sliding_window": 9}),
+    "mixtral": ("mixtral", "transformers", {"num_local_experts": 4}),
+    "lfm2-hybrid": ("lfm2", "one-at-a-time", {"layer_types": ["conv", "full_attention"]}),
+    "mamba": ("mamba", "one-at-a-time", {}),
+    "bloom-alibi": ("bloom", "one-at-a-time", {}),
+}
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+
+
+def prompts():
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(256, (length,), generator=generator).tolist() for length in (70, 1, 33)]
+
+
+def expected_logprobs(model, tokens):
+    with torch.inference_mode():
+        logprobs = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    return logprobs[range(len(tokens) - 1), tokens[1:]]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("case", CASES)
+def test_logprobs_equal_transformers_in_a_chunked_mixed_batch(tmp_path, case, device):
+    family, runner, options = CASES[case]
+    folder = make_model(tmp_path, family, **options)
+    ours = LocalModel(folder, device=device, dtype="float32", max_num_batched_tokens=24)
+    assert ours.ready.runner == runner
+    sampling = Sampling(temperature=1, max_tokens=10, ignore_eos=True, logprobs=0)
+    answers, scores = ours.run([Generate(prompt, sampling, echo=True) for prompt in prompts()])
+    theirs = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    for ticket, (prompt, deltas) in enumerate(zip(prompts(), answers, strict=True)):
+        got = scores[ticket][1:] + [delta.logprob.chosen.logprob for delta in deltas]
+        expected = expected_logprobs(theirs, prompt + [delta.token for delta in deltas])
+        torch.testing.assert_close(torch.tensor(got), expected, atol=3e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    "settings", [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantization": "int8"}], ids=str
+)
+def test_narrow_types_stay_close_to_float32(tmp_path, family, settings, device):
+    folder, prompt = make_model(tmp_path, family), prompts()[0]
+    request = Generate(prompt, Sampling(max_tokens=0, logprobs=0), echo=True)
+    _, scores = LocalModel(folder, device=device, **settings).run([request])
+    expected = expected_logprobs(AutoModelForCausalLM.from_pretrained(folder), prompt)
+    assert 0 < (torch.tensor(scores[0][1:]) - expected).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "edit", "reason"),
+    [
+        ("llama", {"num_hidden_layers": 3}, r"layers\.2\..* is missing"),
+        ("llama", {"intermediate_size": 80}, r"has the shape \(72, 40\)"),
+        ("gpt2", {"n_layer": 3}, "do not match config.json"),
+        ("llama", {"model_type": "unheard_of"}, "unheard_of"),
+        ("llama", {"model_type": "t5"}, "not a decoder-only"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "pre-quantized"),
+    ],
+)
+def test_a_checkpoint_that_cannot_run_is_refused_with_the_reason(tmp_path, family, edit, reason):
+    edit_json(make_model(tmp_path, family) / "config.json", **edit)
+    with pytest.raises(Unsupported, match=reason):
+        LocalModel(tmp_path)
+
+
+def test_a_context_past_the_models_own_is_refused(tiny):
+    with pytest.raises(Unsupported, match="the model takes 8192"):
+        LocalModel(tiny, max_model_len=9000)
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
+    for path in make_model(tmp_path, "gpt2").glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(Unsupported, match="tokenizer"):
+        LocalModel(tmp_path)

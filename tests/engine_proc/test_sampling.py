@@ -1,0 +1,63 @@
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from engine_proc.protocol import Generate, Sampling
+from engine_proc.sampler import noise
+from tests.support.engine import LocalModel
+from tests.support.models import EOS, edit_json, make_model
+
+PROMPT = list(range(40, 110))
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return LocalModel(tiny)
+
+
+def test_repetition_penalty_equals_transformers(model, tiny):
+    expected = AutoModelForCausalLM.from_pretrained(tiny).generate(
+        torch.tensor([PROMPT]), max_new_tokens=30, repetition_penalty=1.7, eos_token_id=None
+    )
+    (tokens,) = model.tokens([PROMPT], repetition_penalty=1.7, max_tokens=30)
+    assert tokens == expected[0, len(PROMPT) :].tolist()
+    assert [tokens] != model.tokens([PROMPT], max_tokens=30)
+
+
+def test_frequency_penalty_grows_with_each_use_and_presence_penalty_does_not(model):
+    options = {"logit_bias": [(5, 100.0)], "max_tokens": 80}
+    assert model.tokens([PROMPT], presence_penalty=2, **options) == [[5] * 80]
+    assert 40 < Counter(model.tokens([PROMPT], frequency_penalty=2, **options)[0])[5] < 60
+
+
+def test_min_tokens_holds_off_the_end_and_stop_token_ids_bring_it(model):
+    (tokens,) = model.tokens([PROMPT], logit_bias=[(EOS, 100.0)], ignore_eos=False, min_tokens=4)
+    assert tokens.index(EOS) == len(tokens) - 1 == 4
+    assert model.tokens([PROMPT], stop_token_ids=[tokens[2]]) == [tokens[:3]]
+
+
+def test_each_request_in_a_batch_answers_as_it_does_alone(model):
+    options = [{"temperature": 0}, {"top_k": 5}, {"top_p": 0.8, "temperature": 2}, {"min_p": 0.2}]
+    requests = [Generate(PROMPT[i:], Sampling(**each), n=2) for i, each in enumerate(options)]
+
+    def tokens(deltas):
+        return sorted((delta.choice, delta.index, delta.token) for delta in deltas)
+
+    together = [tokens(deltas) for deltas in model.run(requests)[0]]
+    assert together == [tokens(model.run([request])[0][0]) for request in requests]
+
+
+def test_a_checkpoints_generation_config_gives_the_defaults(tmp_path):
+    edit_json(make_model(tmp_path) / "generation_config.json", top_k=1, do_sample=True)
+    model = LocalModel(tmp_path)
+    greedy = model.tokens([PROMPT])
+    assert model.tokens([PROMPT], temperature=1) == greedy
+    assert model.tokens([PROMPT], temperature=1, top_k=0) != greedy
+
+
+def test_noise_is_uniform_and_differs_by_seed_choice_and_position():
+    points = torch.tensor([noise(s, c, p) for s in range(20) for c in range(10) for p in range(50)])
+    assert len(points.unique()) > 9980
+    assert (points.histc(10, 0, 1) - 1000).abs().max() < 120

@@ -1,0 +1,158 @@
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+from ruamel.yaml import YAML
+
+from gpu_share.devices import Device
+from router import ConfigError
+from router.config.load import load_config, stated_share
+from router.config.schema import Config, ModelConfig
+
+ROOT = Path(__file__).parents[2]
+DEVICES = {"cpu": Device("cpu", 10**10)}
+CLEAN = "models:\n  chat:\n    model: org/name\n    memory_fraction: 0.3\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(source):
+        path = tmp_path / "models.yaml"
+        path.write_bytes(source if isinstance(source, bytes) else source.encode())
+        return load_config(path, DEVICES)[0]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        "\ufeff" + CLEAN,
+        CLEAN.encode("utf-16"),
+        "---\n" + CLEAN.rstrip() + "   # a third\n    aliases:\n    env:\n",
+        CLEAN.replace("0.3", "30%"),
+        CLEAN.replace("0.3", "'30 %'"),
+        CLEAN.replace("0.3", ".3") + "    device: CPU\n    dtype: Auto\n    queue_timeout: 5m\n",
+        "defaults: {memory_fraction: 0.3}\nmodels:\n  chat: org/name\n",
+        "defaults: {memory: 1GiB}\n" + CLEAN,
+        "defaults: &a {memory_fraction: 0.3}\nmodels:\n  chat:\n    <<: *a\n    model: org/name",
+    ],
+)
+def test_a_file_as_people_type_it_reads_like_the_clean_one(read, source):
+    assert dict(read(source).models["chat"]) == dict(read(CLEAN).models["chat"])
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("6 GB", 6e9),
+        ("6gib", 6 << 30),
+        ("6G", 6e9),
+        ("6Gi", 6 << 30),
+        ("1.5 GiB", 3 << 29),
+        ("900mb", 9e8),
+    ],
+)
+def test_sizes(read, text, size):
+    entry = read(f"models:\n  m: {{model: x, memory: {text}}}").models["m"]
+    assert stated_share(entry, DEVICES).size == size
+
+
+def test_names_and_keys_keep_the_text_that_was_typed(read):
+    names = ["1.10", "no", "null", "007", "2024-01-01", "org/name:7b"]
+    config = read("api_keys: 0123\nmodels:\n" + "".join(f"  {name}: x\n" for name in names))
+    assert list(config.models) == names
+    assert config.api_keys[0].get_secret_value() == "0123"
+
+
+def test_variables_and_paths_are_expanded(read, monkeypatch, tmp_path):
+    monkeypatch.setenv("KEY", "a: #b")
+    monkeypatch.setenv("PORT", "81")
+    config = read(
+        "port: ${PORT}\nstate_dir: ~/state\napi_keys:\n- ${KEY}\n- $${KEY}\n"
+        "defaults: {env: {A: 1, B: 2}}\nmodels:\n  m: {model: x, env: {B: true}}"
+    )
+    assert (config.port, config.state_dir) == (81, Path.home() / "state")
+    assert [key.get_secret_value() for key in config.api_keys] == ["a: #b", "${KEY}"]
+    env = {name: value.get_secret_value() for name, value in config.models["m"].env.items()}
+    assert env == {"A": "1", "B": "true"}
+    assert "#b" not in repr(config)
+    assert read("state_dir: here\nmodels: {}").state_dir == tmp_path / "here"
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "words"),
+    [
+        ("", 1, "is empty"),
+        ("# only a comment\n", 1, "is empty"),
+        ("- chat\n", 1, "must be a mapping"),
+        ("port: 1\nmodels:\n", 2, "models is missing"),
+        ("models:\n  - chat\n", 1, "must be a mapping"),
+        ("models:\n  chat:\n", 2, "models.chat.model is missing"),
+        ("models:\n\tchat: x\n", 2, "a tab"),
+        ("models: {a: x}\n---\nmodels: {}\n", 2, "another document"),
+        (CLEAN + "  chat:\n    model: x\n", 5, "duplicate key 'chat'; it is also on line 2"),
+        (CLEAN + "    aliases: [a]\n  two:\n    model: x\n    aliases: a\n", 8, "already names"),
+        (CLEAN + "  two:\n    model: x\n    aliases: [chat]\n", 7, "already names"),
+        (CLEAN + "    port: 1\n", 5, "'port' belongs at the top level"),
+        (CLEAN + "dtype: float32\n", 5, "belongs under a model"),
+        (CLEAN + "    gpu_memory_utilization: 0.5\n", 5, "did you mean 'memory_fraction'"),
+        (CLEAN + "    max-model-len: 5\n", 5, "did you mean 'max_model_len'"),
+        (CLEAN.replace("model:", "modle:"), 3, "did you mean 'model'"),
+        (CLEAN + "    replicas: 2\n", 5, "unknown key 'replicas'"),
+        (CLEAN + "    memory: 1GiB\n", 2, "not both"),
+        (CLEAN + "    dtype: int4\n", 5, "'float16', not 'int4'"),
+        (CLEAN + "    device: cuda:7\n", 5, "no cuda:7"),
+        (CLEAN + "    max_num_seqs: 0\n", 5, "greater than or equal to 1"),
+        (CLEAN + "    ttl: nan\n", 5, "finite"),
+        ("defaults:\n  ttl: soon\n" + CLEAN, 2, "defaults.ttl"),
+        ("api_keys:\n- ${NOT_SET_ANYWHERE}\n" + CLEAN, 2, "NOT_SET_ANYWHERE is not set"),
+        ("api_keys: ['']\n" + CLEAN, 1, "must not be empty"),
+        ("models: &m\n  a: *m\n", 2, "contains itself"),
+        *(
+            (CLEAN.replace("0.3", bad), 4, "above 0 and at most 1")
+            for bad in ("0", "1.5", ".nan", "nan", "30", "0,3")
+        ),
+        *(
+            (f"models:\n  m:\n    model: x\n    memory: {bad}", 4, "with its unit")
+            for bad in ("6", "-1GB", "6 Gbit", "1,5 GB")
+        ),
+        (CLEAN + "  code:\n    model: x\n    memory: 8GB\n", 7, "chat 0.30 + code 0.80 = 1.10"),
+    ],
+)
+def test_an_error_names_the_line_and_the_cause(read, source, line, words):
+    with pytest.raises(ConfigError, match=rf"models\.yaml:{line}: .*{re.escape(words)}") as error:
+        read(source)
+    assert str(error.value).count("models.yaml") == 1
+
+
+def test_shares_that_add_up_to_exactly_one_fit(read):
+    shares = "".join(f"  m{i}: {{model: x, memory_fraction: 0.1}}\n" for i in range(10))
+    assert len(read("models:\n" + shares).models) == 10
+
+
+def test_files_past_the_limits_are_refused(read):
+    with pytest.raises(ConfigError, match="larger than 1 MiB"):
+        read("#" * (1 << 21))
+    bomb = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))
+    with pytest.raises(ConfigError, match="too many values"):
+        read(bomb)
+
+
+def test_the_published_schema_is_current_and_accepts_the_examples():
+    schema = json.loads((ROOT / "docs/config.schema.json").read_text())
+    assert schema == Config.model_json_schema(), "run: bulkhead schema > docs/config.schema.json"
+    for path in (ROOT / "examples").glob("*.yaml"):
+        jsonschema.validate(YAML(typ="safe").load(path), schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"models": {"m": {"model": "x", "port": 1}}}, schema)
+
+
+def test_every_key_is_in_the_manual():
+    manual = (ROOT / "docs/configuration.md").read_text()
+    assert [
+        k for k in (*Config.model_fields, *ModelConfig.model_fields) if f"`{k}`" not in manual
+    ] == []

@@ -1,0 +1,283 @@
+"""The actor's decisions under any order of faults, aborts, reloads and stale events."""
+
+from collections import deque
+from types import SimpleNamespace
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from engine_proc import protocol as wire
+from gpu_share.devices import Device
+from router.config.schema import ModelConfig
+from router.engines.handle import Gone, Lost
+from router.supervision.generation import Generation
+from router.supervision.journal import Entry
+from router.supervision.model import Model
+from router.supervision.restart import RestartPolicy
+from router.supervision.seat import UNKILLABLE_SECONDS, Seat
+
+POISON = "poison"
+
+
+class ScriptedEngine:
+    """Follows the protocol. Commands and events both wait in queues until the test moves them."""
+
+    pid = 1
+
+    def __init__(self, seat, incarnation):
+        self.seat, self.incarnation = seat, incarnation
+        self.commands, self.events = deque(), deque()
+        self.work = {}  # by ticket: the request, and each open choice's length
+        self.alive = True
+        self.send = self.commands.append
+
+    def resident_bytes(self):
+        return 0
+
+    def kill(self, *, dump_stacks=False):
+        self.die(-9)
+
+    def die(self, exit_code):
+        if self.alive:
+            self.alive = False
+            self.events += [Lost(), Gone(exit_code)]
+
+    def read(self):
+        match self.commands.popleft() if self.alive and self.commands else None:
+            case wire.Load():
+                self.events.append(wire.Ready("scripted", 99, 99, []))
+            case wire.Submit(ticket, request, generated=generated):
+                self.work[ticket] = (request, {choice: len(had) for choice, had in generated})
+                self.events.append(wire.Accepted(ticket, [1], ""))
+            case wire.Abort(ticket) if self.work.pop(ticket, None):
+                self.events.append(wire.Released(ticket))
+            case wire.Ping():
+                self.events.append(wire.Pong(0))
+
+    def step(self):
+        if any(request.prompt == POISON for request, _ in self.work.values()):
+            self.die(-11)
+        deltas = []
+        for ticket, (request, lengths) in list(self.work.items()) if self.alive else ():
+            for choice, index in list(lengths.items()):
+                last = index + 1 == request.sampling.max_tokens + choice
+                token = self.seat.generation.spec.weights * 1000 + index
+                deltas.append(
+                    wire.Delta(ticket, choice, index, token, "", "length" if last else None)
+                )
+                lengths[choice] += 1
+                if last:
+                    del lengths[choice]
+            if not lengths:
+                del self.work[ticket]
+        self.events += [wire.Stepped(deltas)] if deltas else []
+
+
+class World:
+    def __init__(self, **settings):
+        self.now = 1000.0
+        self.model = Model("m", ModelConfig(model="m", **settings))
+        self.engines, self.entries, self.endings, self.weights = [], [], {}, 0
+        self.open_seat()
+
+    def start_engine(self, seat, incarnation):
+        self.engines.append(ScriptedEngine(seat, incarnation))
+        return self.engines[-1]
+
+    def threads(self, seat, *, busy):
+        return 1
+
+    def report(self, incident):
+        pass
+
+    def open_seat(self):
+        self.weights += 1
+        spec = SimpleNamespace(
+            weights=self.weights, max_num_seqs=3, budget=1, device=Device("cpu", 1)
+        )
+        seat = Seat(Generation(spec, None), self.model, self, RestartPolicy(), on_vacated=list)
+        self.model.seats.append(seat)
+        self.model.promote(seat, self.now)
+        self.model.advance(self.now)
+
+    def submit(self, prompt, tokens, n=1):
+        def on_change():
+            if entry.ended:
+                self.endings.setdefault(entry, (entry.error, list(entry.deltas)))
+
+        entry = Entry("id", wire.Generate(prompt, wire.Sampling(max_tokens=tokens), n), on_change)
+        self.entries.append(entry)
+        self.model.submit(entry, self.now)
+        self.model.advance(self.now)
+        return entry
+
+    def deliver(self, engine):
+        if engine.events:
+            engine.seat.on_event(engine.incarnation, engine.events.popleft(), self.now)
+            self.model.advance(self.now)
+
+    def wait(self, seconds):
+        for _ in range(int(seconds * 2)):
+            self.now += 0.5
+            self.model.tick(self.now)
+            self.model.advance(self.now)
+
+    def run(self, rounds):
+        for _ in range(rounds):
+            for engine in list(self.engines):
+                while engine.alive and engine.commands:
+                    engine.read()
+                engine.step()
+                while engine.events:
+                    self.deliver(engine)
+            self.wait(0.5)
+
+
+class Supervision(RuleBasedStateMachine):
+    pick = st.integers(0, 2)
+
+    def __init__(self):
+        super().__init__()
+        self.world = World(queue_timeout=1e6, watchdog_timeout=5, max_queue=6)
+        self.excuses = set()  # the errors that what has happened so far can explain
+
+    def engine(self, pick):
+        return self.world.engines[-1 - pick % len(self.world.engines)]
+
+    @rule(
+        poison=st.sampled_from([False, False, False, True]),
+        tokens=st.integers(1, 14),
+        n=st.integers(1, 2),
+    )
+    def submit(self, poison, tokens, n):
+        self.world.submit(POISON if poison else str(len(self.world.entries)), tokens, n)
+
+    @precondition(lambda self: self.world.entries)
+    @rule(pick=st.integers(0, 5))
+    def client_leaves(self, pick):
+        self.world.model.abort(self.world.entries[-1 - pick % len(self.world.entries)])
+        self.world.model.advance(self.world.now)
+
+    @rule(pick=pick, moves=st.text("rsd", min_size=1, max_size=8))
+    def engine_reads_steps_or_is_heard(self, pick, moves):
+        engine = self.engine(pick)
+        for move in moves:
+            {"r": engine.read, "s": engine.step, "d": lambda: self.world.deliver(engine)}[move]()
+
+    @rule(rounds=st.integers(1, 6))
+    def all_goes_well(self, rounds):
+        self.world.run(rounds)
+
+    @rule(exit_code=st.sampled_from([-9, -11, 1, None]), last_events_lost=st.booleans())
+    def engine_dies(self, exit_code, last_events_lost):
+        engine = self.engine(0)
+        if last_events_lost and engine.alive:
+            engine.events.clear()
+        engine.die(exit_code)
+        self.excuses.add("request_crashed_engine")
+
+    @rule()
+    def engines_fall_silent(self):
+        self.world.wait(7)
+        self.excuses.add("request_crashed_engine")
+
+    @rule(pick=pick, ticket=st.integers(0, 3), index=st.integers(0, 3))
+    def a_dead_engines_event_arrives_late(self, pick, ticket, index):
+        if not (engine := self.engine(pick)).alive:
+            engine.events.append(wire.Stepped([wire.Delta(ticket, 0, index, -1, "")]))
+
+    @rule(cut_short=st.booleans())
+    def reload(self, cut_short):
+        old = self.world.model.serving
+        self.world.open_seat()
+        if cut_short:
+            old.stop(self.world.now)
+            self.world.model.advance(self.world.now)
+            self.excuses.add("model_unavailable")
+
+    @invariant()
+    def tokens_are_in_order_and_from_one_generation(self):
+        for entry in self.world.entries:
+            for deltas in entry.deltas_by_choice():
+                base = entry.generation.spec.weights * 1000 if deltas else 0
+                assert [delta.token for delta in deltas] == [base + i for i in range(len(deltas))]
+
+    @invariant()
+    def an_open_request_is_in_exactly_one_place_and_an_ended_one_never_changes(self):
+        model = self.world.model
+        places = [
+            *model.queue.values(),
+            *(e for s in model.seats for e in (*s.backlog, *s.running)),
+        ]
+        for entry in self.world.entries:
+            assert places.count(entry) == (not entry.ended)
+            if entry.ended:
+                assert self.world.endings[entry] == (entry.error, entry.deltas)
+
+    def teardown(self):
+        world = self.world
+        for _ in range(300):
+            if all(entry.ended for entry in world.entries):
+                break
+            if world.model.serving.ended:
+                world.open_seat()
+            world.run(10)
+        if any(engine.seat.refusal for engine in world.engines):
+            self.excuses.add("model_unavailable")
+        for entry in world.entries:
+            assert entry.ended
+            allowed = {None, "queue_full"} | self.excuses  # a client that left has no code
+            if entry.request.prompt == POISON:
+                assert entry.error.code in allowed | {"request_crashed_engine"}
+            elif entry.error:
+                assert entry.error.code in allowed
+            else:
+                wanted = [entry.request.sampling.max_tokens + c for c in range(entry.request.n)]
+                assert [len(deltas) for deltas in entry.deltas_by_choice()] == wanted
+
+
+TestSupervision = Supervision.TestCase
+TestSupervision.settings = settings(max_examples=300, stateful_step_count=40)
+
+
+def test_the_next_suspect_waits_until_the_engine_has_let_go_of_the_last():
+    world = World()
+    world.run(1)
+    innocent, poison = world.submit("fine", 30), world.submit(POISON, 30)
+    world.run(1)
+    engine = world.engines[-1]
+    engine.read()
+    world.deliver(engine)
+    engine.read()  # the poison is on trial, and its client leaves
+    world.model.abort(poison)
+    world.model.advance(world.now)
+    engine.step()
+    world.run(60)
+    assert (len(innocent.deltas), innocent.error) == (30, None)
+
+
+def test_nobody_is_convicted_while_the_next_engine_fails_its_canary():
+    world = World()
+    world.run(1)
+    entry = world.submit("fine", 30)
+    for _ in range(2):  # in the batch, then alone
+        world.run(3)
+        world.engines[-1].die(-11)
+        world.run(1)
+    world.engines[-1].die(1)
+    world.run(60)
+    assert (len(entry.deltas), entry.error, entry.strikes) == (30, None, 2)
+
+
+def test_a_process_that_outlives_sigkill_ends_the_seat_but_keeps_its_memory():
+    world = World(watchdog_timeout=5)
+    world.run(1)
+    seat, engine = world.model.serving, world.engines[0]
+    engine.kill = lambda dump_stacks: None
+    world.wait(8 + UNKILLABLE_SECONDS)
+    assert "outlived SIGKILL" in seat.refusal.message
+    assert world.model.seats == [seat]
+    engine.die(-9)
+    world.run(1)
+    assert (world.model.seats, len(world.engines)) == ([], 1)

@@ -1,0 +1,80 @@
+"""Small checkpoints with random weights, and a tokenizer with one token for each byte."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
+
+EOS = 256
+SIZES = {
+    "vocab_size": 258,
+    "hidden_size": 40,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.2,
+    "bos_token_id": EOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def byte_tokenizer():
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<eos>", "<poison>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<eos>", chat_template=TEMPLATE
+    )
+
+
+def make_model(folder, family="llama", *, seed=0, dtype=torch.float32, shard="1GB", **sizes):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **SIZES | sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():  # ones and zeros would hide mistakes
+        if "norm" in name or name.endswith("bias"):
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    byte_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+class FaultyModel:
+    """A `trust_remote_code` checkpoint; see `faulty/modeling_faulty.py` for its plans."""
+
+    def __init__(self, folder, **plan):
+        self.folder = make_model(folder)
+        shutil.copy(Path(__file__).parent / "faulty/modeling_faulty.py", folder)
+        edit_json(
+            self.folder / "config.json",
+            auto_map={"AutoModelForCausalLM": "modeling_faulty.FaultyForCausalLM"},
+        )
+        edit_json(
+            self.folder / "tokenizer_config.json",
+            auto_map={"AutoTokenizer": [None, "modeling_faulty.FaultyTokenizer"]},
+            tokenizer_class="FaultyTokenizer",
+        )
+        self.plan(**plan)
+
+    def plan(self, **plan):
+        (self.folder / "next-plan").write_text(json.dumps(plan))
+        (self.folder / "next-plan").replace(self.folder / "plan")
+
+    def entry(self, **settings):
+        return {"model": str(self.folder), "trust_remote_code": True, **settings}

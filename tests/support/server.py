@@ -1,0 +1,255 @@
+"""The real server in its own process, and a plain HTTP client for it."""
+
+import contextlib
+import http.client
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+
+import psutil
+
+BULKHEAD = [sys.executable, "-m", "router"]
+
+
+def wait_for(condition, what="the condition", seconds=90):
+    """The limit only ends a test that would hang; it is not a claim about speed."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"{what} never held"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def bulkhead(*arguments):
+    return subprocess.run([*BULKHEAD, *map(str, arguments)], capture_output=True, text=True)
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: http.client.HTTPMessage
+    json: dict
+
+    @property
+    def code(self):
+        return self.json["error"]["code"]
+
+    @property
+    def message(self):
+        return self.json["error"]["message"]
+
+    @property
+    def text(self):
+        assert self.status == 200, self.json
+        return self.json["choices"][0]["text"]
+
+
+class Stream:
+    """A streamed completion, read by a thread of its own."""
+
+    def __init__(self, server, body, path="/v1/completions"):
+        self.events, self.status, self.error, self.done = [], None, None, False
+        self._connection = server.connect()
+        self._connection.request("POST", path, json.dumps(body | {"stream": True}))
+        self._socket = self._connection.sock
+        self._thread = threading.Thread(target=self._read, daemon=True)
+        self._thread.start()
+
+    def _read(self):
+        with contextlib.suppress(OSError, http.client.HTTPException, ValueError):
+            response = self._connection.getresponse()
+            self.status = response.status
+            if response.status != 200:
+                self.error = json.load(response)["error"]
+            for line in response:
+                if line.strip() == b"data: [DONE]":
+                    self.done = True
+                elif line.startswith(b"data: "):
+                    event = json.loads(line[6:])
+                    self.error = event.get("error")
+                    self.events += [] if self.error else [event]
+        self._connection.close()
+
+    def started(self, events=3):
+        wait_for(lambda: len(self.events) >= events or not self._thread.is_alive(), "a first token")
+        assert self.error is None
+        return self
+
+    @property
+    def is_open(self):
+        return self._thread.is_alive()
+
+    def leave(self):
+        self._socket.shutdown(2)
+
+    def join(self):
+        self._thread.join()
+        return self
+
+    def text(self, choice=0):
+        """The whole text of a stream that must have ended well."""
+        self.join()
+        assert (self.status, self.error, self.done) == (200, None, True)
+        parts = [c for event in self.events for c in event["choices"] if c["index"] == choice]
+        assert [bool(c["finish_reason"]) for c in parts] == [False] * (len(parts) - 1) + [True]
+        return "".join(c["text"] for c in parts)
+
+
+class Server:
+    def __init__(self, folder, models, **settings):
+        self.folder, self.path = folder, folder / "models.yaml"
+        self.settings = {"port": 0, "watch": False, "state_dir": "state"} | settings
+        self.settings.setdefault("defaults", {"device": "cpu"})
+        self.write(models)
+        self._log = folder / "log"
+        with self._log.open("w") as log, (folder / "out").open("w") as out:
+            self.process = subprocess.Popen(
+                [*BULKHEAD, "serve", self.path],
+                stdout=out,
+                stderr=log,
+                env=os.environ | {"HF_MODULES_CACHE": str(folder / "modules")},
+            )
+        wait_for(lambda: self.logs("listening") or self.process.poll(), "the port opening")
+        assert self.process.poll() is None, self._log.read_text()
+        self.url = self.logs("listening")[0]["url"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        assert not self.logs("internal error")
+
+    def source(self, models):
+        return json.dumps(self.settings | {"models": models}, indent=1, default=str)
+
+    def write(self, models):
+        self.models = models
+        self.path.write_text(self.source(models))
+
+    def apply(self, models):
+        self.write(models)
+        return self.post("/admin/reload")
+
+    def use(self, **models):
+        """Makes these the server's only models, each starting afresh."""
+        assert self.apply({}).status == 200
+        reply = self.apply(models)
+        assert reply.status == 200, reply.json
+
+    def logs(self, event=None):
+        lines = self._log.read_text().split("\n")[:-1]
+        records = [json.loads(line) for line in lines if line.startswith("{")]
+        return [record for record in records if event in (None, record["event"])]
+
+    def reports(self, model):
+        """The crash reports of this model since it was last added."""
+        ids = []
+        for record in self.logs():
+            if record.get("model") == model and record.get("action") == "removed":
+                ids = []
+            elif record.get("model") == model and record["event"] == "engine fault":
+                ids.append(record["report"])
+        paths = [self.folder / "state/crashes" / f"{id}.json" for id in ids]
+
+        def settled():
+            reports = [json.loads(path.read_text()) for path in paths if path.exists()]
+            done = len(reports) == len(paths) and all(r["verdict"] != "pending" for r in reports)
+            return done and [reports]
+
+        return wait_for(settled, "a verdict")[0]
+
+    def connect(self):
+        return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=200)
+
+    def request(self, method, path, body=None, headers=None):
+        with contextlib.closing(self.connect()) as connection:
+            data = body if isinstance(body, bytes | None) else json.dumps(body)
+            connection.request(method, path, data, headers or {})
+            response = connection.getresponse()
+            return Reply(response.status, response.headers, json.load(response))
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def post(self, path, body=None, **options):
+        return self.request("POST", path, body, **options)
+
+    def complete(self, model, prompt="Once", **fields):
+        return self.post("/v1/completions", completion(model, prompt, **fields))
+
+    def stream(self, model, prompt="Once", **fields):
+        return Stream(self, completion(model, prompt, **fields))
+
+    def model(self, name):
+        return {model["name"]: model for model in self.get("/admin/models").json["models"]}.get(
+            name
+        )
+
+    def until(self, name, **fields):
+        def matching():
+            model = self.model(name)
+            return model and fields.items() <= model.items() and model
+
+        return wait_for(matching, f"{name} having {fields}")
+
+    def pid(self, name):
+        return self.model(name)["engines"][0]["pid"]
+
+    def signal(self, name, number=signal.SIGKILL):
+        """Signals a model's engine, and waits until its restart has been counted."""
+        before = self.model(name)
+        os.kill(before["engines"][0]["pid"], number)
+        wait_for(lambda: self.model(name)["restarts"] > before["restarts"], "a restart")
+
+    def descendants(self):
+        return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
+
+
+def completion(model, prompt, **fields):
+    defaults = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    return {"model": model, "prompt": prompt} | defaults | fields
+
+
+class Traffic:
+    """Clients that send one request after another, and keep every reply."""
+
+    def __init__(self, server, *models, **fields):
+        self.replies = {model: [] for model in models}
+        self._stop = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._send, args=(server, model, fields)) for model in models
+        ]
+
+    def _send(self, server, model, fields):
+        while not self._stop.is_set():
+            try:
+                reply = server.complete(model, **fields)
+            except (OSError, http.client.HTTPException) as error:
+                reply = Reply(0, None, {"error": repr(error)})
+            self.replies[model].append(reply)
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        for thread in self._threads:
+            thread.join()
+        assert all(self.replies.values())
+        assert [r.json for each in self.replies.values() for r in each if r.status != 200] == []
