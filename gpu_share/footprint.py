@@ -122,6 +122,8 @@ def estimate(config: Mapping[str, Any], tensors: Tensors, needs: Needs) -> Footp
     fused = config.get("model_type") in FUSED_FAMILIES and not needs.own_code
 
     def weight_bytes(name: str, stored: str, shape: Sequence[int]) -> int:
+        if len(shape) == 4 and name.endswith("attn.bias"):  # a stored causal mask, never loaded
+            return 0
         packed = len(shape) == 2 and (fused or not _NOT_PACKED.search(name))
         if packed and needs.int8:
             return math.prod(shape) + 4 * shape[0]

@@ -90,6 +90,8 @@ async def drill(path: Path) -> None:
                 rows.append((name, fault, *counts, _worst_gap(own), _worst_gap(others)))
                 if failed or lost or repeated:
                     errors.append(f"{name}, {fault}: {failed[0] if failed else 'tokens were lost'}")
+                if router.model_status(name).state == "failed":
+                    break
     print()
     losses = ("requests lost", "tokens lost", "tokens repeated")
     print_table(("model", "fault", "requests", *losses, "pause", "neighbours' worst gap"), rows)

@@ -1,6 +1,7 @@
 """Keeps warm fork servers, from which an engine starts in a fraction of a second."""
 
 import contextlib
+import os
 import socket
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +28,10 @@ class ForkServers:
 
     def __init__(self, tasks: TaskGroup, cache_dir: Path) -> None:
         self._tasks = tasks
-        self._base_env = {"NUMBA_CACHE_DIR": str(cache_dir), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        # An idle OpenMP thread spins for milliseconds by default. On a machine with any other
+        # load, that takes the core from the very thread that it waits for.
+        defaults = {"NUMBA_CACHE_DIR": str(cache_dir), "GOMP_SPINCOUNT": "2000"}
+        self._base_env = {name: value for name, value in defaults.items() if name not in os.environ}
         self._servers: dict[_Key, _Server] = {}
         self._users: Counter[_Key] = Counter()
 

@@ -157,7 +157,7 @@ class Lifecycle:
         """For a model with nothing to fall back on."""
         self._steps.generation = None
         self._adopt(settings)
-        self.actor.set(failed=False)
+        self.actor.set(failed=False, last_error=None)
         self.actor.tell(self.model.forgive)
         await self.actor.until()
         await self._steps.load(start=not settings.on_demand and self._asleep != "by hand")

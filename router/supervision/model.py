@@ -75,8 +75,7 @@ class Model:
         """Sends new requests to `seat`. A generation that has not served before is counted."""
         if not seat.generation.number:
             self.generation = seat.generation.number = self.generation + 1
-            if self.failed or self.activity == "reloading":
-                self.last_error = None
+            self.last_error = None
         self.serving, self.failed, self._admit_up_to, self.last_used = seat, False, math.inf, now
 
     def hold_new_requests(self) -> None:

@@ -15,7 +15,7 @@ from tests.support.models import GPT2, SMOL
 from tests.support.server import Server
 
 HI = [{"role": "user", "content": "Hi"}]
-QUESTION = [{"role": "user", "content": "Name three colours."}]
+QUESTION = [{"role": "user", "content": "Describe the sea in a few sentences."}]
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +26,9 @@ def server(tmp_path_factory, tiny):
         for name in models:
             server.until(name, state="ready")
         yield server
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
 
 @pytest.fixture(autouse=True)

@@ -232,7 +232,8 @@ def test_the_commands_drive_a_running_router(server, tiny):
 
 class TestWatching:
     @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
+    @classmethod
+    def server(cls, tmp_path_factory):
         with Server(tmp_path_factory.mktemp("watched"), {}, watch=True) as server:
             yield server
 
