@@ -79,7 +79,7 @@ class Checkpoint:
     def tensor_files(self) -> dict[str, Path]:
         files: dict[str, Path] = {}
         for name in self.spec.snapshot.stamps:
-            if name.endswith(".safetensors"):
+            if name.endswith(".safetensors") and "/" not in name:
                 with refusing(name), safe_open(self.folder / name, "pt") as file:
                     files |= dict.fromkeys(file.keys(), self.folder / name)
         return files

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,9 +9,19 @@ from torch import Tensor
 from engine_proc.batching.pacer import Pacer
 from engine_proc.batching.scheduler import Scheduler
 from engine_proc.batching.sequence import Batch, Sequence
-from engine_proc.protocol import Delta, Event, Logprob, Rejected, Scored, Stepped, Tune
+from engine_proc.protocol import (
+    Delta,
+    Event,
+    Logprob,
+    Rejected,
+    RequestError,
+    Scored,
+    Stepped,
+    Tune,
+)
 from engine_proc.runners.base import Runner
 from engine_proc.sampler import Sampler
+from engine_proc.shortage import does_not_fit, is_shortage
 from gpu_share.cap import memory_used
 
 
@@ -44,17 +53,34 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Event]:
         """Running out of memory shrinks the next step. Any other exception is a fault."""
+        if failure := self._encode_a_tile():
+            return [failure]
         batch = self._next_batch()
+        if not batch.chunks:  # all that run are waiting for a tile
+            return [Stepped([])]
         started = time.perf_counter()
         try:
             logits = self._runner.forward(batch)  # [logit rows, vocab]
             scores, drawn = self._sample(batch, logits)
         except (MemoryError, RuntimeError) as error:
-            if not _is_shortage(error):
+            if not is_shortage(error):
                 raise
             return self._after_shortage(batch)
         self._pacer.after_step(batch, time.perf_counter() - started)
         return self._record(batch, scores, drawn)
+
+    def _encode_a_tile(self) -> Rejected | None:
+        """One at most, so that streams go on between tiles and a large image is no hang."""
+        blocked = (s for s in self._scheduler.running if s.tiles and not s.computable)
+        if (sequence := next(blocked, None)) and (tile := sequence.next_tile):
+            try:
+                tile.features = tile.encode()
+            except (MemoryError, RuntimeError) as error:
+                if not is_shortage(error):
+                    raise
+                self._scheduler.abort(sequence.ticket)
+                return does_not_fit(sequence.ticket)
+        return None
 
     def _next_batch(self) -> Batch:
         running = self._scheduler.running
@@ -89,7 +115,7 @@ class Engine:
         drawn: dict[Sequence, tuple[int, Logprob | None]],
     ) -> list[Event]:
         events: list[Event] = []
-        deltas = []
+        deltas, failures = [], {}
         for chunk in batch.chunks:
             sequence = chunk.sequence
             self._scheduler.record(chunk)
@@ -99,10 +125,16 @@ class Engine:
                     events.append(Scored(sequence.ticket, sequence.prompt_logprobs))
                     sequence.prompt_logprobs = None
             if sequence in drawn:
-                deltas.append(_extend(sequence, *drawn[sequence]))
+                try:
+                    deltas.append(_extend(sequence, *drawn[sequence]))
+                except RequestError as error:
+                    failures[sequence.ticket] = Rejected.of(sequence.ticket, error)
+                    continue
                 if deltas[-1].finish_reason:
                     self._scheduler.finish(sequence)
-        return [*events, Stepped(deltas)]
+        for ticket in failures:
+            self._scheduler.abort(ticket)
+        return [*events, Stepped(deltas), *failures.values()]
 
     def _after_shortage(self, batch: Batch) -> list[Event]:
         if not self._runner.paged:  # its own cache may be half written
@@ -111,32 +143,21 @@ class Engine:
             return [Stepped([])]
         ticket = batch.chunks[0].sequence.ticket
         self._scheduler.abort(ticket)
-        message = "This request does not fit in the model's memory share, even alone."
-        return [Rejected(ticket, message, 400, "out_of_memory", None)]
+        return [does_not_fit(ticket)]
 
 
 def _extend(sequence: Sequence, token: int, logprob: Logprob | None) -> Delta:
-    """Appends a token, and works out what it adds to the text and whether it is the last."""
-    assert sequence.text is not None
-    index = sequence.generated
-    cached = 0 if index else sequence.cached
-    if not sequence.max_tokens:
-        return Delta(sequence.ticket, sequence.choice, index, None, "", "length", None, cached)
+    """Appends a token. Raises `RequestError` if the request cannot go on."""
+    writer, index = sequence.writer, sequence.generated
+    assert writer is not None
+    place, cached = (sequence.ticket, sequence.choice, index), 0 if index else sequence.cached
+    if not writer.max_tokens:
+        return Delta(*place, None, "", "length", None, cached)
     sequence.tokens.append(token)
-    finish: Literal["stop", "length"] | None = None
-    if token in sequence.stop_ids:
-        text, finish = sequence.text.flush(), "stop"
-    else:
-        text, stopped = sequence.text.push(token, may_stop=index >= sequence.sampling.min_tokens)
-        if stopped:
-            finish = "stop"
-        elif sequence.generated >= sequence.max_tokens:
-            text, finish = text + sequence.text.flush(), "length"
-    return Delta(sequence.ticket, sequence.choice, index, token, text, finish, logprob, cached)
-
-
-def _is_shortage(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        "DefaultCPUAllocator" in str(error)
+    reading, finish = writer.push(token)
+    return Delta(
+        *(*place, token, reading.text, finish, logprob, cached),
+        reasoning=reading.reasoning,
+        calls=tuple(reading.calls),
+        stop_string=writer.stream.stop,
     )

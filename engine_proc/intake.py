@@ -1,5 +1,6 @@
 """Turns a request into sequences. Whatever is wrong with it is found here, before any tensor."""
 
+from base64 import b64decode
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from engine_proc.batching.sequence import Sequence
 from engine_proc.checkpoint import Checkpoint
 from engine_proc.protocol import (
     Accepted,
+    Answered,
     Candidate,
     Conversation,
     Generate,
@@ -15,9 +17,15 @@ from engine_proc.protocol import (
     RequestError,
     Sampling,
     Submit,
+    Tokenize,
+    wrong_kind,
 )
+from engine_proc.text.chat import ChatFormat
+from engine_proc.text.grammar import Grammars
 from engine_proc.text.stream import Detokenizer, TextStream
 from engine_proc.text.vocabulary import Vocabulary
+from engine_proc.text.writer import Writer
+from engine_proc.vision.eyes import Eyes, Sight
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COMPLETION_TOKENS = 16  # OpenAI's default for a plain prompt
@@ -25,11 +33,19 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for a plain prompt
 
 class Intake:
     def __init__(
-        self, checkpoint: Checkpoint, vocabulary: Vocabulary, vocab_size: int, context: int
+        self,
+        checkpoint: Checkpoint,
+        vocabulary: Vocabulary,
+        eyes: Eyes | None,
+        vocab_size: int,
+        context: int,
     ) -> None:
         self._vocabulary = vocabulary
+        self._eyes = eyes
         self._vocab_size = vocab_size
         self._context = context
+        parts_template = (checkpoint.spec.chat_template or eyes.chat_template) if eyes else None
+        self._chat = ChatFormat(vocabulary, parts_template)
         stated = checkpoint.generation_defaults
         self._defaults: dict[str, Any] = {
             name: neutral if stated.get(name) is None else stated[name]
@@ -45,50 +61,59 @@ class Intake:
             for token in (end if isinstance(end, list) else [end])
             if token is not None and 0 <= token < vocab_size
         )
+        self._grammars = Grammars(vocabulary.tokenizer, vocab_size, self._eos)
 
-    def admit(self, submit: Submit) -> tuple[Accepted, list[Sequence]]:
+    def admit(self, submit: Submit) -> tuple[Accepted | Answered, list[Sequence]]:
         """Raises `RequestError`."""
         request = submit.request
+        if isinstance(request, Tokenize):
+            ids = self._read(request.prompt, None, self._vocabulary.COUNT_LIMIT).prompt
+            return Answered(submit.ticket, len(ids), ids=ids), []
+        if not isinstance(request, Generate):
+            raise wrong_kind("generate")
         unset = {k: v for k, v in self._defaults.items() if getattr(request.sampling, k) is None}
         sampling = replace(request.sampling, **unset)
-        prompt = submit.prompt_ids or self._tokenize(request.prompt)
-        self._check_ids("prompt", prompt)
         self._check_ids("logit_bias", (token for token, _ in sampling.logit_bias))
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
-        max_tokens = self._max_tokens(request, len(prompt))
-        stop_ids = frozenset(sampling.stop_token_ids).union(
-            () if sampling.ignore_eos else self._eos
-        )
-        sequences = [
-            Sequence(
-                submit.ticket,
-                choice,
-                prompt + generated,
-                len(prompt),
-                sampling,
-                submit.seed,
-                max_tokens,
-                stop_ids,
-                self._replay(prompt, generated, sampling),
+        sight = self._read(request.prompt, submit.prompt_ids, self._context)
+        prompt = sight.prompt
+        writers = self._writers(request, sampling, prompt, len(submit.generated))
+        sequences = []
+        for (choice, generated), writer in zip(submit.generated, writers, strict=True):
+            for token in generated:
+                writer.push(token)
+            tokens, tiles = prompt + generated, [replace(tile) for tile in sight.tiles]
+            sequences.append(
+                Sequence(
+                    *(submit.ticket, choice, tokens, len(prompt), sampling, submit.seed, writer),
+                    tiles=tiles,
+                    image_inputs=sight.image_inputs,
+                )
             )
-            for choice, generated in submit.generated
-        ]
         if request.echo and sampling.logprobs is not None and not submit.scored:
             first = Candidate(*self._vocabulary.spell(prompt[0]), None)
             sequences[0].prompt_logprobs = [Logprob(first, [])]
-        return Accepted(submit.ticket, prompt, self._echo(request, prompt)), sequences
+        return Accepted(submit.ticket, len(prompt), prompt, self._echo(request, prompt)), sequences
 
-    def _tokenize(self, prompt: str | list[int] | Conversation) -> list[int]:
-        if isinstance(prompt, list):
-            return prompt
-        plain = isinstance(prompt, str)  # a template writes its own special tokens
-        text = prompt if isinstance(prompt, str) else self._vocabulary.render(prompt)
-        head = 8 * self._context
-        while head < len(text):  # so that a text far too long is refused without reading it all
-            if (count := len(self._vocabulary.encode(text[:head]))) > self._context + 64:
-                raise self._too_long(f"the prompt has more than {count} tokens", plain)
-            head *= 4
-        return self._vocabulary.encode(text, add_special_tokens=plain)
+    def _read(
+        self, prompt: str | list[int] | Conversation, known: list[int] | None, limit: int
+    ) -> Sight:
+        if isinstance(prompt, Conversation) and prompt.images:
+            if self._eyes is None:
+                raise RequestError("This model cannot be given images here.", param="messages")
+            text = "" if known else self._chat.render(prompt)
+            self._vocabulary.refuse_if_far_past(text, limit)
+            sight = self._eyes.see(text, [b64decode(each) for each in prompt.images], known, limit)
+            self._check_ids("prompt", set(sight.prompt) - {self._eyes.image_token})
+            return sight
+        if not known and not isinstance(prompt, list):
+            plain = isinstance(prompt, str)  # a template writes its own special tokens
+            text = prompt if isinstance(prompt, str) else self._chat.render(prompt)
+            self._vocabulary.refuse_if_far_past(text, limit)
+            known = self._vocabulary.encode(text, add_special_tokens=plain)
+        ids = known or (prompt if isinstance(prompt, list) else [])
+        self._check_ids("prompt", ids)
+        return Sight(ids)
 
     def _check_ids(self, param: str, ids: Iterable[int]) -> None:
         for token in ids:
@@ -99,33 +124,49 @@ class Intake:
                     param=param,
                 )
 
+    def _writers(
+        self, request: Generate, sampling: Sampling, prompt: list[int], count: int
+    ) -> list[Writer]:
+        max_tokens = self._max_tokens(request, len(prompt))
+        grammar = self._grammars.matcher(request)
+        stop_ids = frozenset(sampling.stop_token_ids).union(
+            () if sampling.ignore_eos else self._eos
+        )
+        chat = request.prompt if isinstance(request.prompt, Conversation) else None
+        decode = self._chat.decode if chat else self._vocabulary.decode
+        return [
+            Writer(
+                TextStream(Detokenizer(decode, prompt), sampling.stop),
+                max_tokens,
+                sampling.min_tokens,
+                stop_ids,
+                reader=self._chat.reader(chat, prompt, guided=grammar is not None)
+                if chat
+                else None,
+                grammar=grammar and grammar.deep_copy(),
+                one_call=chat is not None and not chat.parallel_calls,
+            )
+            for _ in range(count)
+        ]
+
     def _max_tokens(self, request: Generate, prompt_length: int) -> int:
         plain = not isinstance(request.prompt, Conversation)
+        param = "prompt" if plain else "messages"
         if not prompt_length:
-            raise RequestError("The prompt is empty.", param="prompt" if plain else "messages")
+            raise RequestError("The prompt is empty.", param=param)
         room, asked = self._context - prompt_length, request.sampling.max_tokens
         least = max(1, request.sampling.min_tokens) if asked is None else asked
         if least > room:
-            raise self._too_long(
-                f"the prompt has {prompt_length} tokens and the answer needs {least}", plain
+            raise RequestError(
+                f"This model's maximum context length is {self._context} tokens, but the prompt "
+                f"has {prompt_length} tokens and the answer needs {least}. "
+                "Shorten the prompt or lower max_tokens.",
+                code="context_length_exceeded",
+                param=param,
             )
         if asked is not None:
             return asked
         return min(room, max(least, _COMPLETION_TOKENS)) if plain else room
-
-    def _too_long(self, reason: str, plain: bool) -> RequestError:
-        return RequestError(
-            f"This model's maximum context length is {self._context} tokens, but {reason}. "
-            "Shorten the prompt or lower max_tokens.",
-            code="context_length_exceeded",
-            param="prompt" if plain else "messages",
-        )
-
-    def _replay(self, prompt: list[int], generated: list[int], sampling: Sampling) -> TextStream:
-        stream = TextStream(Detokenizer(self._vocabulary.decode, prompt), sampling.stop)
-        for count, token in enumerate(generated, 1):
-            stream.push(token, may_stop=count > sampling.min_tokens)
-        return stream
 
     def _echo(self, request: Generate, prompt: list[int]) -> str:
         if not request.echo:

@@ -1,18 +1,18 @@
 """The engine's loop: take messages, step, send. It blocks only when there is nothing to do."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Any, Protocol, TypeVar
 
-from engine_proc.batching.sequence import Sequence
 from engine_proc.channel import Channel
-from engine_proc.engine import Engine
-from engine_proc.intake import Intake
 from engine_proc.protocol import (
     Abort,
     Accepted,
+    Answered,
     Command,
+    Event,
     Ping,
     Pong,
     ProtocolError,
@@ -23,20 +23,45 @@ from engine_proc.protocol import (
     Tune,
 )
 
+Work = TypeVar("Work")
+Taken = TypeVar("Taken", contravariant=True)
+
+
+class Admitting(Protocol[Work]):
+    def admit(self, submit: Submit) -> tuple[Accepted | Answered, list[Work]]:
+        """Runs beside the steps, in the intake thread. Raises `RequestError`."""
+
+
+class Stepping(Protocol[Taken]):
+    @property
+    def has_work(self) -> bool: ...
+
+    def add(self, work: Iterable[Taken], /) -> None: ...
+
+    def abort(self, ticket: int) -> bool:
+        """Says whether the request was there."""
+
+    def tune(self, tune: Tune) -> None: ...
+
+    def memory_used(self) -> int: ...
+
+    def step(self) -> list[Event]:
+        """At least one event, which tells the watchdog that the step has ended."""
+
 
 @dataclass(frozen=True)
 class _Admission:
-    answer: Accepted | Rejected
-    sequences: list[Sequence]
+    answer: Accepted | Answered | Rejected
+    work: list[Any]
 
 
 class EngineLoop:
     """One thread reads the pipe and one tokenizes. Only the caller's steps and sends."""
 
-    def __init__(self, channel: Channel, engine: Engine, intake: Intake) -> None:
+    def __init__(self, channel: Channel, engine: Stepping[Work], intake: Admitting[Work]) -> None:
         self._channel = channel
-        self._engine = engine
-        self._intake = intake
+        self._engine: Stepping[Any] = engine
+        self._intake: Admitting[Any] = intake
         self._inbox: SimpleQueue[Command | _Admission | BaseException] = SimpleQueue()
         self._submits: SimpleQueue[Submit] = SimpleQueue()
         self._in_intake: dict[int, bool] = {}  # by ticket: whether it is still wanted
@@ -54,9 +79,9 @@ class EngineLoop:
         match message:
             case Submit(ticket):
                 self._in_intake[ticket] = True
-            case _Admission(answer, sequences):
+            case _Admission(answer, work):
                 if self._in_intake.pop(answer.ticket):
-                    self._engine.add(sequences)
+                    self._engine.add(work)
                     self._channel.send(answer)
                 else:
                     self._channel.send(Released(answer.ticket))
@@ -92,8 +117,7 @@ class EngineLoop:
         try:
             admission = _Admission(*self._intake.admit(submit))
         except RequestError as error:
-            answer = Rejected(submit.ticket, error.message, error.status, error.code, error.param)
-            admission = _Admission(answer, [])
+            admission = _Admission(Rejected.of(submit.ticket, error), [])
         except Exception as error:  # from a template or a tokenizer; no tensor was touched
             message = f"The model could not read this request: {type(error).__name__}: {error}"
             admission = _Admission(Rejected(submit.ticket, message[:1000], 400, None, None), [])

@@ -5,13 +5,13 @@ A frame is a 4-byte big-endian length and then the JSON array [message type, fie
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar, get_args
+from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 import orjson
-from pydantic import TypeAdapter
+from pydantic import Discriminator, TypeAdapter
 
 from gpu_share.devices import Device
-from gpu_share.footprint import Footprint
+from gpu_share.footprint import Footprint, Kind
 
 MAX_FRAME_BYTES = 128 << 20
 
@@ -28,6 +28,16 @@ class RequestError(Exception):
     def fresh(self) -> "RequestError":
         """A copy to raise. A stored error would keep its traceback, and all that refers to."""
         return RequestError(self.message, status=self.status, code=self.code, param=self.param)
+
+
+def wrong_kind(kind: Kind) -> RequestError:
+    """For a request that a model of this kind cannot answer."""
+    what = {
+        "generate": "generates text. Use /v1/chat/completions or /v1/completions",
+        "embed": "makes embeddings. Use /v1/embeddings",
+        "rerank": "ranks documents. Use /v1/rerank",
+    }
+    return RequestError(f"This model only {what[kind]}.", param="model")
 
 
 class ProtocolError(Exception):
@@ -59,6 +69,7 @@ def stamp(path: Path) -> tuple[int, int]:
 @dataclass(frozen=True, slots=True)
 class EngineSpec:
     snapshot: Snapshot
+    kind: Kind
     device: Device
     budget: int
     footprint: Footprint
@@ -97,8 +108,15 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """`messages` and `tools` are in the form that transformers' chat templates take."""
+
     messages: list[dict[str, Any]]
     template_options: dict[str, Any] = field(default_factory=dict)
+    images: list[str] = field(default_factory=list)  # files in base64, one for each image part
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    callable_tools: list[str] = field(default_factory=list)
+    must_call: bool = False
+    parallel_calls: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +125,33 @@ class Generate:
     sampling: Sampling = field(default_factory=Sampling)
     n: int = 1
     echo: bool = False
+    json_schema: dict[str, Any] | None = None
+    kind: Literal["generate"] = "generate"
+
+
+@dataclass(frozen=True, slots=True)
+class Embed:
+    inputs: list[str]
+    truncate: bool = False
+    dimensions: int | None = None
+    kind: Literal["embed"] = "embed"
+
+
+@dataclass(frozen=True, slots=True)
+class Rerank:
+    query: str
+    documents: list[str]
+    truncate: bool = False
+    kind: Literal["rerank"] = "rerank"
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenize:
+    prompt: str | Conversation
+    kind: Literal["tokenize"] = "tokenize"
+
+
+Request = Generate | Embed | Rerank | Tokenize
 
 
 # Router to engine
@@ -131,7 +176,7 @@ class Submit:
     """Starts a request or resumes it. A ticket is never used twice."""
 
     ticket: int
-    request: Generate
+    request: Annotated[Request, Discriminator("kind")]
     seed: int
     prompt_ids: list[int] | None
     generated: list[tuple[int, list[int]]]  # each unfinished choice and its tokens so far
@@ -157,7 +202,7 @@ class Ping:
 class Ready:
     runner: str
     max_model_len: int
-    kv_tokens: int
+    kv_tokens: int | None  # None for a model with no cache
     notes: list[str]
 
 
@@ -180,8 +225,19 @@ class Crashed:
 @dataclass(frozen=True, slots=True)
 class Accepted:
     ticket: int
-    prompt_ids: list[int]
+    prompt_tokens: int
+    prompt_ids: list[int]  # empty unless the request is to generate
     prompt_text: str  # empty unless the request has `echo`
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    """The whole result of a request that generates nothing."""
+
+    ticket: int
+    prompt_tokens: int
+    vectors: list[str] = field(default_factory=list)  # little-endian float32 in base64
+    ids: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +247,10 @@ class Rejected:
     status: int
     code: str | None
     param: str | None
+
+    @staticmethod
+    def of(ticket: int, error: RequestError) -> "Rejected":
+        return Rejected(ticket, error.message, error.status, error.code, error.param)
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,6 +278,12 @@ class Scored:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True, slots=True)
 class Delta:
     """One token, and the text that it lets out. That may lag: a character can span tokens."""
 
@@ -226,9 +292,12 @@ class Delta:
     index: int  # among the choice's tokens
     token: int | None  # None when no token was asked for
     text: str
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     logprob: Logprob | None = None
     cached_tokens: int = 0  # of the prompt; set on a choice's first token
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    stop_string: str | None = None  # the one that ended the choice
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,7 +311,9 @@ class Pong:
 
 
 Command = Load | Tune | Submit | Abort | Ping
-Event = Ready | Refused | Crashed | Accepted | Rejected | Released | Scored | Stepped | Pong
+Event = (
+    Ready | Refused | Crashed | Accepted | Answered | Rejected | Released | Scored | Stepped | Pong
+)
 
 Message = TypeVar("Message")
 

@@ -72,10 +72,11 @@ def _settings(sequence: Sequence) -> tuple[float, ...]:
 
 
 def _adjust(logits: Tensor, row: int, sequence: Sequence) -> None:
-    """Applies penalties, biases and `min_tokens` in place."""
+    """Applies penalties, biases, `min_tokens` and the grammar in place."""
     sampling = sequence.sampling
     if (penalty := sampling.repetition_penalty or 1) != 1:
         seen = torch.tensor(sequence.tokens, device=logits.device)
+        seen = seen[seen < logits.shape[1]]  # an image's placeholder may have no logit
         values = logits[row, seen]
         logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
     if sequence.generated and (sampling.presence_penalty or sampling.frequency_penalty):
@@ -85,6 +86,11 @@ def _adjust(logits: Tensor, row: int, sequence: Sequence) -> None:
     if sampling.logit_bias:
         ids, biases = zip(*sampling.logit_bias, strict=True)
         logits[row, list(ids)] += logits.new_tensor(biases)
-    if sequence.generated < sampling.min_tokens and sequence.stop_ids:
-        # Finite, so that a token can be chosen even if all of them are stop tokens.
-        logits[row, list(sequence.stop_ids)] -= 1e9
+    # Both bans are finite, so that a token can be chosen even if they leave none.
+    if (writer := sequence.writer) and not writer.may_stop and writer.stop_ids:
+        logits[row, list(writer.stop_ids)] -= 1e9
+    if writer and writer.grammar is not None:
+        allowed = torch.frombuffer(
+            bytearray(writer.grammar.compute_logit_bias()), dtype=torch.uint8
+        )
+        logits[row].masked_fill_(allowed.to(logits.device) == 0, -1e30)

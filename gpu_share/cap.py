@@ -1,6 +1,9 @@
 """The memory cap as an engine applies it to itself. The only module here that loads torch."""
 
+import ctypes
+import gc
 import os
+import sys
 
 import psutil
 import torch
@@ -20,6 +23,14 @@ def apply_cap(device: Device, budget: int) -> torch.device:
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction(min(1, (budget - CUDA_CONTEXT_BYTES) / total), 0)
     return torch.device("cuda", 0)
+
+
+def settled_memory(device: torch.device) -> int:
+    """`memory_used`, after giving back the freed heap that loading leaves behind."""
+    gc.collect()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+    return memory_used(device)
 
 
 def memory_used(device: torch.device) -> int:

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from gpu_share.sizes import GIB, MIB, format_bytes
 
@@ -26,8 +26,10 @@ SHORTEST_CONTEXT = 256
 _BLOCK = 32  # the largest cache block of any backend
 _DEFAULT_CONTEXT, _DEFAULT_CACHE_TOKENS = 32768, 16384
 _HEADROOM = 256 * MIB  # in a computed share, for an engine that finds it needs more than estimated
+_IMAGE_BYTES = 640 * MIB  # an image being decoded, the pixels of two more, and one tile's encoding
 _NOT_PACKED = re.compile("embed|wte|wpe|expert")
 
+Kind = Literal["generate", "embed", "rerank"]
 Tensors = Mapping[str, tuple[str, Sequence[int]]]
 """Each tensor's safetensors type and shape, by name."""
 
@@ -40,6 +42,7 @@ class DoesNotFit(Exception):
 class Needs:
     """The settings that decide a model's size."""
 
+    kind: Kind
     cuda: bool
     dtype: str
     int8: bool
@@ -92,6 +95,15 @@ class Footprint:
         return self.weights + self.overhead + _round_up(tokens, _BLOCK) * self.bytes_per_token
 
 
+def detect_kind(config: Mapping[str, Any], files: Collection[str]) -> Kind:
+    architecture = str((config.get("architectures") or [""])[0])
+    if architecture.endswith("ForSequenceClassification"):
+        return "rerank"
+    bare = architecture.endswith("Model") and "LMHead" not in architecture
+    has_head = "AutoModelForCausalLM" in config.get("auto_map", ())
+    return "embed" if "modules.json" in files or (bare and not has_head) else "generate"
+
+
 def resolve_dtype(requested: str, tensors: Tensors) -> str:
     """`auto` is the type in which most of the weights are stored."""
     if requested != "auto":
@@ -120,6 +132,7 @@ def estimate(config: Mapping[str, Any], tensors: Tensors, needs: Needs) -> Footp
     vocabulary = size("vocab_size", default=_longest_side(tensors))
     item = 4 if needs.dtype == "float32" else 2
     fused = config.get("model_type") in FUSED_FAMILIES and not needs.own_code
+    fused &= needs.kind == "generate"
 
     def weight_bytes(name: str, stored: str, shape: Sequence[int]) -> int:
         if len(shape) == 4 and name.endswith("attn.bias"):  # a stored causal mask, never loaded
@@ -132,7 +145,8 @@ def estimate(config: Mapping[str, Any], tensors: Tensors, needs: Needs) -> Footp
         return math.prod(shape) * (2 if packed and (item == 2 or "16" in stored) else 4)
 
     weights = sum(weight_bytes(name, *tensor) for name, tensor in tensors.items())
-    if not fused and not any("lm_head" in name for name in tensors):  # a tied head is packed anew
+    tied = needs.kind == "generate" and not any("lm_head" in name for name in tensors)
+    if tied and not fused:  # the head is packed as a copy of the embeddings
         stored = next(iter(tensors.values()))[0]
         weights += weight_bytes("lm_head", stored, (vocabulary, width))
 
@@ -143,14 +157,18 @@ def estimate(config: Mapping[str, Any], tensors: Tensors, needs: Needs) -> Footp
         CUDA_CONTEXT_BYTES if needs.cuda else CPU_RUNTIME_BYTES + vocabulary * _TOKENIZER_BYTES
     )
     own_context = size("max_position_embeddings", "n_positions", "max_seq_len", default=2048)
+    step = 4 * (activations + logits) + _IMAGE_BYTES * ("vision_config" in config)
+    per_token, sequences = layers * kv_width * item, needs.max_num_seqs
+    if needs.kind != "generate":  # no cache, but a text is never split over steps
+        step, per_token, sequences = 4 * activations, 4 * 3 * row, 1
     return Footprint(
         weights=weights,
         runtime=runtime,
-        step=4 * (activations + logits),
-        bytes_per_token=layers * kv_width * item,
+        step=step,
+        bytes_per_token=per_token,
         context=needs.max_model_len or own_context,
         context_is_fixed=needs.max_model_len is not None,
-        max_num_seqs=needs.max_num_seqs,
+        max_num_seqs=sequences,
     )
 
 

@@ -1,7 +1,21 @@
 """Bulkhead's router: the config, one supervised actor for each model, and the HTTP server."""
 
-from engine_proc.protocol import Conversation, Generate, RequestError, Sampling
+from engine_proc.protocol import RequestError
 from router.config.document import ConfigError
+from router.results import Call, Choice, Completion, Ranked, Usage
 from router.router import Router
+from router.status import Change, ModelStatus, ReloadResult
 
-__all__ = ["ConfigError", "Conversation", "Generate", "RequestError", "Router", "Sampling"]
+__all__ = [
+    "Call",
+    "Change",
+    "Choice",
+    "Completion",
+    "ConfigError",
+    "ModelStatus",
+    "Ranked",
+    "ReloadResult",
+    "RequestError",
+    "Router",
+    "Usage",
+]

@@ -13,6 +13,7 @@ import orjson
 import structlog
 from pydantic import BaseModel
 
+from engine_proc.protocol import Generate
 from router.config.schema import ModelConfig
 from router.supervision.fault import Incident, Kind
 from router.supervision.journal import Entry
@@ -124,14 +125,15 @@ def _report(model: str, settings: ModelConfig, incident: Incident) -> CrashRepor
 def _held(entry: Entry, with_prompt: bool) -> HeldRequest:
     prompt = None
     if with_prompt:
-        encoded = orjson.dumps(entry.request.prompt)
+        request = entry.request
+        encoded = orjson.dumps(request.prompt if isinstance(request, Generate) else request)
         cut = encoded[:_RECORDED_PROMPT_BYTES]
         prompt = orjson.loads(encoded) if cut == encoded else cut.decode(errors="ignore")
     return HeldRequest(
         id=entry.id,
-        prompt_tokens=len(entry.accepted.prompt_ids) if entry.accepted else None,
+        prompt_tokens=entry.prompt_tokens,
         generated_tokens=sum(map(len, entry.tokens)),
-        choices=entry.request.n,
+        choices=len(entry.tokens),
         strikes=entry.strikes,
         prompt=prompt,
     )

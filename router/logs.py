@@ -6,7 +6,8 @@ import sys
 import structlog
 
 
-def configure_logging(level: int = logging.INFO) -> None:
+def configure_logging(level: int = logging.INFO, *, libraries: bool = True) -> None:
+    """With `libraries`, the standard library's logging gets the same form."""
     terminal = sys.stderr.isatty()
     processors: list[structlog.typing.Processor] = [
         structlog.processors.add_log_level,
@@ -22,6 +23,8 @@ def configure_logging(level: int = logging.INFO) -> None:
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
     )
+    if not libraries:
+        return
     handler = logging.StreamHandler()  # for aiohttp and asyncio
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(

@@ -1,5 +1,6 @@
 """The models of one config file, for use from Python. The HTTP server is built on this."""
 
+import logging
 import os
 import secrets
 from collections.abc import AsyncIterator
@@ -11,7 +12,7 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
-from engine_proc.protocol import Generate, RequestError
+from engine_proc.protocol import Request, RequestError
 from gpu_share.cores import CoreShares
 from gpu_share.devices import mps_is_running, usable_cores
 from gpu_share.ledger import Ledger
@@ -22,6 +23,8 @@ from router.config.watch import Watcher
 from router.crashes import CrashLog
 from router.engines.forkservers import ForkServers
 from router.fleet import Fleet
+from router.inference import Inference
+from router.logs import configure_logging
 from router.models.arbiter import Arbiter
 from router.models.cursor import Cursor
 from router.models.services import Services
@@ -30,7 +33,7 @@ from router.status import Change, ModelStatus, ReloadResult, model_status
 log = structlog.get_logger()
 
 
-class Router:
+class Router(Inference):
     """Made by `Router.open`. A method that takes a model's name raises `RequestError` for an
     unknown one, and one that reads the file raises `ConfigError` if that is not valid."""
 
@@ -47,6 +50,8 @@ class Router:
         Leaving the block drains open requests and ends every process. With `watch` false, edits
         to the file are applied only by `reload`, whatever the file says.
         """
+        if not structlog.is_configured():  # its default would print every request to stdout
+            configure_logging(logging.WARNING, libraries=False)
         watcher = Watcher(Path(path).absolute())
         config, devices = load_config(Path(path))
         path = Path(path).absolute()
@@ -63,12 +68,12 @@ class Router:
                     crash_log=CrashLog(config.state_dir),
                 )
                 tasks.start_soon(services.crash_log.run)
-                with services.fork_servers.keep_warm({}):
-                    router = cls(Fleet(path, config, services, tasks), watcher, tasks)
-                    if watch:
-                        tasks.start_soon(watcher.run, router._after_edit)
-                    yield router
-                    await router.drain()
+                services.fork_servers.keep_warm({})
+                router = cls(Fleet(path, config, services, tasks), watcher, tasks)
+                if watch:
+                    tasks.start_soon(watcher.run, router._after_edit)
+                yield router
+                await router.drain()
                 tasks.cancel_scope.cancel()
         except BaseExceptionGroup as group:  # the caller's own exception comes back as it was
             if len(group.exceptions) == 1:
@@ -84,7 +89,7 @@ class Router:
     def is_draining(self) -> bool:
         return self._fleet.closing
 
-    def submit(self, model: str, *requests: Generate, id: str | None = None) -> Cursor:
+    def submit(self, model: str, *requests: Request, id: str | None = None) -> Cursor:
         """A context manager that runs requests, and aborts them if it is left early."""
         return Cursor(self._fleet.find(model).actor, id or f"req-{secrets.token_hex(12)}", requests)
 

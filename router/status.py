@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gpu_share.footprint import Kind
 from router.models.lifecycle import Action
 from router.supervision.model import Model, State
 from router.supervision.seat import Seat
@@ -34,6 +35,7 @@ class ModelStatus:
     last_error: str | None
     engines: list[EngineStatus]
     aliases: list[str]
+    kind: Kind | None  # known while it has an engine
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ def model_status(model: Model) -> ModelStatus:
         last_error=model.last_error,
         engines=engines,
         aliases=model.settings.aliases,
+        kind=seats[0].generation.spec.kind if seats else None,
     )
 
 

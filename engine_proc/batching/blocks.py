@@ -88,7 +88,9 @@ class BlockPool:
         """Names a full block by everything up to its end."""
         digests, size = sequence.digests, self.block_size
         while len(digests) <= index:
-            tokens = array("i", sequence.tokens[len(digests) * size : (len(digests) + 1) * size])
-            before = digests[-1] if digests else b""
-            digests.append(blake2b(before + tokens.tobytes(), digest_size=16).digest())
+            start = len(digests) * size
+            parts = [*digests[-1:], array("i", sequence.tokens[start : start + size]).tobytes()]
+            # All images have the same placeholder tokens.
+            parts += [t.digest for t in sequence.tiles if start <= t.positions[0] < start + size]
+            digests.append(blake2b(b"".join(parts), digest_size=16).digest())
         return digests[index]

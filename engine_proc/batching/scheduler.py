@@ -44,10 +44,13 @@ class Scheduler:
             chunks.append(chunk)
             tokens -= chunk.stop - chunk.start
             rows -= chunk.logit_rows
-        return Batch(chunks)
+        return Batch([chunk for chunk in chunks if chunk.stop > chunk.start])
 
     def record(self, chunk: Chunk) -> None:
         self.pool.advance(chunk.sequence, chunk.stop)
+        for tile in chunk.sequence.tiles:
+            if tile.positions[-1] < chunk.stop:
+                tile.features = None
 
     def finish(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -91,4 +94,4 @@ class Scheduler:
 
 def _chunk(sequence: Sequence, most: int) -> Chunk:
     start = sequence.computed
-    return Chunk(sequence, start, start + min(most, sequence.uncomputed), sequence.first_logit)
+    return Chunk(sequence, start, start + min(most, sequence.computable), sequence.first_logit)

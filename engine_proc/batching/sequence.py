@@ -1,9 +1,21 @@
 """One choice of one request, and the part of it that a step computes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from engine_proc.protocol import Logprob, Sampling
-from engine_proc.text.stream import TextStream
+from engine_proc.text.writer import Writer
+
+
+@dataclass(eq=False, slots=True)
+class Tile:
+    """The part of an image that is encoded in one step."""
+
+    positions: list[int]  # of its placeholder tokens
+    digest: bytes  # of its image
+    encode: Callable[[], Any]
+    features: Any = None  # a row for each position, held only while the sequence is among them
 
 
 @dataclass(eq=False, slots=True)
@@ -14,9 +26,9 @@ class Sequence:
     prompt_length: int
     sampling: Sampling  # with the checkpoint's defaults filled in
     seed: int
-    max_tokens: int
-    stop_ids: frozenset[int] = frozenset()
-    text: TextStream | None = None
+    writer: Writer | None  # None in a warm-up, which samples nothing
+    tiles: list[Tile] = field(default_factory=list)
+    image_inputs: Callable[[], dict[str, Any]] | None = None  # for a model that takes them whole
     prompt_logprobs: list[Logprob] | None = None  # so far, while the prompt is being scored
 
     computed: int = 0  # tokens whose keys and values are in the cache
@@ -31,6 +43,19 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def next_tile(self) -> Tile | None:
+        """The first tile that is still needed and is not encoded."""
+        needed = (tile for tile in self.tiles if tile.positions[-1] >= self.computed)
+        return next((tile for tile in needed if tile.features is None), None)
+
+    @property
+    def computable(self) -> int:
+        """How many tokens can be computed before another tile must be encoded."""
+        if self.tiles and (tile := self.next_tile):
+            return max(0, tile.positions[0] - self.computed)
+        return self.uncomputed
 
     @property
     def first_logit(self) -> int:

@@ -22,7 +22,7 @@ def preload() -> None:
     for module in ("bulkhead_kernels.cpu.kernels", "numpy.ma"):
         importlib.import_module(module)
     cpu_target.target_context.refresh()
-    for family in (*FUSED_FAMILIES, "gpt2"):
+    for family in (*FUSED_FAMILIES, "gpt2", "bert"):
         importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     transformers.logging.disable_progress_bar()
 

@@ -1,6 +1,6 @@
 """Picks the fastest runner that gives a checkpoint's right answers."""
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from bulkhead_kernels.reference import Kernels
 from engine_proc.checkpoint import Checkpoint, Unsupported
@@ -9,21 +9,36 @@ from engine_proc.runners.base import Runner
 from engine_proc.runners.fused import FusedRunner, can_fuse
 from engine_proc.runners.paged import NotPageable, PagedRunner
 from engine_proc.runners.serial import SerialRunner
+from engine_proc.vision.eyes import (
+    CROSS_ATTENDING_FAMILIES,
+    SPLICING_FAMILIES,
+    CrossAttendingEyes,
+    Eyes,
+    SplicingEyes,
+)
 
 
-def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> Runner:
-    """Raises `Unsupported`."""
+def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, Eyes | None]:
+    """The runner, and the model's eyes if it takes images. Raises `Unsupported`."""
     if can_fuse(checkpoint):
-        return FusedRunner(checkpoint, kernels)
-    config = checkpoint.config
+        return FusedRunner(checkpoint, kernels), None
+    config, family = checkpoint.config, checkpoint.config.model_type
     if config.is_encoder_decoder or not getattr(config, "is_decoder", True):
-        raise Unsupported(f"a {config.model_type} checkpoint is not a decoder-only language model")
-    model, weight_bytes = load_model(AutoModelForCausalLM, checkpoint, kernels)
+        raise Unsupported(f"a {family} checkpoint is not a decoder-only language model")
+    sees = family in (*SPLICING_FAMILIES, *CROSS_ATTENDING_FAMILIES)
+    auto_class = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    model, weight_bytes = load_model(auto_class, checkpoint, kernels)
     runner: Runner
     try:
         runner = PagedRunner(model, kernels)
     except NotPageable as reason:
+        if family in SPLICING_FAMILIES:
+            raise Unsupported(f"its language model cannot be batched: {reason}") from reason
         runner = SerialRunner(model, kernels)
         runner.notes.append(f"runs one sequence at a time, because {reason}")
     runner.weight_bytes = weight_bytes
-    return runner
+    if not sees:
+        if hasattr(config, "vision_config"):
+            runner.notes.append(f"serves text only: images are not supported for {family}")
+        return runner, None
+    return runner, (SplicingEyes if runner.paged else CrossAttendingEyes)(checkpoint, model)

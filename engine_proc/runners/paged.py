@@ -1,6 +1,7 @@
 """Any decoder that lets us replace its attention: its own `forward`, on our paged cache."""
 
 import inspect
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +42,7 @@ class PagedRunner(Runner):
         kinds = set(getattr(self.config, "layer_types", None) or ())
         if getattr(model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
             raise NotPageable("it has layers other than plain attention")
-        if not model._supports_attention_backend:
+        if not model.get_decoder()._supports_attention_backend:
             raise NotPageable("its attention cannot be replaced")
         parameters = inspect.signature(model.forward).parameters
         self._selects_logits = "logits_to_keep" in parameters or "input_ids" not in parameters
@@ -55,17 +56,32 @@ class PagedRunner(Runner):
     def _probe(self) -> None:
         """Runs one token, from which `_attend` learns each layer's shape."""
         paging = Paging.of([Span(0, 1, [0])], self.kernels.block_size, self.kernels.device)
-        self._run([0], [0], paging)
+        self._run({"input_ids": self._indices([0])[None]}, [0], paging)
         if len(self.attentions) != self.config.num_hidden_layers:
             raise NotPageable("not all of its layers use the replaced attention")
 
     def forward(self, batch: Batch) -> Tensor:
-        return self._run(batch.token_ids(), batch.logit_rows(), self._paging(batch))
+        ids = self._indices(batch.token_ids())[None]
+        with_images = any(chunk.sequence.tiles for chunk in batch.chunks)
+        inputs = {"inputs_embeds": self._splice(ids, batch)} if with_images else {"input_ids": ids}
+        return self._run(inputs, batch.logit_rows(), self._paging(batch))
 
-    def _run(self, tokens: list[int], rows: list[int], paging: Paging) -> Tensor:
+    def _splice(self, ids: Tensor, batch: Batch) -> Tensor:
+        """The tokens' embeddings, with image features in their placeholders' rows."""
+        embeddings: Tensor = self._model.get_input_embeddings()(ids)
+        first_row = 0
+        for chunk in batch.chunks:
+            for tile in chunk.sequence.tiles:
+                low, high = (bisect_left(tile.positions, end) for end in (chunk.start, chunk.stop))
+                if rows := [first_row + p - chunk.start for p in tile.positions[low:high]]:
+                    embeddings[0, rows] = tile.features[low:high].to(embeddings.dtype)
+            first_row += chunk.stop - chunk.start
+        return embeddings
+
+    def _run(self, inputs: dict[str, Tensor], rows: list[int], paging: Paging) -> Tensor:
         wanted = self._indices(rows or [0])
         logits: Tensor = self._model(
-            input_ids=self._indices(tokens)[None],
+            **inputs,
             position_ids=paging.positions[None].long(),
             use_cache=False,
             bulkhead_step=_Step(self, paging),

@@ -21,23 +21,35 @@ class SerialRunner(Runner):
         self._model = model
         self._selects_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._cache: dict[str, Cache] = {}  # under the name by which the model takes it back
+        self._images: dict[str, Tensor] = {}
         self._continues_in_chunks = self._chunks_agree()
 
     def forward(self, batch: Batch) -> Tensor:
         (chunk,) = batch.chunks
         tokens, start, rows = chunk.sequence.tokens, chunk.start, chunk.logit_rows
         if start == 0 or not self._cache:  # a model that returns no cache reads everything again
-            self._cache = {}
-            return self._run(tokens[: chunk.stop], rows)
+            self._cache, image_inputs = {}, chunk.sequence.image_inputs
+            self._images = image_inputs() if image_inputs else {}
+            return self._run(tokens, 0, chunk.stop, rows)
         if self._continues_in_chunks:
-            return self._run(tokens[start : chunk.stop], rows)
+            return self._run(tokens, start, chunk.stop, rows)
         steps = range(start, chunk.stop)
-        return torch.cat([self._run([tokens[i]], int(i >= chunk.first_logit)) for i in steps])
+        return torch.cat([self._run(tokens, i, i + 1, int(i >= chunk.first_logit)) for i in steps])
 
-    def _run(self, tokens: list[int], rows: int) -> Tensor:
+    def _image_inputs(self, start: int, stop: int) -> dict[str, Tensor]:
+        """The pixels go in once. Tokens past the prompt see the images that its last token saw."""
+        if not self._images:
+            return {}
+        mask = self._images["cross_attention_mask"]
+        mask = mask[:, torch.arange(start, stop).clamp(max=mask.shape[1] - 1)]
+        inputs = (self._images if start == 0 else {}) | {"cross_attention_mask": mask}
+        return {name: tensor.to(self.kernels.device) for name, tensor in inputs.items()}
+
+    def _run(self, tokens: list[int], start: int, stop: int, rows: int) -> Tensor:
         output = self._model(
-            input_ids=self._indices(tokens)[None],
+            input_ids=self._indices(tokens[start:stop])[None],
             use_cache=True,
+            **self._image_inputs(start, stop),
             **self._cache,
             **({"logits_to_keep": max(1, rows)} if self._selects_logits else {}),
         )
@@ -48,10 +60,12 @@ class SerialRunner(Runner):
     def _chunks_agree(self) -> bool:
         """Some state-space layers continue from their cache correctly only a token at a time."""
         tokens = [token % self.vocab_size for token in range(10, 22)]
-        whole = self._run(tokens, 6)
+        whole = self._run(tokens, 0, 12, 6)
         self._cache = {}
-        self._run(tokens[:6], 0)
+        self._run(tokens, 0, 6, 0)
         try:
-            return torch.allclose(self._run(tokens[6:], 6), whole, atol=1e-4 * whole.std().item())
+            return torch.allclose(
+                self._run(tokens, 6, 12, 6), whole, atol=1e-4 * whole.std().item()
+            )
         except RuntimeError:  # shapes that only fit one token
             return False

@@ -48,21 +48,28 @@ class TextStream:
         self._detokenizer = detokenizer
         self._stops = stops
         self._held = ""
+        self.stop: str | None = None  # the stop string that has ended the text
 
-    def push(self, token: int, *, may_stop: bool = True) -> tuple[str, bool]:
-        """The text that may be sent now, and whether a stop string has ended it."""
+    def push(self, token: int, *, may_stop: bool = True) -> str:
+        """The text that may be sent now."""
         text = self._held + self._detokenizer.push(token)
-        self._held = ""
-        if not (self._stops and may_stop):
-            return text, False
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            return text[: min(found)], True
-        for index in range(len(text)):
-            if any(stop.startswith(text[index:]) for stop in self._stops):
-                text, self._held = text[:index], text[index:]
-                break
-        return text, False
+        text, self.stop, self._held = split_at(text, self._stops if may_stop else [])
+        return text
 
     def flush(self) -> str:
-        """What was held back, for a choice that has ended in another way."""
-        return self._held + self._detokenizer.flush()
+        """What was held back, for a choice that has ended."""
+        return "" if self.stop else self._held + self._detokenizer.flush()
+
+
+def split_at(text: str, markers: list[str], last: bool = False) -> tuple[str, str | None, str]:
+    """The text before the first marker, that marker, and the rest.
+
+    With no marker, the rest is an end that may yet grow into one, unless this is the `last` text.
+    """
+    if found := [(index, marker) for marker in markers if (index := text.find(marker)) >= 0]:
+        index, marker = min(found)
+        return text[:index], marker, text[index + len(marker) :]
+    for index in range(len(text)) if markers and not last else ():
+        if any(marker.startswith(text[index:]) for marker in markers):
+            return text[:index], None, text[index:]
+    return text, None, ""

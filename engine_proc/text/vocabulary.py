@@ -6,13 +6,16 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from engine_proc.protocol import Conversation, RequestError
+from engine_proc.protocol import RequestError
 
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
+    COUNT_LIMIT = 1 << 18
+    """Tokens, for a text that is only counted and so may be longer than the context."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         # transformers' own `decode` costs several times what the tokenizer under it does.
@@ -30,17 +33,17 @@ class Vocabulary:
         text: str = self._decoder.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
-    def render(self, conversation: Conversation) -> str:
-        if not self.tokenizer.chat_template:
-            raise RequestError(
-                "This model has no chat template. Use /v1/completions, or set chat_template.",
-                param="messages",
-            )
-        options = {"add_generation_prompt": True, **conversation.template_options}
-        text: str = self.tokenizer.apply_chat_template(
-            conversation.messages, **options, tokenize=False
-        )
-        return text
+    def refuse_if_far_past(self, text: str, limit: int) -> None:
+        """Raises `RequestError` if `text` is far past `limit` tokens, without reading it all."""
+        head = 8 * limit
+        while head < len(text):
+            if (count := len(self.encode(text[:head]))) > limit + 64:
+                raise RequestError(
+                    f"The maximum context length is {limit} tokens, but the text has more than "
+                    f"{count}. Shorten it.",
+                    code="context_length_exceeded",
+                )
+            head *= 4
 
     def _spell(self, token: int) -> tuple[str, list[int]]:
         """A token's text and its exact bytes, which may be only part of a character."""

@@ -2,8 +2,9 @@
 
 from aiohttp import web
 
-from router.api import admin, catalog, completions
+from router.api import admin, catalog, completions, pooling
 from router.api.access import check_access
+from router.api.dialects import anthropic, responses
 from router.api.wire import MAX_BODY_BYTES, ROUTER, errors_as_json
 from router.router import Router
 
@@ -13,7 +14,7 @@ def make_runner(router: Router) -> web.AppRunner:
         middlewares=[errors_as_json, check_access], client_max_size=MAX_BODY_BYTES
     )
     app[ROUTER] = router
-    for module in (completions, catalog, admin):
+    for module in (completions, pooling, responses, anthropic, catalog, admin):
         app.add_routes(module.routes)
     # Cancelling the handler of a client that has left is what stops its generation.
     return web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)

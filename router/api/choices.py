@@ -1,55 +1,67 @@
 """One choice of an answer in OpenAI's two forms, whole or as the chunks of a stream."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from engine_proc.protocol import Candidate, Delta, Logprob
+from router.results import Choice
 from router.supervision.journal import Entry
 
 
 class ChatChoice:
     prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, entry: Entry, index: int) -> None:
+    def __init__(self, entry: Entry, index: int, wants_logprobs: bool) -> None:
+        self._id = entry.id
         self._index = index
-        self._has_logprobs = entry.request.sampling.logprobs is not None
+        self._wants_logprobs = wants_logprobs
         self._begun = False
+        self._calls = itertools.count()
 
     def render(self, deltas: Sequence[Delta], *, streamed: bool) -> dict[str, Any]:
         """The part that `deltas`, the next ones of this choice, add."""
-        message = {} if self._begun else {"role": "assistant"}
+        part = Choice.of(self._id, deltas)
+        message: dict[str, Any] = {} if self._begun else {"role": "assistant"}
         self._begun = True
-        message["content"] = "".join(delta.text for delta in deltas)
+        message["content"] = part.text or (None if part.tool_calls else "")
+        if part.reasoning:  # clients know it by either name
+            message["reasoning"] = message["reasoning_content"] = part.reasoning
+        for call in part.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            place = {"index": next(self._calls)} if streamed else {}
+            fields = {**place, "id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(fields)
         return {
             "index": self._index,
             "delta" if streamed else "message": message,
-            "logprobs": _chat_logprobs(_logprobs(deltas)) if self._has_logprobs else None,
-            "finish_reason": deltas[-1].finish_reason,
+            "logprobs": _chat_logprobs(part.logprobs) if self._wants_logprobs else None,
+            "finish_reason": part.finish_reason,
         }
 
 
 class TextChoice:
     prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, entry: Entry, index: int) -> None:
+    def __init__(self, entry: Entry, index: int, wants_logprobs: bool) -> None:
         self._entry = entry
+        self._wants_logprobs = wants_logprobs
         self._index = index
         self._begun = False
         self._offset = 0
 
     def render(self, deltas: Sequence[Delta], *, streamed: bool) -> dict[str, Any]:
-        entry = self._entry
-        text, logprobs = "".join(delta.text for delta in deltas), _logprobs(deltas)
+        entry, part = self._entry, Choice.of(self._entry.id, deltas)
+        text, logprobs = part.text, part.logprobs
         if not self._begun and entry.accepted:
             text = entry.accepted.prompt_text + text
             logprobs = (entry.prompt_logprobs or []) + logprobs
         self._begun = True
-        wanted = entry.request.sampling.logprobs is not None
         return {
             "index": self._index,
             "text": text,
-            "logprobs": self._text_logprobs(logprobs) if wanted else None,
-            "finish_reason": deltas[-1].finish_reason,
+            "logprobs": self._text_logprobs(logprobs) if self._wants_logprobs else None,
+            "finish_reason": part.finish_reason,
         }
 
     def _text_logprobs(self, logprobs: list[Logprob]) -> dict[str, Any]:
@@ -68,10 +80,6 @@ class TextChoice:
             ],
             "text_offset": offsets,
         }
-
-
-def _logprobs(deltas: Sequence[Delta]) -> list[Logprob]:
-    return [delta.logprob for delta in deltas if delta.logprob]
 
 
 def _chat_logprobs(logprobs: list[Logprob]) -> dict[str, Any]:

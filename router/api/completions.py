@@ -7,33 +7,47 @@ from typing import Any
 
 from aiohttp import web
 
-from router.api.bodies import ChatBody, CompletionBody
+from engine_proc.protocol import Generate
 from router.api.choices import ChatChoice, TextChoice
-from router.api.wire import ROUTER, event, read_body, respond, stream_events
+from router.api.wire import ROUTER, error_object, event, read_json, respond, stream_events
 from router.models.cursor import Cursor
+from router.requests.checking import parse
+from router.requests.generation import ChatBody, CompletionBody
+from router.results import is_worth_sending
 
 routes = web.RouteTableDef()
 
 
 @routes.post("/v1/chat/completions")
 async def chat(request: web.Request) -> web.StreamResponse:
-    return await _answer(request, await read_body(request, ChatBody), ChatChoice)
+    body = parse(ChatBody, await read_json(request))
+    asked = await body.request(request.app[ROUTER].config.allowed_media_domains)
+    return await _answer(request, body, [asked], ChatChoice)
 
 
 @routes.post("/v1/completions")
 async def complete(request: web.Request) -> web.StreamResponse:
-    return await _answer(request, await read_body(request, CompletionBody), TextChoice)
+    body = parse(CompletionBody, await read_json(request))
+    return await _answer(request, body, body.requests(), TextChoice)
 
 
 async def _answer(
-    request: web.Request, body: ChatBody | CompletionBody, form: type[ChatChoice | TextChoice]
+    request: web.Request,
+    body: ChatBody | CompletionBody,
+    asked: list[Generate],
+    form: type[ChatChoice | TextChoice],
 ) -> web.StreamResponse:
     id = f"{form.prefix}-{secrets.token_hex(12)}"
-    with request.app[ROUTER].submit(body.model, *body.requests(), id=id) as cursor:
+    with request.app[ROUTER].submit(body.model, *asked, id=id) as cursor:
         answer = _Answer(cursor, body, form)
         if body.stream:
             await cursor.accepted()
-            return await stream_events(request, answer.chunks())
+            return await stream_events(
+                request,
+                answer.chunks(),
+                lambda error: event(error_object(error)),
+                end=b"data: [DONE]\n\n",
+            )
         await cursor.finished()
         return respond(answer.whole())
 
@@ -47,7 +61,7 @@ class _Answer:
         self._form = form
         self._created = int(time.time())
         self._choices = [
-            [form(entry, index * body.n + choice) for choice in range(body.n)]
+            [form(entry, index * body.n + choice, body.wants_logprobs) for choice in range(body.n)]
             for index, entry in enumerate(cursor.entries)
         ]
 
@@ -65,7 +79,7 @@ class _Answer:
             choices = (
                 self._choices[index][delta.choice].render([delta], streamed=True)
                 for index, delta in batch
-                if delta.text or delta.finish_reason or delta.logprob or not delta.index
+                if is_worth_sending(delta)
             )
             yield (event(self._envelope(self._form.chunk, [c]) | no_usage) for c in choices)
         if with_usage:

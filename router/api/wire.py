@@ -1,25 +1,21 @@
-"""JSON in and out, server-sent events, and errors in OpenAI's form."""
+"""JSON in and out, server-sent events, and errors in the form that each client expects."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from pydantic import BaseModel, ValidationError
 
 from engine_proc.protocol import RequestError
 from router.config.document import ConfigError
 from router.router import Router
 
 MAX_BODY_BYTES = 32 << 20
-MAX_NESTING = 64
 
 ROUTER = web.AppKey("router", Router)
-
-Body = TypeVar("Body", bound=BaseModel)
 
 log = structlog.get_logger()
 
@@ -28,47 +24,13 @@ def respond(content: object, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(content), status=status, content_type="application/json")
 
 
-async def read_body(request: web.Request, schema: type[Body]) -> Body:
+async def read_json(request: web.Request) -> object:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
     try:
-        fields = orjson.loads(await request.read())
+        return orjson.loads(await request.read())
     except (orjson.JSONDecodeError, web.RequestPayloadError) as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise RequestError("The body must be a JSON object.")
-    _check_nesting(fields)
-    try:
-        return schema.model_validate({k: v for k, v in fields.items() if v is not None})
-    except ValidationError as error:
-        # Of a union's alternatives, the one that got furthest is the one that was meant.
-        problems = error.errors(include_url=False, include_input=False, include_context=False)
-        same_field = [p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]]
-        problem = max(same_field, key=lambda problem: len(problem["loc"]))
-        param = _field_path(problem["loc"], fields)
-        message = problem["msg"].removeprefix("Value error, ")
-        raise RequestError(f"{param}: {message}" if param else message, param=param) from None
-
-
-def _check_nesting(fields: dict[str, Any]) -> None:
-    level: list[Any] = [fields]
-    for _ in range(MAX_NESTING):
-        items = (v for node in level for v in (node.values() if type(node) is dict else node))
-        if not (level := [item for item in items if type(item) in (dict, list)]):
-            return
-    raise RequestError(f"The body is nested more than {MAX_NESTING} levels deep.")
-
-
-def _field_path(location: tuple[str | int, ...], node: Any) -> str | None:
-    """`location` without the names that pydantic gives to a union's alternatives."""
-    path = []
-    for part in location:
-        if part in (node if isinstance(node, dict) else range(len(node or ()))):
-            node = node[part] if isinstance(node[part], dict | list) else None
-        elif not (isinstance(node, dict) and part == location[-1] and str(part).isidentifier()):
-            continue
-        path.append(str(part)[:64])
-    return ".".join(path) or None
 
 
 def event(content: object) -> bytes:
@@ -76,7 +38,11 @@ def event(content: object) -> bytes:
 
 
 async def stream_events(
-    request: web.Request, batches: AsyncIterator[Iterable[bytes]]
+    request: web.Request,
+    batches: AsyncIterator[Iterable[bytes]],
+    on_error: Callable[[RequestError], bytes],
+    *,
+    end: bytes,
 ) -> web.StreamResponse:
     """Sends each batch in one write. A failure after the headers becomes an error event."""
     response = web.StreamResponse(
@@ -93,8 +59,8 @@ async def stream_events(
                 if data := b"".join(batch):
                     await response.write(data)
         except RequestError as error:
-            await response.write(event(error_object(error)))
-        await response.write_eof(b"data: [DONE]\n\n")
+            await response.write(on_error(error))
+        await response.write_eof(end)
     return response
 
 
@@ -105,6 +71,12 @@ def error_object(error: RequestError) -> dict[str, Any]:
     )
     fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
     return {"error": fields}
+
+
+def anthropic_error(error: RequestError) -> dict[str, Any]:
+    fields = error_object(error)["error"]
+    kinds = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "api_error"}
+    return {"type": "error", "error": fields | {"type": kinds.get(error.status, fields["type"])}}
 
 
 @web.middleware
@@ -123,7 +95,8 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
     except Exception:
         log.exception("internal error", path=request.rel_url.raw_path)
         failure = RequestError("The router met an internal error; see its log.", status=500)
-    response = respond(error_object(failure), failure.status)
+    form = anthropic_error if request.path.startswith("/v1/messages") else error_object
+    response = respond(form(failure), failure.status)
     if failure.status in (429, 503):
         response.headers["Retry-After"] = "1" if failure.status == 429 else "5"
     return response

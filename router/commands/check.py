@@ -84,4 +84,11 @@ def _row(name: str, plan: Generation, stated: bool) -> tuple[object, ...]:
     if context < footprint.context:
         notes.append(f"context lowered from {footprint.context}; a larger share raises it")
     sizes = format_bytes(share.size), format_bytes(footprint.weights)
-    return (name, share.device, *sizes, kv_tokens, context, "; ".join(notes) or None)
+    return (
+        name,
+        share.device,
+        *sizes,
+        kv_tokens if plan.spec.kind == "generate" else None,
+        context,
+        "; ".join(notes) or None,
+    )

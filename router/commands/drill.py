@@ -8,12 +8,13 @@ from pathlib import Path
 
 import anyio
 
-from engine_proc.protocol import Delta, Generate, RequestError, Sampling
+from engine_proc.protocol import Delta, Embed, Generate, Request, RequestError, Rerank, Sampling
 from router.commands.output import CommandError, plain, print_table
 from router.router import Router
 
 _STREAMS = 3
 _TOKENS = 64
+_TEXTS = 16  # in a request to a pooling model
 _FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
 
@@ -49,21 +50,36 @@ class _Traffic:
         self._numbers = count()
 
     async def client(self, name: str) -> None:
-        engines = self._router.model_status(name).engines
-        wanted = min(_TOKENS, (engines[0].max_model_len or _TOKENS) // 2)
+        model = self._router.model_status(name)
+        tokens = min(_TOKENS, (model.engines[0].max_model_len or _TOKENS) // 2)
         while not self.stopping:
-            stream = _Stream(wanted, times=[anyio.current_time()])
+            text = f"{next(self._numbers)}."
+            requests: dict[str | None, Request] = {
+                "embed": Embed([text] * _TEXTS),
+                "rerank": Rerank(text, [text] * _TEXTS),
+            }
+            sampling = Sampling(max_tokens=tokens, ignore_eos=True)
+            request = requests.get(model.kind, Generate(text, sampling))
+            stream = _Stream(
+                tokens if isinstance(request, Generate) else 0, times=[anyio.current_time()]
+            )
             self.streams[name].append(stream)
-            sampling = Sampling(max_tokens=wanted, ignore_eos=True)
             try:
-                request = Generate(f"{next(self._numbers)}.", sampling)
                 with self._router.submit(name, request) as cursor:
                     async for batch in cursor.batches():
                         stream.deltas += (delta for _, delta in batch)
                         stream.times.append(anyio.current_time())
+                stream.times.append(anyio.current_time())
             except RequestError as error:
                 stream.error = error.message
                 return
+
+    def is_under_way(self, name: str) -> bool:
+        """Whether a fault now would hit a request that is far from its end."""
+        return any(
+            stream.error or not stream.wanted or 0 < len(stream.deltas) <= stream.wanted // 2
+            for stream in self.streams[name]
+        )
 
 
 async def drill(path: Path) -> None:
@@ -102,12 +118,12 @@ async def drill(path: Path) -> None:
 
 async def _round(router: Router, name: str, number: int) -> dict[str, list[_Stream]]:
     traffic = _Traffic(router, [model.name for model in router.status() if model.state == "ready"])
-    own, restarts = traffic.streams[name], router.model_status(name).restarts
+    restarts = router.model_status(name).restarts
     async with anyio.create_task_group() as tasks:
         for each in traffic.streams:
             for _ in range(_STREAMS if each == name else 1):
                 tasks.start_soon(traffic.client, each)
-        while not any(s.error or 0 < len(s.deltas) <= s.wanted // 2 for s in own):
+        while not traffic.is_under_way(name):
             await anyio.sleep(0.002)
         if pids := [engine.pid for engine in router.model_status(name).engines if engine.pid]:
             os.kill(pids[0], number)

@@ -20,6 +20,12 @@ from router.router import Router
 
 log = structlog.get_logger()
 
+_FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    "embed": ("embeddings", {"input": "Hello!"}),
+    "rerank": ("rerank", {"query": "A greeting", "documents": ["Hello!", "A brick"]}),
+}
+
 
 async def serve(path: Path, host: str | None, port: int | None) -> None:
     config, _ = load_config(path)
@@ -79,13 +85,15 @@ async def _obey(signals: AsyncIterator[int], router: Router, tasks: TaskGroup) -
 async def _announce(router: Router, url: str) -> None:
     log.info("listening", url=url)
     await router.started()
-    usable = [model.name for model in router.status() if model.state != "failed"]
+    usable = [model for model in router.status() if model.state != "failed"]
     if not usable or router.is_draining:
         return
-    body = {"model": usable[0], "messages": [{"role": "user", "content": "Hello!"}]}
+    first = min(usable, key=lambda model: model.kind != "generate")
+    route, fields = _FIRST_REQUESTS[first.kind or "generate"]
+    body = {"model": first.name, **fields}
     key = ' -H "Authorization: Bearer $API_KEY"' if router.config.api_keys else ""
     print(
-        f"\nReady at {url}/v1 with {', '.join(usable)}. Try:\n\n"
-        f"  curl {url}/v1/chat/completions{key} -d {shlex.quote(orjson.dumps(body).decode())}\n",
+        f"\nReady at {url}/v1 with {', '.join(model.name for model in usable)}. Try:\n\n"
+        f"  curl {url}/v1/{route}{key} -d {shlex.quote(orjson.dumps(body).decode())}\n",
         flush=True,
     )

@@ -65,6 +65,12 @@ def _key(value: SecretStr) -> SecretStr:
     return SecretStr(value.get_secret_value().strip())
 
 
+def _host(value: str) -> str:
+    if not re.fullmatch(r"\*\.[\w.-]+|[\w.-]+(:\d+)?", value):
+        raise ValueError(f"must be like example.com, example.com:8080 or *.example.com: {value!r}")
+    return value
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -87,6 +93,7 @@ Seconds = Annotated[
 DeviceName = Annotated[str, BeforeValidator(_device)]
 Name = Annotated[str, AfterValidator(_name)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Host = Annotated[str, AfterValidator(_host)]
 Listed = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 Keys = Annotated[list[Annotated[SecretStr, AfterValidator(_key)]], Listed]
 Variable = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
@@ -200,6 +207,8 @@ class Config(_Section):
     """If set, /v1 needs one of these."""
     admin_keys: Keys = []
     """If set, /admin needs one of these. If not, it answers only on loopback."""
+    allowed_media_domains: Annotated[list[Host], Listed] = []
+    """The hosts from which image URLs are fetched: host, host:port or *.domain."""
     state_dir: Path = Field(default_factory=default_state_dir)
     """For crash reports and caches."""
     watch: bool = True

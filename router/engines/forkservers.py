@@ -1,10 +1,9 @@
 """Keeps warm fork servers, from which an engine starts in a fraction of a second."""
 
-import contextlib
 import os
 import socket
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import anyio
@@ -35,19 +34,18 @@ class ForkServers:
         self._servers: dict[_Key, _Server] = {}
         self._users: Counter[_Key] = Counter()
 
-    @contextlib.contextmanager
-    def keep_warm(self, env: Mapping[str, str]) -> Iterator[None]:
-        """Starts the server for `env`, and stops it when its last user has left."""
+    def keep_warm(self, env: Mapping[str, str]) -> None:
+        """Starts the server for `env`. It runs until each such call has had its `release`."""
         key = frozenset(env.items())
         self._server(key)
         self._users[key] += 1
-        try:
-            yield
-        finally:
-            self._users[key] -= 1
-            if not self._users[key]:
-                del self._users[key]
-                self._servers.pop(key).scope.cancel()
+
+    def release(self, env: Mapping[str, str]) -> None:
+        key = frozenset(env.items())
+        self._users[key] -= 1
+        if not self._users[key]:
+            del self._users[key]
+            self._servers.pop(key).scope.cancel()
 
     def fork(self, env: Mapping[str, str], descriptors: Sequence[int]) -> None:
         """Asks for an engine. Raises `OSError` if the server has only just died."""

@@ -1,23 +1,16 @@
 """A client's view of its requests. It reads the journal, so a slow client holds up nobody."""
 
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
 from typing import Self
 
 import anyio
 
-from engine_proc.protocol import Delta, Generate
+from engine_proc.protocol import Delta, Request
 from router.models.actor import Actor
+from router.results import Usage
 from router.supervision.journal import Entry
-
-
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int  # of the prompt's
-    completion_tokens: int
 
 
 class Cursor:
@@ -26,7 +19,7 @@ class Cursor:
     Its waits raise the `RequestError` of the first request that fails.
     """
 
-    def __init__(self, actor: Actor, id: str, requests: Sequence[Generate]) -> None:
+    def __init__(self, actor: Actor, id: str, requests: Sequence[Request]) -> None:
         self.id = id
         self._actor = actor
         self._changed: anyio.Event | None = None
@@ -52,7 +45,7 @@ class Cursor:
 
     def usage(self) -> Usage:
         return Usage(
-            sum(len(entry.accepted.prompt_ids) for entry in self.entries if entry.accepted),
+            sum(entry.prompt_tokens or 0 for entry in self.entries),
             sum(entry.deltas[0].cached_tokens for entry in self.entries if entry.deltas),
             sum(len(tokens) for entry in self.entries for tokens in entry.tokens),
         )

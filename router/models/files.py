@@ -21,9 +21,10 @@ from router.engines.helper import run_helper
 
 _WEIGHTS = "model*.safetensors"
 _DESCRIPTIONS = (
-    *("*config.json", "model.safetensors.index.json", "chat_template.j*"),
+    *("*config.json", "model.safetensors.index.json", "chat_template.j*", "modules.json"),
     *("tokenizer*.json", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
 )
+_MODULES = ("[0-9]_*/config.json", "[0-9]_*/model.safetensors")  # of sentence-transformers
 _LARGEST_HEADER = 100 << 20
 
 
@@ -52,7 +53,7 @@ async def find_files(
     if not os.path.exists(folder):
         if entry.model.startswith((".", "/", "~")):
             raise LoadFailed(f"the folder {os.path.normpath(folder)} does not exist")
-        answer = await _fetch(entry, patterns + [_WEIGHTS] * weights, env, log)
+        answer = await _fetch(entry, patterns + [_WEIGHTS, *_MODULES] * weights, env, log)
         folder, tensors = Path(answer["folder"]), answer["tensors"]
     return await anyio.to_thread.run_sync(_read, folder, [*patterns, _WEIGHTS], tensors)
 
@@ -87,6 +88,7 @@ def _read(folder: Path, patterns: list[str], tensors: Tensors) -> Files:
         names = sorted(n for n in os.listdir(folder) if any(fnmatch(n, p) for p in patterns))
         weights = _weight_files(folder, names)
         names = [name for name in names if not name.endswith(".safetensors")] + weights
+        names += sorted(str(p.relative_to(folder)) for each in _MODULES for p in folder.glob(each))
         snapshot = Snapshot(str(folder), {name: stamp(folder / name) for name in names})
         config = _json_object(folder / "config.json")
         tensors = tensors or {k: v for name in weights for k, v in _header(folder / name).items()}

@@ -8,7 +8,7 @@ from structlog.typing import FilteringBoundLogger
 
 from engine_proc.protocol import EngineSpec
 from gpu_share.devices import Device
-from gpu_share.footprint import DoesNotFit, Needs, estimate, resolve_dtype
+from gpu_share.footprint import DoesNotFit, Needs, detect_kind, estimate, resolve_dtype
 from gpu_share.ledger import Share
 from router.config.load import stated_share
 from router.config.schema import ModelConfig
@@ -29,6 +29,7 @@ async def prepare(
     files = await find_files(entry, base, env, log, weights=weights)
     device = devices[entry.device]
     needs = Needs(
+        kind=detect_kind(files.config, files.snapshot.stamps),
         cuda=device.is_cuda,
         dtype=resolve_dtype(entry.dtype, files.tensors),
         int8=entry.quantization == "int8",
@@ -49,6 +50,7 @@ async def prepare(
         raise LoadFailed(f"the sizes in its config.json make no sense: {error}") from error
     spec = EngineSpec(
         snapshot=files.snapshot,
+        kind=needs.kind,
         device=device,
         budget=share.size,
         footprint=footprint,

@@ -62,7 +62,8 @@ class Seating:
     async def _start(self, generation: Generation, lease: Lease, starts: int) -> Seat:
         held = ExitStack()
         held.callback(self._services.arbiter.release, lease)
-        held.enter_context(self._services.fork_servers.keep_warm(generation.env))
+        self._services.fork_servers.keep_warm(generation.env)
+        held.callback(self._services.fork_servers.release, generation.env)
         seat = Seat(generation, self._model, self, RestartPolicy(starts), on_vacated=held.close)
         self._leases[seat] = lease
         self._actor.tell(lambda: self._model.seats.append(seat))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from engine_proc.protocol import (
     Abort,
     Accepted,
+    Answered,
     Event,
     Ping,
     Pong,
@@ -95,6 +96,11 @@ class Incarnation:
             case Accepted(ticket):
                 self.watchdog.left_intake(ticket, now)
                 self._entry(ticket).accept(event)
+            case Answered(ticket):
+                self.watchdog.left_intake(ticket, now)
+                self._entry(ticket).finish(event)
+                self.sequences -= 1
+                on_release(self._release(ticket))
             case Scored(ticket, prompt_logprobs):
                 self._entry(ticket).prompt_logprobs = prompt_logprobs
             case Rejected(ticket, message, status, code, param):

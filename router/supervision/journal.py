@@ -2,17 +2,19 @@
 
 import secrets
 from collections.abc import Callable
-from functools import cached_property
 from hashlib import sha256
 
 import orjson
 
 from engine_proc.protocol import (
+    MAX_FRAME_BYTES,
     Accepted,
+    Answered,
     Delta,
     Generate,
     Logprob,
     ProtocolError,
+    Request,
     RequestError,
     Submit,
 )
@@ -22,10 +24,21 @@ from router.supervision.generation import Generation
 class Entry:
     """Only the model's actor writes to an entry. Its client reads it through a cursor."""
 
-    def __init__(self, id: str, request: Generate, on_change: Callable[[], None]) -> None:
+    def __init__(self, id: str, request: Request, on_change: Callable[[], None]) -> None:
+        """Raises `RequestError` for a request that could not be sent to an engine."""
+        try:
+            encoded = orjson.dumps(request)
+        except TypeError as error:
+            raise RequestError(f"The request is not valid JSON: {error}") from None
+        if len(encoded) > MAX_FRAME_BYTES * 3 // 4:
+            raise RequestError("The request is too large.", status=413)
+        self.fingerprint = sha256(encoded).digest()
+        seed, choices = (
+            (request.sampling.seed, request.n) if isinstance(request, Generate) else (0, 1)
+        )
         self.id = id
         self.request = request
-        self.seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
+        self.seed = secrets.randbits(63) if seed is None else seed
         self.number = 0  # in order of arrival at the model
         self.waiting_since = 0.0
         self.strikes = 0  # faults that it was present at
@@ -35,8 +48,9 @@ class Entry:
         self.accepted: Accepted | None = None
         self.prompt_logprobs: list[Logprob] | None = None
         self.deltas: list[Delta] = []
-        self.tokens: list[list[int]] = [[] for _ in range(request.n)]
-        self.open_choices = set(range(request.n))
+        self.tokens: list[list[int]] = [[] for _ in range(choices)]
+        self.open_choices = set(range(choices))
+        self.answer: Answered | None = None
         self.error: RequestError | None = None
         self._on_change = on_change
 
@@ -44,9 +58,11 @@ class Entry:
     def ended(self) -> bool:
         return self.error is not None or not self.open_choices
 
-    @cached_property
-    def fingerprint(self) -> bytes:
-        return sha256(orjson.dumps(self.request)).digest()
+    @property
+    def prompt_tokens(self) -> int | None:
+        """None until an engine has read the request."""
+        news = self.answer or self.accepted
+        return news.prompt_tokens if news else None
 
     def deltas_by_choice(self) -> list[list[Delta]]:
         choices: list[list[Delta]] = [[] for _ in self.tokens]
@@ -89,6 +105,14 @@ class Entry:
             self.tokens[delta.choice].append(delta.token)
         if delta.finish_reason:
             self.open_choices.remove(delta.choice)
+        self._on_change()
+
+    def finish(self, answer: Answered) -> None:
+        """Raises `ProtocolError` if the request is one to generate."""
+        if isinstance(self.request, Generate):
+            raise ProtocolError("a whole answer where tokens were due")
+        self.answer = answer
+        self.open_choices.clear()
         self._on_change()
 
     def fail(self, error: RequestError) -> None:

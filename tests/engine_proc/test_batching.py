@@ -13,7 +13,7 @@ BLOCKS, SIZE = 8, 4
 
 
 def sequence(ticket, prompt, max_tokens=1):
-    return Sequence(ticket, 0, list(prompt), len(prompt), Sampling(), 0, max_tokens)
+    return Sequence(ticket, 0, list(prompt), len(prompt), Sampling(max_tokens=max_tokens), 0, None)
 
 
 @settings(max_examples=200)
@@ -47,13 +47,13 @@ def test_every_sequence_ends_and_always_reads_its_own_history(requests, allowanc
             scheduler.record(chunk)
             if chunk.is_last:
                 chunk.sequence.tokens.append(len(chunk.sequence.tokens) % 2)
-                if chunk.sequence.generated == chunk.sequence.max_tokens:
+                if chunk.sequence.generated == chunk.sequence.sampling.max_tokens:
                     scheduler.finish(chunk.sequence)
         if step in aborts and scheduler.abort(aborts[step]):
             aborted.add(aborts[step])
         step += 1
         assert step < 2000
-    assert all(s.generated == s.max_tokens for s in sequences if s.ticket not in aborted)
+    assert all(s.generated == s.sampling.max_tokens for s in sequences if s.ticket not in aborted)
     assert pool.available == BLOCKS
 
 

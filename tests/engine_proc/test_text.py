@@ -32,9 +32,8 @@ def test_streamed_text_is_the_text_up_to_its_first_stop(vocabulary, text, stops)
     stream = TextStream(Detokenizer(vocabulary.decode, vocabulary.encode("b")), stops)
     sent = ""
     for token in vocabulary.encode(text):
-        piece, stopped = stream.push(token)
-        sent += piece
-        if stopped:
+        sent += stream.push(token)
+        if stream.stop:
             break
     else:
         sent += stream.flush()

@@ -248,29 +248,41 @@ def test_bodies_that_are_not_a_usable_json_object(server, raw, status):
     assert server.post("/v1/completions", raw).status == status
 
 
+WORDS = st.sampled_from(
+    ["7", "type", "text", "role", "user", "content", "function", "name", "json_object", "schema"]
+)
 numbers = st.sampled_from(
     [0, 1, 2, 3, -1, 257, 258, 2**31, 2**63 - 1, 2**64, 0.5, 1e-45, 1e300, 100]
 )
 anything = st.recursive(
-    st.none() | st.booleans() | numbers | st.text(max_size=5),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.text("0159a"), inner, max_size=3)
-    ),
+    st.none() | st.booleans() | numbers | WORDS | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
     max_leaves=4,
 )
 FIELDS = """prompt messages n max_tokens min_tokens temperature top_p top_k min_p repetition_penalty
     presence_penalty frequency_penalty logit_bias seed stop stop_token_ids ignore_eos echo logprobs
     top_logprobs stream_options chat_template_kwargs continue_final_message tools tool_choice
-    response_format input""".split()  # noqa: SIM905
+    response_format input text reasoning system stop_sequences thinking query documents
+    output_config parallel_tool_calls max_output_tokens""".split()  # noqa: SIM905
 
 
-@settings(max_examples=400)
+@settings(max_examples=700)
 @given(
-    path=st.sampled_from(["/v1/completions", "/v1/chat/completions"]),
+    path=st.sampled_from(
+        [
+            "/v1/completions",
+            "/v1/chat/completions",
+            "/v1/responses",
+            "/v1/messages",
+            "/v1/embeddings",
+            "/v1/rerank",
+            "/tokenize",
+        ]
+    ),
     fields=st.dictionaries(st.sampled_from(FIELDS), numbers | anything, max_size=3),
 )
 def test_no_body_gives_a_500_or_a_restart(server, path, fields):
-    body = {"model": "tiny", "prompt": "a", "messages": HI, "max_tokens": 3} | fields
+    body = {"model": "tiny", "prompt": "a", "messages": HI, "input": "a", "max_tokens": 3} | fields
     assert server.post(path, json.dumps(body).encode()).status in (200, 400)
 
 

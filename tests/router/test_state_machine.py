@@ -49,7 +49,7 @@ class ScriptedEngine:
                 self.events.append(wire.Ready("scripted", 99, 99, []))
             case wire.Submit(ticket, request, generated=generated):
                 self.work[ticket] = (request, {choice: len(had) for choice, had in generated})
-                self.events.append(wire.Accepted(ticket, [1], ""))
+                self.events.append(wire.Accepted(ticket, 1, [1], ""))
             case wire.Abort(ticket) if self.work.pop(ticket, None):
                 self.events.append(wire.Released(ticket))
             case wire.Ping():

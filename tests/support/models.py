@@ -1,5 +1,6 @@
 """Small checkpoints with random weights, and a tokenizer with one token for each byte."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +11,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 EOS = 256
 SIZES = {
@@ -78,3 +82,26 @@ class FaultyModel:
 
     def entry(self, **settings):
         return {"model": str(self.folder), "trust_remote_code": True, **settings}
+
+
+def make_reciter(folder, pieces):
+    """A Llama that answers any chat with `pieces`, a token each: its layers add nothing, and its
+    head maps each token to the next."""
+    tokenizer = byte_tokenizer()
+    first = tokenizer.encode(":")[0]  # the template's last token
+    spelt = [tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(p) for p in pieces]
+    backend = json.loads(tokenizer.backend_tokenizer.to_str())
+    words = ["<eos>", "<poison>", *("".join(word for word, _ in each) for each in spelt)]
+    backend["model"]["vocab"] |= {word: EOS + index for index, word in enumerate(words)}
+    size = EOS + len(words)
+    make_model(folder, vocab_size=size)
+    (folder / "tokenizer.json").write_text(json.dumps(backend))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    for name, parameter in model.named_parameters():
+        parameter.data = torch.full_like(parameter, "norm" in name)
+    chain = [first, *range(EOS + 2, size), EOS]
+    for step, (token, following) in enumerate(itertools.pairwise(chain)):
+        model.model.embed_tokens.weight.data[token, step] = 1
+        model.lm_head.weight.data[following, step] = 10
+    model.save_pretrained(folder)
+    return folder

@@ -1,13 +1,18 @@
-"""OpenAI's request bodies, checked and turned into the engine's requests."""
+"""The bodies of completion and chat requests, as OpenAI's."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from engine_proc.protocol import Conversation, Generate, Sampling
+from engine_proc.protocol import Conversation, Generate, RequestError, Sampling
+from router.requests.checking import Strict, check_schema_size
+from router.requests.images import load_images
+from router.requests.messages import Message, Tool
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 256
+MAX_SEQUENCES = 1024
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
@@ -22,8 +27,25 @@ _TEMPLATE_ARGUMENTS = {  # of apply_chat_template itself: a client may only set 
 }
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+class JsonSchema(Strict):
+    content: dict[str, Any] = Field(default={}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+    content: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's form
+
+    def required_schema(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        schema = self.content or {"type": "object"}
+        if self.type == "json_schema":
+            if self.json_schema is None:
+                raise RequestError("response_format needs json_schema.", param="response_format")
+            schema = self.json_schema.content
+        check_schema_size(schema, "response_format")
+        return schema
 
 
 class StreamOptions(Strict):
@@ -31,19 +53,18 @@ class StreamOptions(Strict):
 
 
 class SamplingBody(Strict):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+    unsupported = {
         "use_beam_search": (False,),
+        "add_special_tokens": (),
         "length_penalty": (1,),
         "typical_p": (1,),
         "mirostat": (0,),
         "skip_special_tokens": (True,),
         "include_stop_str_in_output": (False,),
-        "response_format": ({"type": "text"},),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
         **dict.fromkeys(("structured_outputs", "grammar", "json_schema"), ()),
         **dict.fromkeys(("bad_words", "allowed_token_ids", "truncate_prompt_tokens"), ([],)),
     }
-    """Fields that would change the result, each with the values at which it changes nothing."""
 
     model: str
     stream: bool = False
@@ -65,14 +86,7 @@ class SamplingBody(Strict):
     stop: Stop | Annotated[list[Stop], Field(max_length=64)] = []
     stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = []
     ignore_eos: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        for name, harmless in cls.unsupported.items():
-            if name in fields and fields[name] not in harmless:
-                raise ValueError(f"{name} is not supported")
-        return fields
+    response_format: ResponseFormat = ResponseFormat()
 
     def _sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -116,43 +130,32 @@ class CompletionBody(SamplingBody):
         self._check_lengths(self.max_tokens, least=0 if self.echo else 1)
         return self
 
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None
+
     def requests(self) -> list[Generate]:
         prompts: Any = self.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
         sampling = self._sampling(self.max_tokens, self.logprobs)
-        return [Generate(prompt, sampling, self.n, self.echo) for prompt in prompts]
+        schema = self.response_format.required_schema()
+        if len(prompts) * self.n > MAX_SEQUENCES:
+            raise RequestError(f"Prompts times n may be {MAX_SEQUENCES} at most.", param="n")
+        return [Generate(prompt, sampling, self.n, self.echo, schema) for prompt in prompts]
 
 
-class TextPart(Strict):
-    type: Literal["text"]
-    text: str
+class TokenizeBody(Strict):
+    unsupported = {"add_special_tokens": (True,)}
 
-
-class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
-    name: str | None = None
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs content")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        content = self.content or ""
-        message = {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
-        }
-        return message | ({"name": self.name} if self.name else {})
+    model: str
+    prompt: str
 
 
 class ChatBody(SamplingBody):
     unsupported = SamplingBody.unsupported | {
-        **dict.fromkeys(("tools", "functions"), ([],)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
         **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
         "modalities": (["text"],),
         "echo": (False,),
@@ -162,6 +165,10 @@ class ChatBody(SamplingBody):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -182,12 +189,49 @@ class ChatBody(SamplingBody):
             raise ValueError("top_logprobs needs logprobs: true")
         return self
 
-    def requests(self) -> list[Generate]:
-        options = dict(self.chat_template_kwargs)
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs
+
+    async def request(self, allowed_hosts: Sequence[str]) -> Generate:
+        """Raises `RequestError`."""
+        sampling = self._sampling(self.max_tokens, self.top_logprobs if self.logprobs else None)
+        schema = self.response_format.required_schema()
+        return Generate(
+            await self.conversation(allowed_hosts), sampling, self.n, json_schema=schema
+        )
+
+    async def conversation(self, allowed_hosts: Sequence[str]) -> Conversation:
+        """Fetches its images. Raises `RequestError`."""
+        tools = [tool.model_dump() for tool in self.tools]
+        check_schema_size(tools, "tools")
+        urls = [url for message in self.messages for url in message.image_urls()]
+        return Conversation(
+            messages=[message.for_template() for message in self.messages],
+            template_options=self._template_options(),
+            tools=[] if self.tool_choice == "none" else tools,
+            callable_tools=self._callable_tools(),
+            must_call=self.tool_choice not in ("none", "auto"),
+            parallel_calls=self.parallel_tool_calls,
+            images=await load_images(urls, allowed_hosts),
+        )
+
+    def _callable_tools(self) -> list[str]:
+        names, choice = [tool.function.name for tool in self.tools], self.tool_choice
+        if isinstance(choice, Tool):
+            names = [name for name in names if name == choice.function.name]
+        if not names and choice not in ("none", "auto"):
+            raise RequestError(
+                "tool_choice asks for a tool that is not in tools.", param="tool_choice"
+            )
+        return [] if choice == "none" else names
+
+    def _template_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if effort := self.reasoning_effort:
+            options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         if self.continue_final_message:
             options |= {"continue_final_message": True, "add_generation_prompt": False}
         elif self.add_generation_prompt is not None:
             options["add_generation_prompt"] = self.add_generation_prompt
-        conversation = Conversation([message.for_template() for message in self.messages], options)
-        sampling = self._sampling(self.max_tokens, self.top_logprobs if self.logprobs else None)
-        return [Generate(conversation, sampling, self.n)]
+        return options | self.chat_template_kwargs

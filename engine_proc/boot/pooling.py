@@ -1,0 +1,50 @@
+"""Builds the engine of an embedding or a rerank model."""
+
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from bulkhead_kernels.reference import Kernels
+from engine_proc.checkpoint import Checkpoint, Unsupported
+from engine_proc.pooling.engine import PoolingEngine
+from engine_proc.pooling.heads import embedding_head, rerank_head
+from engine_proc.pooling.intake import PoolingIntake
+from engine_proc.protocol import Load, Ready
+from engine_proc.runners.adoption import load_model
+from engine_proc.text.vocabulary import Vocabulary
+
+
+def load_pooling(
+    order: Load, checkpoint: Checkpoint, vocabulary: Vocabulary, kernels: Kernels
+) -> tuple[PoolingEngine, PoolingIntake, Ready]:
+    spec = order.spec
+    if checkpoint.config.is_encoder_decoder:
+        raise Unsupported("an encoder-decoder checkpoint cannot embed or rerank here")
+    if spec.kind == "rerank":
+        head, auto_class = rerank_head(checkpoint), AutoModelForSequenceClassification
+    else:
+        head, auto_class = embedding_head(checkpoint, kernels.device), AutoModel  # type: ignore[assignment]
+    checkpoint.config.use_cache = False
+    model, _ = load_model(auto_class, checkpoint, kernels)
+    tokenizer = vocabulary.tokenizer
+    pad_token = getattr(checkpoint.config, "pad_token_id", None)
+    if pad_token is None:  # a decoder's classifier finds its last token by this
+        pad_token = checkpoint.config.pad_token_id = tokenizer.pad_token_id or 0
+
+    # RoBERTa's positions start past its padding, which the tokenizer's own limit allows for.
+    own = min(checkpoint.context_length(), tokenizer.model_max_length)
+    if not spec.footprint.context_is_fixed:
+        trained = (checkpoint.read_json("sentence_bert_config.json") or {}).get("max_seq_length")
+        own = min(checkpoint.context_length(), trained or own)
+    if (start := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:
+        own = min(own, checkpoint.config.max_position_embeddings - start - 1)
+    context = min(own, spec.footprint.fit(spec.budget)[1])
+    notes = [f"context lowered from {own} to {context} to fit the share"] * (context < own)
+
+    engine = PoolingEngine(
+        model, head, kernels, pad_token=pad_token, max_tokens=spec.max_num_batched_tokens
+    )
+    engine.tune(order.tune)
+    intake = PoolingIntake(
+        checkpoint, vocabulary, model.get_input_embeddings().num_embeddings, context
+    )
+    intake.dimensions = engine.forward([vocabulary.encode("Hello")], [None]).shape[1]  # the canary
+    return engine, intake, Ready("pooling", context, None, notes)

@@ -1,0 +1,112 @@
+"""One step of a pooling model: texts of like length, from any requests, in one padded batch."""
+
+import time
+from base64 import b64encode
+from collections.abc import Iterable
+from itertools import chain, islice, zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.reference import Kernels
+from engine_proc.pooling.heads import Head
+from engine_proc.pooling.intake import Job, Text
+from engine_proc.protocol import Answered, Event, Stepped, Tune
+from engine_proc.shortage import does_not_fit, is_shortage
+from gpu_share.cap import memory_used
+
+_CANDIDATES = 256
+_CALL_COST = 48  # what one more forward call costs, in tokens
+
+
+class PoolingEngine:
+    def __init__(
+        self, model: Any, head: Head, kernels: Kernels, *, pad_token: int, max_tokens: int
+    ) -> None:
+        self._model = model
+        self._head = head
+        self._kernels = kernels
+        self._pad_token = pad_token
+        self._max_tokens = max_tokens
+        self._safe_tokens = 64  # from the last step's time, and lowered by a shortage
+        self._step_seconds = 0.0
+        self._jobs: dict[int, Job] = {}  # by ticket, longest unserved first
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._jobs)
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        self._jobs.update((job.ticket, job) for job in jobs)
+
+    def abort(self, ticket: int) -> bool:
+        return self._jobs.pop(ticket, None) is not None
+
+    def tune(self, tune: Tune) -> None:
+        self._kernels.set_threads(tune.threads)
+        self._step_seconds = tune.watchdog_timeout / 5
+
+    def memory_used(self) -> int:
+        return memory_used(self._kernels.device)
+
+    @torch.inference_mode()
+    def step(self) -> list[Event]:
+        texts = self._next_batch()
+        tokens = len(texts) * max(len(text.ids) for text in texts)
+        started = time.perf_counter()
+        try:
+            results = self.forward([text.ids for text in texts], [text.types for text in texts])
+        except (MemoryError, RuntimeError) as error:
+            if not is_shortage(error):
+                raise
+            self._safe_tokens = tokens // 2
+            if len(texts) > 1:
+                return [Stepped([])]
+            self.abort(texts[0].job.ticket)
+            return [does_not_fit(texts[0].job.ticket)]
+        in_time = int(tokens * self._step_seconds / (time.perf_counter() - started))
+        self._safe_tokens = min(in_time, max(self._safe_tokens, 2 * tokens))
+        for text, result in zip(texts, results, strict=True):
+            text.job.results[text.index] = result
+            text.job.waiting.remove(text)
+        served = [self._jobs.pop(ticket) for ticket in {text.job.ticket: 0 for text in texts}]
+        self.add(job for job in served if job.waiting)  # to the back of the line
+        return [_answer(job) for job in served if not job.waiting] or [Stepped([])]
+
+    def forward(self, ids: list[list[int]], types: list[list[int] | None]) -> Tensor:
+        width = max(map(len, ids))
+
+        def padded(rows: Iterable[list[int]], filler: int) -> Tensor:
+            rows = [row + [filler] * (width - len(row)) for row in rows]
+            return torch.tensor(rows, device=self._kernels.device)
+
+        inputs = {
+            "input_ids": padded(ids, self._pad_token),
+            "attention_mask": padded(([1] * len(row) for row in ids), 0),
+        }
+        if types[0] is not None:
+            inputs["token_type_ids"] = padded((row or [] for row in types), 0)
+        results = self._head(self._model(**inputs), inputs["attention_mask"]).cpu()
+        if not results.isfinite().all():
+            raise FloatingPointError("the model's output is not finite")
+        return results
+
+    def _next_batch(self) -> list[Text]:
+        """The text that has waited longest, and those that are cheaper beside it than apart."""
+        turns = chain.from_iterable(zip_longest(*(job.waiting for job in self._jobs.values())))
+        first, *others = islice(filter(None, turns), _CANDIDATES)
+        budget = min(self._max_tokens, self._safe_tokens)
+        batch, width, real = [first], len(first.ids), len(first.ids)
+        for text in sorted(others, key=lambda text: abs(len(text.ids) - len(first.ids))):
+            wider = max(width, len(text.ids))
+            padded = wider * (len(batch) + 1)
+            if padded <= budget and padded - real - len(text.ids) <= _CALL_COST + real // 8:
+                batch.append(text)
+                width, real = wider, real + len(text.ids)
+        return batch
+
+
+def _answer(job: Job) -> Answered:
+    rows = (job.results[index].numpy().astype("<f4").tobytes() for index in range(len(job.results)))
+    return Answered(job.ticket, job.tokens, vectors=[b64encode(row).decode() for row in rows])

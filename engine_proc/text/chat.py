@@ -1,0 +1,102 @@
+"""A model's side of a conversation: how it is shown one, and how its reply is read."""
+
+import json
+import re
+from typing import Any
+
+from engine_proc.protocol import Conversation, RequestError
+from engine_proc.text.readers import (
+    CALL,
+    END_CALL,
+    END_THINK,
+    THINK,
+    MarkupReader,
+    Reader,
+    TemplateReader,
+)
+from engine_proc.text.vocabulary import Vocabulary
+
+_TOOL_INSTRUCTIONS = (
+    "You can call these functions:\n{tools}\n\nTo call one, reply with\n"
+    f'{CALL}\n{{{{"name": <its name>, "arguments": <a JSON object>}}}}\n{END_CALL}'
+)
+
+
+class ChatFormat:
+    def __init__(self, vocabulary: Vocabulary, parts_template: str | None = None) -> None:
+        """A vision model's `parts_template` takes each content as a list of parts."""
+        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer = vocabulary.tokenizer
+        self._parts_template = parts_template
+        self._template = parts_template or tokenizer.chat_template
+        self._response_template = getattr(tokenizer, "response_template", None)
+        markers = (
+            str(self._response_template).replace("\\", "") + THINK + END_THINK + CALL + END_CALL
+        )
+        self._hidden = {
+            id
+            for id, token in tokenizer.added_tokens_decoder.items()
+            if token.special and token.content not in markers
+        }
+
+    def render(self, conversation: Conversation) -> str:
+        if not self._template:
+            raise RequestError(
+                "This model has no chat template. Use /v1/completions, or set chat_template.",
+                param="messages",
+            )
+        messages, tools = conversation.messages, conversation.tools
+        if not re.search(r"\{[{%][^}]*\btool(s|_calls)\b", str(self._template)):
+            messages = _spell_out_tools(messages, tools)
+        if self._parts_template:
+            messages = [message | {"content": _parts(message["content"])} for message in messages]
+        text: str = self._tokenizer.apply_chat_template(
+            messages,
+            tools=tools or None,
+            chat_template=self._parts_template,
+            tokenize=False,
+            **{"add_generation_prompt": True, **conversation.template_options},
+        )
+        return text
+
+    def decode(self, ids: list[int]) -> str:
+        """Without special tokens, but for those that a reader looks for."""
+        shown = [token for token in ids if token not in self._hidden]
+        return self._vocabulary.decode(shown, skip_special_tokens=False)
+
+    def reader(self, conversation: Conversation, prompt: list[int], *, guided: bool) -> Reader:
+        """A `guided` reply is JSON from its first token, whatever the model's own form."""
+        names = conversation.callable_tools
+        if guided:
+            return MarkupReader(names, thinking=False)
+        prefix = self._vocabulary.decode(prompt, skip_special_tokens=False)
+        if self._response_template:
+            tools = conversation.tools or None
+            return TemplateReader(self._tokenizer.get_response_parser(prefix=prefix, tools=tools))
+        return MarkupReader(names, thinking=prefix.rstrip().endswith(THINK))
+
+
+def _parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _spell_out_tools(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """For a template that knows nothing of tools, and would silently leave them out."""
+    spelt = []
+    for message in messages:
+        role, content = message["role"], message["content"]
+        for call in message.get("tool_calls", ()):
+            content += f"\n{CALL}\n{json.dumps(call['function'], ensure_ascii=False)}\n{END_CALL}"
+            content = content.lstrip()
+        if role == "tool" and isinstance(content, str):
+            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+        spelt.append(message | {"role": role, "content": content})
+    if not tools:
+        return spelt
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    instructions = _TOOL_INSTRUCTIONS.format(tools=listing)
+    if spelt[0]["role"] == "system":
+        instructions = f"{spelt.pop(0)['content']}\n\n{instructions}"
+    return [{"role": "system", "content": instructions}, *spelt]

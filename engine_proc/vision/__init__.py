@@ -1,0 +1,1 @@
+"""Images: from a request's bytes to the rows that stand for them in a prompt."""

@@ -1,0 +1,5 @@
+models:
+  chat:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+  embed:
+    model: sentence-transformers/all-MiniLM-L6-v2

@@ -1,0 +1,111 @@
+"""Asking the models from Python. Options and limits are those of the HTTP API."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+from engine_proc.protocol import Answered, Generate, Request
+from router.config.schema import Config
+from router.models.cursor import Cursor
+from router.requests.checking import parse
+from router.requests.generation import ChatBody, CompletionBody
+from router.requests.pooling import EmbeddingBody, RerankBody
+from router.results import Choice, Completion, Ranked, floats, is_worth_sending, ranking
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    max_tokens: int
+    min_tokens: int
+    n: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: dict[str, float]
+    seed: int
+    stop: str | list[str]
+    stop_token_ids: list[int]
+    ignore_eos: bool
+    response_format: dict[str, Any]
+    logprobs: bool | int  # true for a chat; for a prompt, the number of alternatives
+    top_logprobs: int
+    tools: list[dict[str, Any]]
+    tool_choice: str | dict[str, Any]
+    parallel_tool_calls: bool
+    chat_template_kwargs: dict[str, Any]
+
+
+class Inference(ABC):
+    """Every method raises `RequestError`, with the status and code that HTTP would give."""
+
+    @property
+    @abstractmethod
+    def config(self) -> Config: ...
+
+    @abstractmethod
+    def submit(self, model: str, *requests: Request, id: str | None = None) -> Cursor: ...
+
+    async def generate(
+        self, model: str, prompt: str | list[int], **options: Unpack[Options]
+    ) -> Completion:
+        """Continues a text, by 16 tokens unless `max_tokens` says otherwise."""
+        return await self._complete(model, await self._request(model, prompt, options))
+
+    async def chat(self, model: str, messages: Messages, **options: Unpack[Options]) -> Completion:
+        """Answers messages in OpenAI's form."""
+        return await self._complete(model, await self._request(model, messages, options))
+
+    async def stream(
+        self, model: str, prompt: str | list[int] | Messages, **options: Unpack[Options]
+    ) -> AsyncIterator[Choice]:
+        """`generate` or `chat`, a part at a time. Closing the iterator stops the generation."""
+        with self.submit(model, await self._request(model, prompt, options)) as cursor:
+            async for batch in cursor.batches():
+                for _, delta in batch:
+                    if is_worth_sending(delta):
+                        yield Choice.of(cursor.id, [delta])
+
+    async def embed(
+        self, model: str, texts: str | Sequence[str], *, truncate: bool = False
+    ) -> list[list[float]]:
+        """A vector for each text. One that is too long is refused, unless `truncate` is set."""
+        inputs = [texts] if isinstance(texts, str) else list(texts)
+        body = parse(EmbeddingBody, {"model": model, "input": inputs, "truncate": truncate})
+        return [floats(vector) for vector in (await self.ask(model, body.request())).vectors]
+
+    async def rerank(
+        self, model: str, query: str, documents: Sequence[str], *, truncate: bool = False
+    ) -> list[Ranked]:
+        """The documents' indices and scores, best first."""
+        fields = {"query": query, "documents": list(documents), "truncate": truncate}
+        return ranking(
+            await self.ask(model, parse(RerankBody, fields | {"model": model}).request())
+        )
+
+    async def ask(self, model: str, request: Request) -> Answered:
+        """Runs a request that generates nothing."""
+        with self.submit(model, request) as cursor:
+            await cursor.finished()
+        assert cursor.entries[0].answer is not None
+        return cursor.entries[0].answer
+
+    async def _request(
+        self, model: str, prompt: str | list[int] | Messages, options: Options
+    ) -> Generate:
+        fields = {"model": model, **options}
+        if prompt and isinstance(prompt[0], Mapping):
+            chat = parse(ChatBody, fields | {"messages": list(prompt)})
+            return await chat.request(self.config.allowed_media_domains)
+        (request,) = parse(CompletionBody, fields | {"prompt": [prompt]}).requests()
+        return request
+
+    async def _complete(self, model: str, request: Generate) -> Completion:
+        with self.submit(model, request) as cursor:
+            await cursor.finished()
+        choices = [Choice.of(cursor.id, deltas) for deltas in cursor.entries[0].deltas_by_choice()]
+        return Completion(choices, cursor.usage())

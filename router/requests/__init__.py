@@ -1,0 +1,1 @@
+"""What clients may ask, checked and turned into the engine's requests. HTTP and Python share it."""
