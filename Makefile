@@ -8,7 +8,7 @@ serve: .venv/installed
 	$(BIN)/bulkhead serve $(CONFIG)
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 25
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu

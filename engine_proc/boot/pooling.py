@@ -4,6 +4,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 from bulkhead_kernels.reference import Kernels
 from engine_proc.checkpoint import Checkpoint, Unsupported
+from engine_proc.pooling.encoders import PackedEncoder, PaddedEncoder
 from engine_proc.pooling.engine import PoolingEngine
 from engine_proc.pooling.heads import embedding_head, rerank_head
 from engine_proc.pooling.intake import PoolingIntake
@@ -39,12 +40,13 @@ def load_pooling(
     context = min(own, spec.footprint.fit(spec.budget)[1])
     notes = [f"context lowered from {own} to {context} to fit the share"] * (context < own)
 
-    engine = PoolingEngine(
-        model, head, kernels, pad_token=pad_token, max_tokens=spec.max_num_batched_tokens
+    encoder = (
+        PackedEncoder(model) if PackedEncoder.takes(model) else PaddedEncoder(model, pad_token)
     )
+    engine = PoolingEngine(encoder, head, kernels, spec.max_num_batched_tokens)
     engine.tune(order.tune)
     intake = PoolingIntake(
         checkpoint, vocabulary, model.get_input_embeddings().num_embeddings, context
     )
-    intake.dimensions = engine.forward([vocabulary.encode("Hello")], [None]).shape[1]  # the canary
+    intake.dimensions = engine.forward([vocabulary.encode("Hello")]).shape[1]  # the canary
     return engine, intake, Ready("pooling", context, None, notes)

@@ -1,15 +1,15 @@
-"""One step of a pooling model: texts of like length, from any requests, in one padded batch."""
+"""One step of a pooling model: texts of like length, from any requests, in one batch."""
 
 import time
 from base64 import b64encode
 from collections.abc import Iterable
 from itertools import chain, islice, zip_longest
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from bulkhead_kernels.reference import Kernels
+from engine_proc.pooling.encoders import PackedEncoder, PaddedEncoder
 from engine_proc.pooling.heads import Head
 from engine_proc.pooling.intake import Job, Text
 from engine_proc.protocol import Answered, Event, Stepped, Tune
@@ -22,12 +22,11 @@ _CALL_COST = 48  # what one more forward call costs, in tokens
 
 class PoolingEngine:
     def __init__(
-        self, model: Any, head: Head, kernels: Kernels, *, pad_token: int, max_tokens: int
+        self, encoder: PaddedEncoder | PackedEncoder, head: Head, kernels: Kernels, max_tokens: int
     ) -> None:
-        self._model = model
+        self._encoder = encoder
         self._head = head
         self._kernels = kernels
-        self._pad_token = pad_token
         self._max_tokens = max_tokens
         self._safe_tokens = 64  # from the last step's time, and lowered by a shortage
         self._step_seconds = 0.0
@@ -53,10 +52,11 @@ class PoolingEngine:
     @torch.inference_mode()
     def step(self) -> list[Event]:
         texts = self._next_batch()
-        tokens = len(texts) * max(len(text.ids) for text in texts)
+        tokens = sum(len(text.ids) for text in texts)
+        types = [text.types for text in texts if text.types]
         started = time.perf_counter()
         try:
-            results = self.forward([text.ids for text in texts], [text.types for text in texts])
+            results = self.forward([text.ids for text in texts], types or None)
         except (MemoryError, RuntimeError) as error:
             if not is_shortage(error):
                 raise
@@ -74,20 +74,8 @@ class PoolingEngine:
         self.add(job for job in served if job.waiting)  # to the back of the line
         return [_answer(job) for job in served if not job.waiting] or [Stepped([])]
 
-    def forward(self, ids: list[list[int]], types: list[list[int] | None]) -> Tensor:
-        width = max(map(len, ids))
-
-        def padded(rows: Iterable[list[int]], filler: int) -> Tensor:
-            rows = [row + [filler] * (width - len(row)) for row in rows]
-            return torch.tensor(rows, device=self._kernels.device)
-
-        inputs = {
-            "input_ids": padded(ids, self._pad_token),
-            "attention_mask": padded(([1] * len(row) for row in ids), 0),
-        }
-        if types[0] is not None:
-            inputs["token_type_ids"] = padded((row or [] for row in types), 0)
-        results = self._head(self._model(**inputs), inputs["attention_mask"]).cpu()
+    def forward(self, ids: list[list[int]], types: list[list[int]] | None = None) -> Tensor:
+        results = self._head(*self._encoder(ids, types)).cpu()
         if not results.isfinite().all():
             raise FloatingPointError("the model's output is not finite")
         return results
@@ -99,11 +87,13 @@ class PoolingEngine:
         budget = min(self._max_tokens, self._safe_tokens)
         batch, width, real = [first], len(first.ids), len(first.ids)
         for text in sorted(others, key=lambda text: abs(len(text.ids) - len(first.ids))):
-            wider = max(width, len(text.ids))
-            padded = wider * (len(batch) + 1)
-            if padded <= budget and padded - real - len(text.ids) <= _CALL_COST + real // 8:
+            wider, more = max(width, len(text.ids)), real + len(text.ids)
+            padding = wider * (len(batch) + 1) - more
+            if not self._encoder.pays_for_padding:
+                padding //= 16  # attention's part of the work
+            if more + padding <= budget and padding <= _CALL_COST + real // 8:
                 batch.append(text)
-                width, real = wider, real + len(text.ids)
+                width, real = wider, more
         return batch
 
 

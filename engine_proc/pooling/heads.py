@@ -10,8 +10,8 @@ from torch import Tensor
 
 from engine_proc.checkpoint import Checkpoint, Unsupported, refusing
 
-Head = Callable[[Any, Tensor], Tensor]
-"""Takes the model's output and its attention mask, and returns float32 [texts, width]."""
+Head = Callable[[Tensor, Tensor], Tensor]
+"""Takes an encoder's output and its mask, and returns float32 [texts, width]."""
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Identity": lambda x: x,
@@ -40,7 +40,7 @@ def rerank_head(checkpoint: Checkpoint) -> Head:
         or getattr(config, "sbert_ce_default_activation_function", None)
     )
     activation = _activation(stated or "Sigmoid")
-    return lambda output, mask: activation(output.logits.float())
+    return lambda output, mask: activation(output.float())
 
 
 def embedding_head(checkpoint: Checkpoint, device: torch.device) -> Head:
@@ -63,8 +63,8 @@ def embedding_head(checkpoint: Checkpoint, device: torch.device) -> Head:
         elif kind != "Transformer" or module["path"]:
             raise Unsupported(f"its module {module['path']} ({kind}) is missing or not supported")
 
-    def head(output: Any, mask: Tensor) -> Tensor:
-        hidden = output.last_hidden_state.float()
+    def head(output: Tensor, mask: Tensor) -> Tensor:
+        hidden = output.float()
         vectors = torch.cat([pooling(hidden, mask[..., None]) for pooling in poolings], dim=1)
         for step in steps:
             vectors = step(vectors)

@@ -117,9 +117,11 @@ def test_a_large_embedding_request_survives_a_kill(server):
     assert len(server.reports("embed")[0]["requests"]) == 1
 
 
-@pytest.mark.parametrize(("family", "mode"), [("qwen3", "lasttoken"), ("llama", ("max", "cls"))])
+@pytest.mark.parametrize(
+    ("family", "mode"), [("qwen3", "lasttoken"), ("llama", ("max", "cls")), ("xlm-roberta", "mean")]
+)
 def test_a_checkpoints_own_pooling_and_dense_layer_are_used(server, tmp_path, family, mode):
-    (make_model(tmp_path / "body", family) / "chat_template.jinja").unlink()
+    (make_model(tmp_path / "body", family, pad_token_id=256) / "chat_template.jinja").unlink()
     body = Transformer(str(tmp_path / "body"))
     body.tokenizer.pad_token = "<eos>"
     pooling = Pooling(40, mode)

@@ -26,6 +26,7 @@ _STORAGE = {
 }
 _FIELDS = {name: index for index, name in enumerate(INSTRUCTION.names or ())}
 _ARENA_BYTES = 64 << 20
+_CACHE_WAY = 1024  # floats. Rows this far apart compete for the same few lines of the L1 cache.
 
 
 class CpuKernels(Kernels):
@@ -83,6 +84,8 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
         """`add_to` must come from `new_rows`, because whole panels are written."""
+        if x.stride(0) % _CACHE_WAY == 0 and len(x) > TILE_ROWS // 2:
+            x = self.new_rows(*x.shape).copy_(x)
         out = self.new_rows(len(x), matrix.outputs) if add_to is None else add_to
         self._issue(
             layout.LINEAR,
@@ -155,8 +158,9 @@ class CpuKernels(Kernels):
         return run
 
     def new_rows(self, rows: int, width: int) -> Tensor:
-        """Rows with room for a whole last panel, and a stride that spreads them over the cache."""
-        stride = -(-width // PANEL) * PANEL + 16
+        """Rows with room for a whole last panel."""
+        stride = -(-width // PANEL) * PANEL
+        stride += 16 * (stride % _CACHE_WAY == 0)
         return torch.empty(rows, stride, dtype=torch.float32)[:, :width]
 
     def _issue(
