@@ -2,28 +2,36 @@ PYTHON ?= python3
 CONFIG ?= examples/models.yaml
 BIN := .venv/bin
 
-.PHONY: serve test test-gpu lint bench
+.PHONY: serve test test-gpu lint bench bench-gpu
 
-serve: .venv/installed
+serve: .venv/runtime
 	$(BIN)/bulkhead serve $(CONFIG)
 
-test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 25
+test: .venv/dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-gpu: .venv/installed
+test-gpu: .venv/dev
 	$(BIN)/pytest -m gpu
 
-lint: .venv/installed
+lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # With a peer: make bench ARGS="--peer-command 'llama-server --port {port} ...'"
-bench: .venv/installed
+bench: .venv/dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
-.venv/installed: pyproject.toml constraints.txt
+bench-gpu: .venv/dev
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+	$(BIN)/pytest -m gpu -k cuda_fault
+
+.venv/runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
+.venv/dev: .venv/runtime
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -26,6 +26,11 @@ def prompt(tokens):
     return [_random.randrange(1000, 30000) for _ in range(tokens)]
 
 
+def words(tokens):
+    """For a peer that takes no token ids. Each word is one token in GPT-2's vocabulary."""
+    return "".join(_random.choices([" the", " old", " river", " and", " town", " was"], k=tokens))
+
+
 @dataclass
 class Answer:
     began: float
@@ -39,6 +44,7 @@ class Client:
     session: aiohttp.ClientSession
     url: str
     pid: int | None = None
+    takes_ignore_eos: bool = True
 
     async def stream(self, model, ids, tokens, answer=None, **fields):
         """Greedy, with `ignore_eos`. Raises unless exactly `tokens` tokens arrive."""
@@ -51,6 +57,8 @@ class Client:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if not self.takes_ignore_eos:
+            del body["ignore_eos"]
         answer = answer or Answer(time.perf_counter())
         async with self.session.post(f"{self.url}/v1/completions", json=body | fields) as response:
             if response.status != 200:
@@ -119,5 +127,9 @@ async def bulkhead(**models):
         command = shlex.join(
             [sys.executable, "-m", "router", "serve", str(path), "--port", "{port}"]
         )
-        async with launch(command, [f"/health/{name}" for name in models]) as client:
+        async with launch(
+            command,
+            [f"/health/{name}" for name, entry in models.items() if not entry.get("on_demand")]
+            or ["/health"],
+        ) as client:
             yield client

@@ -6,7 +6,7 @@ import contextlib
 import statistics
 import time
 
-from benchmarks.harness import SMOL, bulkhead, connect, launch, prompt
+from benchmarks.harness import SMOL, bulkhead, connect, launch, prompt, words
 
 OUTPUT = 128
 
@@ -24,7 +24,7 @@ async def concurrent(client, model, prompts):
 
 async def prefill(client, model, prompts):
     answer = await client.stream(model, prompts[0], 1)
-    return len(prompts[0]) / (answer.times[0] - answer.began)
+    return answer.usage["prompt_tokens"] / (answer.times[0] - answer.began)
 
 
 ROWS = {  # the measure, the number of prompts, and their length
@@ -46,14 +46,16 @@ async def main(options):
                 launch(options.peer_command) if options.peer_command else connect(options.peer_url)
             )
             sides.append((await stack.enter_async_context(peer), options.peer_model))
+        sides[-1][0].takes_ignore_eos = not options.plain
+        make_prompt = words if options.plain else prompt
         for side in sides:
-            await concurrent(*side, [prompt(32), prompt(32)])
+            await concurrent(*side, [make_prompt(32), make_prompt(32)])
         print("| Row | Bulkhead, tokens/s | Peer, tokens/s | Ratio |\n|---|---|---|---|")
         for row in options.rows:
             measure, count, length = ROWS[row]
             rounds = []
             for _ in range(options.rounds):
-                prompts = [prompt(length) for _ in range(count)]
+                prompts = [make_prompt(length) for _ in range(count)]
                 rounds.append([await measure(*side, prompts) for side in sides])
             ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
             beside = f"{theirs[0]:.1f} | {ours / theirs[0]:.2f}" if theirs else "- | -"
@@ -67,6 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("--peer-command", help="starts the peer; {port} is filled in")
     parser.add_argument("--peer-url", help="a peer that is already running")
     parser.add_argument("--peer-model", default="m")
+    parser.add_argument("--plain", action="store_true", help="send text, and no ignore_eos")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS)[:4])
     parser.add_argument("--rounds", type=int, default=3)
     asyncio.run(main(parser.parse_args()))

@@ -29,7 +29,8 @@ class Sampler:
         for row, sequence in enumerate(sequences):
             _adjust(logits, row, sequence)
         settings = torch.tensor([_settings(s) for s in sequences], dtype=torch.float32)
-        tokens: list[int] = self._kernels.sample(logits, settings.to(logits.device)).tolist()
+        settings = settings.to(logits.device, non_blocking=True)
+        tokens: list[int] = self._kernels.sample(logits, settings).tolist()  # the step's one sync
         if min(tokens) < 0:
             raise FloatingPointError("the model's logits are not finite")
         return [

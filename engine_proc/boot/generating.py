@@ -70,8 +70,6 @@ def _measure(spec: EngineSpec, planned: Footprint, runner: Runner, eyes: Eyes | 
     if eyes:
         eyes.warm_up()
     peak = torch.cuda.max_memory_reserved() - cache
-    runner.allocate(1)
-    torch.cuda.empty_cache()
     slack = 256 * MIB  # the allocator rounds each layer's cache up, and fragments
     return replace(planned, step=peak - planned.weights + slack)
 

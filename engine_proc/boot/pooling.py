@@ -22,7 +22,7 @@ def load_pooling(
     if spec.kind == "rerank":
         head, auto_class = rerank_head(checkpoint), AutoModelForSequenceClassification
     else:
-        head, auto_class = embedding_head(checkpoint, kernels.device), AutoModel  # type: ignore[assignment]
+        head, auto_class = embedding_head(checkpoint, kernels.device), AutoModel
     checkpoint.config.use_cache = False
     model, _ = load_model(auto_class, checkpoint, kernels)
     tokenizer = vocabulary.tokenizer

@@ -31,6 +31,7 @@ class Runner(ABC):
     def allocate(self, blocks: int) -> None:
         """Replaces the KV cache."""
         self.caches.clear()
+        torch.cuda.empty_cache()  # does nothing in an engine that has not used CUDA
         self.caches.extend(self.kernels.new_cache(blocks, shape) for shape in self.attentions)
 
     def bytes_per_token(self) -> int:
@@ -38,12 +39,12 @@ class Runner(ABC):
         total = sum(blocks[s].keys.nbytes + blocks[s].values.nbytes for s in self.attentions)
         return total // self.kernels.block_size
 
-    def _paging(self, batch: Batch) -> Paging:
+    def _paging(self, batch: Batch, device: torch.device | None = None) -> Paging:
         spans = [Span(chunk.start, chunk.stop, chunk.sequence.blocks) for chunk in batch.chunks]
-        return Paging.of(spans, self.kernels.block_size, self.kernels.device)
+        return Paging.of(spans, self.kernels.block_size, device or self.kernels.device)
 
     def _indices(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.kernels.device)
+        return torch.tensor(values, dtype=torch.int64).to(self.kernels.device, non_blocking=True)
 
 
 def total_bytes(weights: Iterable[Matrix | Tensor]) -> int:

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm
+from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm, Paging
 from bulkhead_kernels.reference import Kernels
 from engine_proc.batching.sequence import Batch
 from engine_proc.checkpoint import Checkpoint, Unsupported
 from engine_proc.runners.base import Runner, layer_window, total_bytes
+from engine_proc.runners.graphs import DecodeGraphs
 from gpu_share.footprint import FUSED_FAMILIES
 
 
@@ -33,7 +34,8 @@ class FusedRunner(Runner):
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         config = checkpoint.config
         super().__init__(kernels, config.vocab_size)
-        self._max_tokens = checkpoint.spec.max_num_batched_tokens
+        self._spec, self._context = checkpoint.spec, checkpoint.context_length()
+        self._graphs: DecodeGraphs | None = None
         reader = _Reader(checkpoint, kernels)
         table = (config.vocab_size, config.hidden_size)
         self._embedding = self._head = reader.open("model.embed_tokens").matrix({"": table})
@@ -48,20 +50,35 @@ class FusedRunner(Runner):
         self.weight_bytes = total_bytes(reader.loaded)
 
     def allocate(self, blocks: int) -> None:
+        self._graphs = None
         super().allocate(blocks)
-        self._decoder = self.kernels.decoder(self._layers, self.caches, self._max_tokens)
+        spec, kernels = self._spec, self.kernels
+        self._decoder = kernels.decoder(self._layers, self.caches, spec.max_num_batched_tokens)
+        if kernels.records:
+            self._graphs = DecodeGraphs(
+                kernels,
+                lambda ids, paging: self._logits(self._hidden(ids, paging)),
+                max_sequences=min(spec.max_num_seqs, spec.max_num_batched_tokens),
+                table_width=-(-self._context // kernels.block_size),
+                vocab_size=self.vocab_size,
+            )
 
     def forward(self, batch: Batch) -> Tensor:
-        kernels, paging = self.kernels, self._paging(batch)
-        hidden = kernels.lookup(self._embedding, self._indices(batch.token_ids()))
+        ids, rows = batch.token_ids(), batch.logit_rows()
+        if self._graphs and len(ids) == len(rows) == len(batch.chunks) <= self._graphs.largest:
+            return self._graphs.run(ids, self._paging(batch, torch.device("cpu")))
+        hidden = self._hidden(self._indices(ids), self._paging(batch))
+        if not rows:
+            return hidden.new_empty(0, self.vocab_size, dtype=torch.float32)
+        return self._logits(hidden if len(rows) == len(ids) else hidden[self._indices(rows)])
+
+    def _hidden(self, ids: Tensor, paging: Paging) -> Tensor:
         angles = paging.positions[:, None] * self._frequencies
         cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1) * self._rotary_scale
-        hidden = self._decoder(hidden, cos_sin, paging)
-        if not (rows := batch.logit_rows()):
-            return cos_sin.new_empty(0, self.vocab_size)
-        if len(rows) < len(hidden):
-            hidden = hidden[self._indices(rows)]
-        return kernels.linear(kernels.rms_norm(hidden, self._norm), self._head).float()
+        return self._decoder(self.kernels.lookup(self._embedding, ids), cos_sin, paging)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self.kernels.linear(self.kernels.rms_norm(hidden, self._norm), self._head).float()
 
 
 class _Reader:

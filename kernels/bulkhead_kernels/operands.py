@@ -95,7 +95,7 @@ class Paging:
                 slots.append(span.blocks[block] * block_size + offset)
 
         def tensor(values: object) -> Tensor:
-            return torch.from_numpy(np.asarray(values, np.int32)).to(device)
+            return torch.from_numpy(np.asarray(values, np.int32)).to(device, non_blocking=True)
 
         return cls(
             positions=tensor(positions),

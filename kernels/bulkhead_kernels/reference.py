@@ -16,6 +16,8 @@ class Kernels:
     """Activations are [tokens, width] in `activation_dtype`, and their rows may be strided."""
 
     block_size = 16
+    records = False
+    """Whether a step that has been through `record` runs faster."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -150,6 +152,10 @@ class Kernels:
             return hidden
 
         return run
+
+    def record(self, steps: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
+        """For each step, a function that does the same work on the same tensors."""
+        return list(steps)
 
     def set_threads(self, count: int) -> None:
         """Limits the host cores that a step uses."""

@@ -3,11 +3,13 @@
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
 from typing import Any
 
+import orjson
 from aiohttp import web
 
-from engine_proc.protocol import Generate
+from engine_proc.protocol import Delta, Generate
 from router.api.choices import ChatChoice, TextChoice
 from router.api.wire import ROUTER, error_object, event, read_json, respond, stream_events
 from router.models.cursor import Cursor
@@ -60,6 +62,7 @@ class _Answer:
         self._body = body
         self._form = form
         self._created = int(time.time())
+        self._templates: dict[ChatChoice | TextChoice, tuple[bytes, bytes]] = {}
         self._choices = [
             [form(entry, index * body.n + choice, body.wants_logprobs) for choice in range(body.n)]
             for index, entry in enumerate(cursor.entries)
@@ -73,17 +76,31 @@ class _Answer:
         return self._envelope(self._form.whole, choices) | {"usage": self._usage()}
 
     async def chunks(self) -> AsyncIterator[Iterable[bytes]]:
-        with_usage = self._body.stream_options.include_usage
-        no_usage = {"usage": None} if with_usage else {}
         async for batch in self._cursor.batches():
-            choices = (
-                self._choices[index][delta.choice].render([delta], streamed=True)
-                for index, delta in batch
-                if is_worth_sending(delta)
-            )
-            yield (event(self._envelope(self._form.chunk, [c]) | no_usage) for c in choices)
-        if with_usage:
+            yield [self._event(index, delta) for index, delta in batch if is_worth_sending(delta)]
+        if self._body.stream_options.include_usage:
             yield [event(self._envelope(self._form.chunk, []) | {"usage": self._usage()})]
+
+    def _event(self, index: int, delta: Delta) -> bytes:
+        """Most chunks of a choice differ only in their text, and are cut from one template."""
+        form = self._choices[index][delta.choice]
+        if (
+            not delta.index
+            or delta.finish_reason
+            or delta.logprob
+            or delta.reasoning
+            or delta.calls
+        ):
+            return self._rendered(form, delta)
+        if form not in self._templates:
+            marked = self._rendered(form, replace(delta, text=self._cursor.id))
+            before, _, after = marked.rpartition(orjson.dumps(self._cursor.id))
+            self._templates[form] = (before, after)
+        return orjson.dumps(delta.text).join(self._templates[form])
+
+    def _rendered(self, form: ChatChoice | TextChoice, delta: Delta) -> bytes:
+        chunk = self._envelope(self._form.chunk, [form.render([delta], streamed=True)])
+        return event(chunk | {"usage": None} if self._body.stream_options.include_usage else chunk)
 
     def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         generation = self._cursor.entries[0].generation

@@ -1,10 +1,13 @@
 """`bulkhead serve`: the router behind a port, until a signal ends it."""
 
+import gc
 import os
+import resource
 import shlex
 import signal
 import socket
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -29,6 +32,9 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
 
 async def serve(path: Path, host: str | None, port: int | None) -> None:
     config, _ = load_config(path)
+    with suppress(ValueError):  # each stream is a descriptor, and the usual soft limit is 1,024
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with (
         _listen(host or config.host, config.port if port is None else port) as listener,
         anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals,
@@ -37,6 +43,8 @@ async def serve(path: Path, host: str | None, port: int | None) -> None:
         async with Router.open(path) as router:
             runner = make_runner(router)
             await runner.setup()
+            gc.freeze()  # with a journal of many small objects, collections are the largest cost
+            gc.set_threshold(20_000)
             try:
                 await web.SockSite(runner, listener, backlog=1024).start()
                 async with anyio.create_task_group() as tasks:

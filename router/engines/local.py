@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 import anyio
 import psutil
 from anyio.abc import UNIXSocketStream
-from anyio.streams.buffered import BufferedByteReceiveStream
 from multiprocess import Pipe
 from structlog.typing import FilteringBoundLogger
 
@@ -138,16 +137,22 @@ class LocalEngine:
                 await stream.send(frame)
 
     async def _receive(self, stream: UNIXSocketStream) -> None:
-        frames = BufferedByteReceiveStream(stream)
+        """Passes on all the frames that have come, so a router that lags writes them together."""
+        buffer = bytearray()
         try:
             while True:
-                size = int.from_bytes(await frames.receive_exactly(4))
-                if size > MAX_FRAME_BYTES:
-                    raise ProtocolError(f"a frame of {size} bytes, which is past the limit")
-                self._on_event(decode_event(await frames.receive_exactly(size)))
+                buffer += await stream.receive(1 << 18)
+                while len(buffer) >= 4:
+                    size = int.from_bytes(buffer[:4])
+                    if size > MAX_FRAME_BYTES:
+                        raise ProtocolError(f"a frame of {size} bytes, which is past the limit")
+                    if len(buffer) < 4 + size:
+                        break
+                    self._on_event(decode_event(bytes(buffer[4 : 4 + size])))
+                    del buffer[: 4 + size]
         except ProtocolError as error:
             self._on_event(Crashed(f"it sent {error}", ""))
-        except (anyio.IncompleteRead, anyio.BrokenResourceError):
+        except (anyio.EndOfStream, anyio.BrokenResourceError):
             self._on_event(Lost())
 
     async def _read_stacks(self, descriptor: int) -> None:

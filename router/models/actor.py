@@ -1,6 +1,7 @@
 """The task that owns a model's state."""
 
-import math
+import asyncio
+from collections import deque
 from collections.abc import Callable
 
 import anyio
@@ -20,13 +21,15 @@ class Actor:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.log = structlog.get_logger().bind(model=model.name)
-        self._post, self._mailbox = anyio.create_memory_object_stream[Message](math.inf)
+        self._mailbox: deque[Message] = deque()
+        self._has_mail = asyncio.Event()
         self._waiters: dict[anyio.Event, Callable[[], object]] = {}
         self._stopped = False
 
     def tell(self, message: Message) -> None:
         if not self._stopped:
-            self._post.send_nowait(message)
+            self._mailbox.append(message)
+            self._has_mail.set()
 
     def wake(self) -> None:
         """Has the actor look again at things that others own, such as its share of the cores."""
@@ -46,17 +49,17 @@ class Actor:
             self.tell(lambda: self._waiters.pop(event, None))
 
     async def run(self) -> None:
-        with self._post, self._mailbox:
-            try:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._tick)
-                    async for message in self._mailbox:
-                        self._guard(message)
-                        for _ in range(self._mailbox.statistics().current_buffer_used):
-                            self._guard(self._mailbox.receive_nowait())
-                        self._guard(self._settle)
-            finally:
-                self._stopped = True
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._tick)
+                while True:
+                    await self._has_mail.wait()
+                    self._has_mail.clear()
+                    while self._mailbox:
+                        self._guard(self._mailbox.popleft())
+                    self._guard(self._settle)
+        finally:
+            self._stopped = True
 
     async def _tick(self) -> None:
         while True:

@@ -1,5 +1,6 @@
 """A client's view of its requests. It reads the journal, so a slow client holds up nobody."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from types import TracebackType
@@ -22,9 +23,11 @@ class Cursor:
     def __init__(self, actor: Actor, id: str, requests: Sequence[Request]) -> None:
         self.id = id
         self._actor = actor
-        self._changed: anyio.Event | None = None
+        self._changed = asyncio.Event()  # set for each token, and unlike anyio's it can be reused
         names = [id] if len(requests) == 1 else [f"{id}-{i}" for i in range(len(requests))]
-        self.entries = [Entry(*pair, self._wake) for pair in zip(names, requests, strict=True)]
+        self.entries = [
+            Entry(*pair, self._changed.set) for pair in zip(names, requests, strict=True)
+        ]
 
     def __enter__(self) -> Self:
         self._began = anyio.current_time()
@@ -89,9 +92,5 @@ class Cursor:
         for entry in self.entries:
             if entry.error:
                 raise entry.error.fresh()
-        self._changed = anyio.Event()
+        self._changed.clear()
         await self._changed.wait()
-
-    def _wake(self) -> None:
-        if self._changed:
-            self._changed.set()

@@ -21,7 +21,7 @@ from router.engines.helper import run_helper
 
 _WEIGHTS = "model*.safetensors"
 _DESCRIPTIONS = (
-    *("*config.json", "model.safetensors.index.json", "chat_template.j*", "modules.json"),
+    *("*config*.json", "model.safetensors.index.json", "chat_template.j*", "modules.json"),
     *("tokenizer*.json", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
 )
 _MODULES = ("[0-9]_*/config.json", "[0-9]_*/model.safetensors")  # of sentence-transformers

@@ -29,6 +29,7 @@ class Job:
     """Something asked of a model. It goes on even if whoever asked stops waiting."""
 
     work: Work | None
+    interrupts: bool = False
     changed: list[str] = field(default_factory=list)  # keys of the entry
     action: Action = "unchanged"
     error: str | None = None
@@ -108,7 +109,7 @@ class Lifecycle:
         self.closed.set()
 
     def _ask(self, work: Work, *, interrupt: bool) -> Job:
-        job = Job(work)
+        job = Job(work, interrupt)
         if interrupt:  # the jobs that interrupt are also those that may give memory back
             job.held.enter_context(self._services.arbiter.changing(self.model.name))
         if interrupt and self._interruptible:
@@ -121,6 +122,8 @@ class Lifecycle:
         # With no engine to keep serving, a newer wish need not wait for a slow load.
         self._interruptible = self.model.serving is None
         with anyio.CancelScope() as self._scope:
+            if self._interruptible and any(later.interrupts for later in self._jobs):
+                self._scope.cancel()
             try:
                 job.action = await job.work() if job.work else job.action
             except LoadFailed as error:
@@ -134,6 +137,8 @@ class Lifecycle:
         self._interruptible = False
         self._retry_at = anyio.current_time() + RETRY_SECONDS
         await self.actor.until()
+        if not self._jobs and not self.wanted.loads_like(self.model.settings):
+            self.wanted = self.model.settings  # refused or interrupted: the next edit tries again
         job.finish()
 
     def _chore(self) -> Work | None:
@@ -170,8 +175,6 @@ class Lifecycle:
         try:
             replaced = await self._steps.replace(settings, force=force)
         except LoadFailed as error:
-            if self.wanted.loads_like(settings):
-                self.wanted = self.model.settings
             self.actor.set(last_error=f"the reload was refused: {error}")
             raise
         self._adopt(settings)

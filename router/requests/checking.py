@@ -54,6 +54,8 @@ def parse(schema: type[Body], fields: object) -> Body:
 def check_nesting(value: object) -> None:
     level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 1):
+        # A long list of token ids is passed over without a loop in Python.
+        level = [n for n in level if type(n) is dict or not {dict, list}.isdisjoint(map(type, n))]
         items = (v for node in level for v in (node.values() if type(node) is dict else node))
         if not (level := [item for item in items if type(item) in (dict, list)]):
             return

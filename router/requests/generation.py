@@ -68,7 +68,7 @@ class SamplingBody(Strict):
 
     model: str
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Count | None = None
     min_tokens: Count = 0
@@ -86,7 +86,7 @@ class SamplingBody(Strict):
     stop: Stop | Annotated[list[Stop], Field(max_length=64)] = []
     stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = []
     ignore_eos: bool = False
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
 
     def _sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop

@@ -161,7 +161,10 @@ class Seat:
         elif isinstance(event, Crashed):
             engine.kill(Fault("exception", event.message, event.traceback), now)
         elif isinstance(event, Refused) and not engine.is_ready:
-            self.stop(now, event)
+            if self.has_been_ready and not event.files_changed:  # these very files have loaded
+                engine.kill(Fault("exception", event.message), now)
+            else:
+                self.stop(now, event)
         elif isinstance(event, Ready) and not engine.is_ready:
             self._after_canary(engine, event, now)
         else:

@@ -101,9 +101,9 @@ def test_silu_mul(kernels):
 @pytest.mark.parametrize(
     ("shape", "normed"),
     [
-        (Attention(9, 3, 64, 0.125), False),
+        (Attention(6, 2, 64, 0.125), False),
         (Attention(2, 2, 20, 0.2, window=7), True),
-        (Attention(14, 1, 80, 0.1, window=70, softcap=2.0), False),
+        (Attention(7, 1, 80, 0.1, window=70, softcap=2.0), False),
     ],
 )
 def test_rotary_and_paged_attention_through_prefill_mixed_and_decode_steps(kernels, shape, normed):

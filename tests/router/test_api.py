@@ -22,7 +22,7 @@ QUESTION = [{"role": "user", "content": "Describe the sea in a few sentences."}]
 def server(tmp_path_factory, tiny):
     models = {"chat": SMOL, "gpt2": GPT2, "tiny": {"model": tiny, "max_model_len": 64}}
     defaults = {"device": "cpu", "dtype": "float32", "max_num_batched_tokens": 48}
-    with Server(tmp_path_factory.mktemp("api"), models, defaults=defaults) as server:
+    with Server(tmp_path_factory.mktemp("api"), models, threads=2, defaults=defaults) as server:
         for name in models:
             server.until(name, state="ready")
         yield server

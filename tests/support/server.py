@@ -108,7 +108,8 @@ class Stream:
 
 
 class Server:
-    def __init__(self, folder, models, **settings):
+    def __init__(self, folder, models, threads=1, **settings):
+        """One thread by default: tests run side by side, and small models need no more."""
         self.folder, self.path = folder, folder / "models.yaml"
         self.settings = {"port": 0, "watch": False, "state_dir": "state"} | settings
         self.settings.setdefault("defaults", {"device": "cpu"})
@@ -119,7 +120,8 @@ class Server:
                 [*BULKHEAD, "serve", self.path],
                 stdout=out,
                 stderr=log,
-                env=os.environ | {"HF_MODULES_CACHE": str(folder / "modules")},
+                env=os.environ
+                | {"HF_MODULES_CACHE": str(folder / "modules"), "NUMBA_NUM_THREADS": str(threads)},
             )
         wait_for(lambda: self.logs("listening") or self.process.poll(), "the port opening")
         assert self.process.poll() is None, self._log.read_text()

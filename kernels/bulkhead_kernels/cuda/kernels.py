@@ -1,5 +1,7 @@
 """The Triton kernels behind the common interface: grids and tile sizes."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -13,6 +15,20 @@ _BUSY_PROGRAMS = 512  # enough to occupy the largest devices
 
 
 class CudaKernels(Kernels):
+    records = True
+
+    def record(self, steps: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
+        """As CUDA graphs that share one pool of memory, so only one may run at a time."""
+        pool = torch.cuda.graph_pool_handle()
+        replays: list[Callable[[], None]] = []
+        for step in steps:
+            step()  # compiles its kernels, which cannot happen inside a capture
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool):
+                step()
+            replays.append(graph.replay)
+        return replays
+
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
         if matrix.scales is None:
             return super().linear(x, matrix, add_to)

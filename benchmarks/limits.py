@@ -1,0 +1,31 @@
+"""The most that this CPU could do for a model, from its memory bandwidth and its arithmetic."""
+
+import argparse
+import timeit
+
+import torch
+
+
+def best(work):
+    return min(timeit.repeat(work, number=1, repeat=15))
+
+
+def main(parameters, embedding):
+    data, square = torch.ones(8, 1 << 24), torch.ones(2048, 2048)
+    bandwidth = data.nbytes / best(data.sum)
+    flops = 2 * len(square) ** 3 / best(lambda: square @ square)
+    print(f"{bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s")
+    prefill = flops / (2 * (parameters - embedding))  # only a prompt's last token needs the head
+    for name, width in (("16-bit", 2), ("int8", 1)):
+        rates = {"decode": bandwidth / (width * parameters), "prefill": prefill}
+        for streams in (8, 32):  # as many tokens in as out
+            step = max(1 / rates["decode"], streams * 2 * parameters / flops)
+            rates[streams] = 1 / (step / streams + 1 / prefill)
+        print(name, {row: round(rate) for row, rate in rates.items()})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parameters", type=float, default=134.5e6)
+    parser.add_argument("--embedding", type=float, default=28.3e6, help="of those, in the head")
+    main(**vars(parser.parse_args()))
