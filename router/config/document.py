@@ -43,6 +43,8 @@ class Document:
             root = YAML(typ="safe", pure=True).compose(source)
         except MarkedYAMLError as error:
             problem = str(error.problem).replace("character '\\t'", "a tab (indent with spaces)")
+            if "\N{NO-BREAK SPACE}".encode() in source:
+                problem += " (the file has a no-break space, which YAML does not read as a space)"
             place = f"{path}:{error.problem_mark.line + 1}"
             raise ConfigError(f"{place}: not valid YAML: {problem}") from None
         except (YAMLError, RecursionError) as error:

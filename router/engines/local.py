@@ -1,7 +1,7 @@
 """The handle of an engine that is a process on this machine."""
 
+import asyncio
 import contextlib
-import math
 import os
 import signal
 import socket
@@ -35,7 +35,8 @@ class LocalEngine:
     def __init__(self, on_event: Callable[[EngineEvent], None], log: FilteringBoundLogger) -> None:
         self._on_event = on_event
         self._output = OutputLog(log)
-        self._frames, self._outbox = anyio.create_memory_object_stream[bytes](math.inf)
+        self._outbox = bytearray()
+        self._has_mail = asyncio.Event()
         self._process: psutil.Process | None = None
         self._forking = anyio.CancelScope()
         self._doomed = anyio.Event()
@@ -48,8 +49,8 @@ class LocalEngine:
 
     def send(self, command: Command) -> None:
         frame = encode(command)
-        with contextlib.suppress(anyio.ClosedResourceError):  # `Gone` is on its way
-            self._frames.send_nowait(len(frame).to_bytes(4) + frame)
+        self._outbox += len(frame).to_bytes(4) + frame
+        self._has_mail.set()
 
     def kill(self, *, dump_stacks: bool = False) -> None:
         self._dump_stacks |= dump_stacks
@@ -64,7 +65,7 @@ class LocalEngine:
     async def run(self, servers: ForkServers, env: Mapping[str, str]) -> None:
         """Starts the process and follows it to its end. If cancelled, the lifeline kills it."""
         try:
-            with self._frames, self._outbox, contextlib.ExitStack() as descriptors:
+            with contextlib.ExitStack() as descriptors:
                 await self._follow(*_fork(servers, env, descriptors))
         except Exception as error:
             self._on_event(Crashed(f"it could not be started or followed: {error!r}", ""))
@@ -133,8 +134,10 @@ class LocalEngine:
     async def _write(self, stream: UNIXSocketStream) -> None:
         """The only writer, so that no cancelled send can leave half a frame."""
         with contextlib.suppress(anyio.BrokenResourceError):
-            async for frame in self._outbox:
-                await stream.send(frame)
+            while await self._has_mail.wait():
+                self._has_mail.clear()
+                frames, self._outbox = bytes(self._outbox), bytearray()
+                await stream.send(frames)
 
     async def _receive(self, stream: UNIXSocketStream) -> None:
         """Passes on all the frames that have come, so a router that lags writes them together."""

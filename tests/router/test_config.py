@@ -92,6 +92,7 @@ def test_variables_and_paths_are_expanded(read, monkeypatch, tmp_path):
         ("port: 1\nmodels:\n", 2, "models is missing"),
         ("models:\n  - chat\n", 1, "must be a mapping"),
         ("models:\n  chat:\n", 2, "models.chat.model is missing"),
+        ("port:\xa01\nmodels: {}\n", 2, "no-break space"),
         ("models:\n\tchat: x\n", 2, "a tab"),
         ("models: {a: x}\n---\nmodels: {}\n", 2, "another document"),
         (CLEAN + "  chat:\n    model: x\n", 5, "duplicate key 'chat'; it is also on line 2"),
