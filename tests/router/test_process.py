@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.models import FaultyModel
+from tests.support.models import FaultyModel, make_model
 from tests.support.server import Server, bulkhead, is_gone, wait_for
 
 
@@ -160,3 +160,12 @@ def test_a_bad_config_exits_2_and_a_port_in_use_exits_1(tmp_path):
 def test_the_router_never_imports_a_tensor_library():
     code = "import sys, router.cli; print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_scoring_8000_tokens_stays_within_a_small_share(server, tmp_path):
+    folder = make_model(tmp_path, vocab_size=49152)  # all the logits at once would take 1.5 GB
+    server.use(m={"model": folder, "memory": "700MiB"})
+    reply = server.complete("m", [7, 8] * 4000, echo=True, logprobs=1, max_tokens=0)
+    logprobs = reply.json["choices"][0]["logprobs"]["token_logprobs"]
+    assert [value is None for value in logprobs] == [True] + [False] * 7999
+    assert server.model("m")["restarts"] == 0
