@@ -30,11 +30,12 @@ def load_pooling(
     if pad_token is None:  # a decoder's classifier finds its last token by this
         pad_token = checkpoint.config.pad_token_id = tokenizer.pad_token_id or 0
 
-    # RoBERTa's positions start past its padding, which the tokenizer's own limit allows for.
-    own = min(checkpoint.context_length(), tokenizer.model_max_length)
+    longest = checkpoint.context_length()
+    own = min(longest, tokenizer.model_max_length)
     if not spec.footprint.context_is_fixed:
         trained = (checkpoint.read_json("sentence_bert_config.json") or {}).get("max_seq_length")
-        own = min(checkpoint.context_length(), trained or own)
+        own = min(longest, trained or own)
+    # RoBERTa's positions start past its padding.
     if (start := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:
         own = min(own, checkpoint.config.max_position_embeddings - start - 1)
     context = min(own, spec.footprint.fit(spec.budget)[1])

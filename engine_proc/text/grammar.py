@@ -10,6 +10,7 @@ from engine_proc.protocol import Conversation, Generate, RequestError
 
 # With free whitespace, a small model can write blank lines until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_OPTIONS = {"x-guidance": {**_LAYOUT, "coerce_one_of": True}}
 
 
 class Grammars:
@@ -51,6 +52,5 @@ def _lark(forms: list[tuple[str, dict[str, Any], str]]) -> str:
     for index, (before, schema, after) in enumerate(forms):
         around = [json.dumps(text) if text else "" for text in (before, after)]
         choices.append(f"{around[0]} value{index} {around[1]}")
-        options = {**_LAYOUT, "coerce_one_of": True}
-        rules.append(f"value{index}: %json {json.dumps(schema | {'x-guidance': options})}")
+        rules.append(f"value{index}: %json {json.dumps(schema | _OPTIONS)}")
     return "\n".join([f"start: {' | '.join(choices)}", *rules])
