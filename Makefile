@@ -1,37 +1,50 @@
 PYTHON ?= python3
 CONFIG ?= examples/models.yaml
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 
-.PHONY: serve test test-gpu lint bench bench-gpu
+.PHONY: serve test test-gpu test-cluster test-install lint bench bench-gpu
 
-serve: .venv/runtime
+serve: $(VENV)/runtime
 	$(BIN)/bulkhead serve $(CONFIG)
 
-test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: $(VENV)/dev
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
-test-gpu: .venv/dev
+test-gpu: $(VENV)/dev
 	$(BIN)/pytest -m gpu
 
-lint: .venv/dev
+# In namespaces of its own: Ray can reach nothing but loopback, and no process outlives the run.
+test-cluster: $(VENV)/dev
+	unshare --map-root-user --net --pid --kill-child --mount-proc \
+		sh -c 'ip link set lo up && $(BIN)/pytest -m cluster tests/router/test_cluster.py $(ARGS)'
+
+test-install:
+	$(PYTHON) tests/check_install.py wheel
+	$(PYTHON) tests/check_install.py git
+
+lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # With a peer: make bench ARGS="--peer-command 'llama-server --port {port} ...'"
-bench: .venv/dev
+bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
-bench-gpu: .venv/dev
+bench-gpu: $(VENV)/dev
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 	$(BIN)/pytest -m gpu -k cuda_fault
 
-.venv/runtime: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable .
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/runtime: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
 	touch $@
 
-.venv/dev: .venv/runtime
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@
+$(VENV)/dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[dev,ray]'
+	touch $@ $(VENV)/runtime

@@ -13,6 +13,7 @@ from engine_proc.protocol import (
     Delta,
     Event,
     Logprob,
+    Pong,
     Rejected,
     RequestError,
     Scored,
@@ -21,7 +22,7 @@ from engine_proc.protocol import (
 )
 from engine_proc.runners.base import Runner
 from engine_proc.sampler import Sampler
-from engine_proc.shortage import does_not_fit, is_shortage
+from engine_proc.shortage import Shortage, does_not_fit, noticing_shortage
 from gpu_share.cap import memory_used
 
 
@@ -47,8 +48,8 @@ class Engine:
         self._pacer.max_sequences = tune.max_sequences
         self._pacer.watchdog_timeout = tune.watchdog_timeout
 
-    def memory_used(self) -> int:
-        return memory_used(self._runner.kernels.device)
+    def vitals(self) -> Pong:
+        return Pong(memory_used(self._runner.kernels.device), self._scheduler.pool.used_part)
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
@@ -60,11 +61,10 @@ class Engine:
             return [Stepped([])]
         started = time.perf_counter()
         try:
-            logits = self._runner.forward(batch)  # [logit rows, vocab]
-            scores, drawn = self._sample(batch, logits)
-        except (MemoryError, RuntimeError) as error:
-            if not is_shortage(error):
-                raise
+            with noticing_shortage():
+                logits = self._runner.forward(batch)  # [logit rows, vocab]
+                scores, drawn = self._sample(batch, logits)
+        except Shortage:
             return self._after_shortage(batch)
         self._pacer.after_step(batch, time.perf_counter() - started)
         return self._record(batch, scores, drawn)
@@ -74,10 +74,9 @@ class Engine:
         blocked = (s for s in self._scheduler.running if s.tiles and not s.computable)
         if (sequence := next(blocked, None)) and (tile := sequence.next_tile):
             try:
-                tile.features = tile.encode()
-            except (MemoryError, RuntimeError) as error:
-                if not is_shortage(error):
-                    raise
+                with noticing_shortage():
+                    tile.features = tile.encode()
+            except Shortage:
                 self._scheduler.abort(sequence.ticket)
                 return does_not_fit(sequence.ticket)
         return None

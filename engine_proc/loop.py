@@ -1,5 +1,6 @@
 """The engine's loop: take messages, step, send. It blocks only when there is nothing to do."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class Stepping(Protocol[Taken]):
 
     def tune(self, tune: Tune) -> None: ...
 
-    def memory_used(self) -> int: ...
+    def vitals(self) -> Pong: ...
 
     def step(self) -> list[Event]:
         """At least one event, which tells the watchdog that the step has ended."""
@@ -93,7 +94,7 @@ class EngineLoop:
             case Tune():
                 self._engine.tune(message)
             case Ping():
-                self._channel.send(Pong(self._engine.memory_used()))
+                self._channel.send(self._engine.vitals())
             case BaseException():
                 raise message
             case _:
@@ -122,3 +123,14 @@ class EngineLoop:
             message = f"The model could not read this request: {type(error).__name__}: {error}"
             admission = _Admission(Rejected(submit.ticket, message[:1000], 400, None, None), [])
         self._inbox.put(admission)
+        _log(submit, admission.answer)
+
+
+def _log(submit: Submit, answer: Accepted | Answered | Rejected) -> None:
+    """The router logs what an engine prints, and keeps the end of it for a crash report."""
+    if isinstance(answer, Rejected):
+        outcome = f"rejected status={answer.status}"
+    else:
+        resumed_at = sum(len(tokens) for _, tokens in submit.generated)
+        outcome = f"accepted prompt_tokens={answer.prompt_tokens} resumed_at={resumed_at}"
+    sys.stdout.write(f"request_id={submit.request_id} {outcome}\n")

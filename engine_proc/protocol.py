@@ -53,6 +53,7 @@ class Snapshot:
 
     folder: str
     stamps: dict[str, tuple[int, int]]
+    hub_id: str | None = None  # if it is from the hub; the folder's name is then the commit
 
     def changed_files(self) -> list[str]:
         return [name for name, was in self.stamps.items() if stamp(Path(self.folder, name)) != was]
@@ -151,7 +152,20 @@ class Tokenize:
     kind: Literal["tokenize"] = "tokenize"
 
 
-Request = Generate | Embed | Rerank | Tokenize
+@dataclass(frozen=True, slots=True)
+class Forward:
+    """An HTTP request for another server, which only the handle of a `command` can take."""
+
+    path: str
+    body: dict[str, Any]
+    kind: Literal["forward"] = "forward"
+
+    @property
+    def generates(self) -> bool:
+        return self.path.endswith(("completions", "messages", "responses"))
+
+
+Request = Generate | Embed | Rerank | Tokenize | Forward
 
 
 # Router to engine
@@ -181,6 +195,7 @@ class Submit:
     prompt_ids: list[int] | None
     generated: list[tuple[int, list[int]]]  # each unfinished choice and its tokens so far
     scored: bool  # whether the prompt's logprobs have been delivered
+    request_id: str = ""  # for the log
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,9 +216,10 @@ class Ping:
 @dataclass(frozen=True, slots=True)
 class Ready:
     runner: str
-    max_model_len: int
-    kv_tokens: int | None  # None for a model with no cache
+    max_model_len: int | None  # None for another server
+    kv_tokens: int | None  # None for a model with no cache of ours
     notes: list[str]
+    kind: Kind | None = None  # for another server, what it has been found to do
 
 
 @dataclass(frozen=True, slots=True)
@@ -306,14 +322,26 @@ class Stepped:
 
 
 @dataclass(frozen=True, slots=True)
+class Relayed:
+    """Another server's whole answer, or one event of its stream, ready to be sent on."""
+
+    ticket: int
+    data: str
+    streamed: bool
+    tokens: int = 0  # that it adds to the answer
+    prompt_tokens: int = 0  # once the server has said
+    finish_reason: str | None = None  # on the last
+
+
+@dataclass(frozen=True, slots=True)
 class Pong:
     memory_used: int
+    cache_used: float | None = None  # the part of the KV cache that open requests hold
 
 
 Command = Load | Tune | Submit | Abort | Ping
-Event = (
-    Ready | Refused | Crashed | Accepted | Answered | Rejected | Released | Scored | Stepped | Pong
-)
+_Progress = Accepted | Answered | Rejected | Released | Scored | Stepped | Relayed
+Event = Ready | Refused | Crashed | Pong | _Progress
 
 Message = TypeVar("Message")
 

@@ -1,5 +1,8 @@
 """Running out of memory in a step, which is no fault: the step shrinks and is tried again."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from engine_proc.protocol import Rejected
@@ -10,6 +13,20 @@ def is_shortage(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         "DefaultCPUAllocator" in str(error)
     )
+
+
+class Shortage(Exception):
+    """Any allocator's way to say that it is out of memory."""
+
+
+@contextmanager
+def noticing_shortage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_shortage(error):
+            raise Shortage from None
+        raise
 
 
 def does_not_fit(ticket: int) -> Rejected:

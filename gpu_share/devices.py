@@ -19,10 +19,20 @@ class Device:
     name: str  # "cpu" or "cuda:N"
     memory: int
     uuid: str | None = None  # how a child selects exactly this GPU
+    node: str | None = None  # in a cluster
+
+    @property
+    def key(self) -> str:
+        """Its name in the ledger."""
+        return device_key(self.node, self.name)
 
     @property
     def is_cuda(self) -> bool:
         return self.name != "cpu"
+
+
+def device_key(node: str | None, name: str) -> str:
+    return f"{node}/{name}" if node else name
 
 
 def detect_devices() -> dict[str, Device]:

@@ -38,18 +38,29 @@ class Ledger:
         return list(self._claims.get(model, ()))
 
     def claim(self, model: str, shares: Iterable[Share]) -> None:
-        """Replaces a model's claim with the right to use any one of `shares`.
+        """Replaces a model's claim with the right to use, on each device, any one of `shares`.
 
         During a reload these are its old share and its new. Raises `DoesNotFit`.
         """
-        claims = {**self._claims, model: list(shares)}
-        for device in {share.device for share in claims[model]}:
-            check_fits(device, self.totals[device], claims)
+        claims = self._checked(model, shares)
         self._claims = {name: shares for name, shares in claims.items() if shares}
         self._settle()
 
+    def would_fit(self, model: str, shares: Iterable[Share]) -> bool:
+        try:
+            self._checked(model, shares)
+        except DoesNotFit:
+            return False
+        return True
+
+    def unclaimed(self, device: str, model: str) -> int:
+        """What the other models leave of a device, if all of them were loaded at once."""
+        others = {name: shares for name, shares in self._claims.items() if name != model}
+        sizes = (_largest(device, others, on_demand=kind).values() for kind in (False, True))
+        return self.totals[device] - sum(map(sum, sizes))
+
     def request(self, lease: Lease) -> None:
-        """Queues for memory within the model's claim. The model must hold no other lease."""
+        """Queues for memory. With the model's other leases, it must be within the claim."""
         self._leases.append(lease)
         self._settle()
 
@@ -77,6 +88,12 @@ class Ledger:
     def leased(self, device: str) -> int:
         return sum(lease.share.size for lease in self._on(device) if lease.granted)
 
+    def _checked(self, model: str, shares: Iterable[Share]) -> dict[str, list[Share]]:
+        claims = {**self._claims, model: list(shares)}
+        for device in {share.device for share in claims[model]}:
+            check_fits(device, self.totals[device], claims)
+        return claims
+
     def _on(self, device: str) -> list[Lease]:
         return [lease for lease in self._leases if lease.share.device == device]
 
@@ -88,12 +105,12 @@ class Ledger:
                     continue
                 missing = self.leased(device) + lease.share.size - total
                 if missing > 0:
-                    self._evict(device, missing)
+                    self._evict(device, missing, lease.model)
                     break
                 lease.granted = True
 
-    def _evict(self, device: str, missing: int) -> None:
-        holders = [lease for lease in self._on(device) if lease.granted]
+    def _evict(self, device: str, missing: int, waiter: str) -> None:
+        holders = [lease for lease in self._on(device) if lease.granted and lease.model != waiter]
         missing -= sum(lease.share.size for lease in holders if lease.wanted_back)
         victims = []
         for lease in sorted(holders, key=lambda lease: lease.last_used()):

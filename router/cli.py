@@ -14,7 +14,7 @@ import typer
 from router.commands import check as check_command
 from router.commands import crashes as crashes_command
 from router.commands import drill as drill_command
-from router.commands import remote
+from router.commands import remote, starter
 from router.commands import serve as serve_command
 from router.commands.output import CommandError, plain
 from router.config.document import ConfigError
@@ -59,14 +59,36 @@ def _remote(url: str | None, key: str | None, file: Path | None) -> remote.Remot
 
 @app.command()
 def serve(
-    config: File,
+    config: Annotated[
+        list[str],
+        typer.Argument(metavar="CONFIG | MODEL...", help="A YAML file, or hub ids and folders."),
+    ],
     host: Annotated[str | None, typer.Option(help="Replaces the file's host.")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="And its port.")] = None,
 ) -> None:
     """Serve the models until SIGINT or SIGTERM. SIGHUP reloads the file."""
     configure_logging()
+    arguments = [str(config)] if isinstance(config, str | Path) else config
     with _exit_codes():
-        anyio.run(serve_command.serve, config, host, port)
+        if not any(map(starter.is_config, arguments)):
+            anyio.run(serve_command.serve_models, arguments, host, port)
+        elif len(arguments) == 1:
+            anyio.run(serve_command.serve, Path(arguments[0]), host, port)
+        else:
+            raise ConfigError("Give one config file, or models, which are hub ids or folders.")
+
+
+@app.command()
+def init(
+    models: Annotated[list[str] | None, typer.Argument(help="Hub ids or folders.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file.")] = Path("models.yaml"),
+) -> None:
+    """Write a commented config file to start from."""
+    models = models or []
+    if files := [each for each in models if starter.is_config(each)]:  # as other commands take it
+        output = Path(files[0])
+    with _exit_codes():
+        starter.init(output, [each for each in models if each not in files])
 
 
 @app.command()

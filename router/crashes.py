@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -11,12 +12,13 @@ from weakref import WeakKeyDictionary
 import anyio
 import orjson
 import structlog
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from engine_proc.protocol import Generate
 from router.config.schema import ModelConfig
 from router.supervision.fault import Incident, Kind
 from router.supervision.journal import Entry
+from router.timeline import Timeline
 
 KEPT_REPORTS = 100
 _RECORDED_PROMPT_BYTES = 64 * 1024
@@ -31,6 +33,7 @@ class HeldRequest(BaseModel):
     choices: int
     strikes: int
     prompt: Any = None  # only with `record_prompts`
+    request_id: str | None = None
 
 
 class CrashReport(BaseModel):
@@ -40,6 +43,7 @@ class CrashReport(BaseModel):
     model: str
     generation: int
     pid: int | None
+    node: str | None = None
     while_loading: bool
     kind: Kind
     cause: str
@@ -63,8 +67,9 @@ def report_paths(state_dir: Path) -> list[Path]:
 class CrashLog:
     """Writes in a thread, so that a slow or full disk delays no restart."""
 
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, timeline: Timeline | None = None) -> None:
         self._state_dir = state_dir
+        self._timeline = timeline or Timeline()
         self._reports: WeakKeyDictionary[Incident, CrashReport] = WeakKeyDictionary()
         self._post, self._unwritten = anyio.create_memory_object_stream[CrashReport](math.inf)
 
@@ -77,7 +82,15 @@ class CrashLog:
         else:
             report = self._reports[incident] = _report(model, settings, incident)
             log.error("engine fault", model=model, cause=report.cause, report=report.id)
+            self._note(report)
         self._post.send_nowait(report)
+
+    def recall(self) -> None:
+        """Puts the reports of earlier runs on the timeline."""
+        with suppress(OSError):
+            for path in report_paths(self._state_dir):
+                with suppress(ValidationError):
+                    self._note(CrashReport.model_validate_json(path.read_bytes()))
 
     async def run(self) -> None:
         with self._post, self._unwritten:
@@ -88,6 +101,9 @@ class CrashLog:
             finally:
                 for _ in range(self._unwritten.statistics().current_buffer_used):
                     self._write(self._unwritten.receive_nowait())
+
+    def _note(self, report: CrashReport) -> None:
+        self._timeline.add(report.model, "crashed", report.cause, report.id, report.time)
 
     def _write(self, report: CrashReport) -> None:
         folder = reports_dir(self._state_dir)
@@ -110,6 +126,7 @@ def _report(model: str, settings: ModelConfig, incident: Incident) -> CrashRepor
         model=model,
         generation=incident.generation,
         pid=incident.pid,
+        node=incident.node,
         while_loading=incident.while_loading,
         kind=incident.fault.kind,
         cause=incident.fault.cause,
@@ -132,8 +149,9 @@ def _held(entry: Entry, with_prompt: bool) -> HeldRequest:
     return HeldRequest(
         id=entry.id,
         prompt_tokens=entry.prompt_tokens,
-        generated_tokens=sum(map(len, entry.tokens)),
+        generated_tokens=entry.generated_tokens,
         choices=len(entry.tokens),
         strikes=entry.strikes,
         prompt=prompt,
+        request_id=entry.request_id,
     )

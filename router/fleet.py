@@ -12,6 +12,7 @@ from engine_proc.protocol import RequestError
 from router.config.document import ConfigError
 from router.config.load import load_config
 from router.config.schema import Config, ModelConfig
+from router.config.shares import placing_order
 from router.models.lifecycle import Job, Lifecycle
 from router.models.services import Services
 from router.status import Change, ReloadResult
@@ -19,7 +20,7 @@ from router.supervision.journal import unavailable
 
 log = structlog.get_logger()
 
-_FIXED_KEYS = ("host", "port", "state_dir", "devices")
+_FIXED_KEYS = ("host", "port", "state_dir", "devices", "cluster")
 _SHUTTING_DOWN = "The server is shutting down."
 
 
@@ -28,12 +29,14 @@ class Fleet:
         self.config = config  # as last applied
         self.models: dict[str, Lifecycle] = {}
         self._path = path
-        self._first = config
-        self._services = services
+        self.first = config
+        self.services = services
         self._tasks = tasks
         self._leaving: dict[str, Lifecycle] = {}
         self.closing = False
-        self._first_jobs = [self._add(name, entry) for name, entry in config.models.items()]
+        order = placing_order(config.models, services.devices)
+        self._first_jobs = [self._add(name, config.models[name]) for name in order]
+        self.models = {name: self.models[name] for name in config.models}
 
     def find(self, name: str) -> Lifecycle:
         """By name or alias. Raises `RequestError`."""
@@ -58,27 +61,28 @@ class Fleet:
         """Raises `ConfigError`, and then nothing has changed."""
         self.config = config = self._read()
         jobs = {name: self._remove(name) for name in list(self.models) if name not in config.models}
-        for name, entry in config.models.items():
-            jobs[name] = self._apply(name, entry, mode)
+        order = placing_order(config.models, self.services.devices)
+        applied = {name: self._apply(name, config.models[name], mode) for name in order}
+        jobs |= {name: applied[name] for name in config.models}
         self.models = {name: self.models[name] for name in config.models}
-        fixed = [key for key in _FIXED_KEYS if getattr(config, key) != getattr(self._first, key)]
+        fixed = [key for key in _FIXED_KEYS if getattr(config, key) != getattr(self.first, key)]
         if fixed:
             log.warning("restart needed to apply", keys=fixed)
-        return ReloadResult([await _outcome(*pair) for pair in jobs.values()], fixed)
+        return ReloadResult([await self._outcome(*pair) for pair in jobs.values()], fixed)
 
     async def reload(self, name: str) -> Change:
-        return await _outcome(*self._apply(*self._entry(name), "force"))
+        return await self._outcome(*self._apply(*self._entry(name), "force"))
 
     async def load(self, name: str) -> Change:
         lifecycle, job = self._apply(*self._entry(name), "recheck")
-        change = await _outcome(lifecycle, job)
+        change = await self._outcome(lifecycle, job)
         if change.error or self.models.get(change.name) is not lifecycle or self.closing:
             return change
-        return await _outcome(lifecycle, lifecycle.load())
+        return await self._outcome(lifecycle, lifecycle.load())
 
     async def unload(self, name: str) -> Change:
         lifecycle = self.find(name)
-        return await _outcome(lifecycle, lifecycle.unload())
+        return await self._outcome(lifecycle, lifecycle.unload())
 
     async def close(self) -> None:
         """Refuses new requests, and drains every model."""
@@ -92,7 +96,7 @@ class Fleet:
     def _read(self) -> Config:
         if self.closing:
             raise unavailable(_SHUTTING_DOWN)
-        return load_config(self._path, self._services.devices)[0]
+        return load_config(self._path, {} if self.first.cluster else self.services.devices)[0]
 
     def _entry(self, name: str) -> tuple[str, ModelConfig]:
         entries: Mapping[str, ModelConfig] = self._read().models
@@ -111,7 +115,7 @@ class Fleet:
         return self.models[name], job
 
     def _add(self, name: str, entry: ModelConfig) -> Job:
-        self.models[name] = lifecycle = Lifecycle(name, entry, self._services)
+        self.models[name] = lifecycle = Lifecycle(name, entry, self.services)
         self._tasks.start_soon(self._run, lifecycle)
         return lifecycle.add(self._leaving.get(name))
 
@@ -124,14 +128,16 @@ class Fleet:
         if self._leaving.get(lifecycle.model.name) is lifecycle:
             del self._leaving[lifecycle.model.name]
 
-
-async def _outcome(lifecycle: Lifecycle, job: Job) -> Change:
-    await job.done.wait()
-    model = lifecycle.model
-    action: Literal["refused"] | None = "refused" if job.error else None
-    change = Change(model.name, action or job.action, job.changed, model.generation, job.error)
-    if job.error:
-        log.error("change refused", model=model.name, cause=job.error)
-    elif job.action != "unchanged":
-        log.info("change applied", model=model.name, action=job.action, keys=job.changed)
-    return change
+    async def _outcome(self, lifecycle: Lifecycle, job: Job) -> Change:
+        await job.done.wait()
+        model = lifecycle.model
+        action: Literal["refused"] | None = "refused" if job.error else None
+        change = Change(model.name, action or job.action, job.changed, model.generation, job.error)
+        if job.error:
+            log.error("change refused", model=model.name, cause=job.error)
+        elif job.action != "unchanged":
+            log.info("change applied", model=model.name, action=job.action, keys=job.changed)
+        if change.action in ("reloaded", "updated", "removed", "refused"):
+            text = job.error or ", ".join(job.changed)
+            self.services.timeline.add(model.name, change.action, text)
+        return change

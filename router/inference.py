@@ -2,11 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, TypedDict, Unpack
 
-from engine_proc.protocol import Answered, Generate, Request
+import orjson
+
+from engine_proc.protocol import Answered, Forward, Generate, Request
 from router.config.schema import Config
 from router.models.cursor import Cursor
+from router.relayed import ChoiceReader
 from router.requests.checking import parse
 from router.requests.generation import ChatBody, CompletionBody
 from router.requests.pooling import EmbeddingBody, RerankBody
@@ -50,6 +54,10 @@ class Inference(ABC):
     @abstractmethod
     def submit(self, model: str, *requests: Request, id: str | None = None) -> Cursor: ...
 
+    def relays(self, model: str) -> bool:
+        """Whether the model's engine is another server, which gets requests as they came."""
+        return False
+
     async def generate(
         self, model: str, prompt: str | list[int], **options: Unpack[Options]
     ) -> Completion:
@@ -64,7 +72,17 @@ class Inference(ABC):
         self, model: str, prompt: str | list[int] | Messages, **options: Unpack[Options]
     ) -> AsyncIterator[Choice]:
         """`generate` or `chat`, a part at a time. Closing the iterator stops the generation."""
-        with self.submit(model, await self._request(model, prompt, options)) as cursor:
+        request = await self._request(model, prompt, options)
+        if isinstance(request, Forward):
+            reader = ChoiceReader()
+            with self.submit(
+                model, Forward(request.path, request.body | {"stream": True})
+            ) as cursor:
+                async for parts in cursor.relayed():
+                    for choice in (choice for part in parts for choice in reader.read(part)):
+                        yield choice
+            return
+        with self.submit(model, request) as cursor:
             async for batch in cursor.batches():
                 for _, delta in batch:
                     if is_worth_sending(delta):
@@ -75,6 +93,9 @@ class Inference(ABC):
     ) -> list[list[float]]:
         """A vector for each text. One that is too long is refused, unless `truncate` is set."""
         inputs = [texts] if isinstance(texts, str) else list(texts)
+        if self.relays(model):
+            answer = await self._forward(model, "/v1/embeddings", {"input": inputs}, truncate)
+            return [each["embedding"] for each in sorted(answer["data"], key=itemgetter("index"))]
         body = parse(EmbeddingBody, {"model": model, "input": inputs, "truncate": truncate})
         return [floats(vector) for vector in (await self.ask(model, body.request())).vectors]
 
@@ -82,10 +103,13 @@ class Inference(ABC):
         self, model: str, query: str, documents: Sequence[str], *, truncate: bool = False
     ) -> list[Ranked]:
         """The documents' indices and scores, best first."""
-        fields = {"query": query, "documents": list(documents), "truncate": truncate}
-        return ranking(
-            await self.ask(model, parse(RerankBody, fields | {"model": model}).request())
-        )
+        fields = {"query": query, "documents": list(documents)}
+        if self.relays(model):
+            results = (await self._forward(model, "/v1/rerank", fields, truncate))["results"]
+            ranked = (Ranked(each["index"], each["relevance_score"]) for each in results)
+            return sorted(ranked, key=lambda each: -each.score)
+        body = parse(RerankBody, {**fields, "model": model, "truncate": truncate})
+        return ranking(await self.ask(model, body.request()))
 
     async def ask(self, model: str, request: Request) -> Answered:
         """Runs a request that generates nothing."""
@@ -94,18 +118,31 @@ class Inference(ABC):
         assert cursor.entries[0].answer is not None
         return cursor.entries[0].answer
 
+    async def _forward(self, model: str, path: str, fields: Mapping[str, Any], cut: bool) -> Any:
+        body = {"model": model, **fields} | ({"truncate_prompt_tokens": -1} if cut else {})
+        with self.submit(model, Forward(path, body)) as cursor:
+            await cursor.finished()
+        return orjson.loads(cursor.entries[0].relayed[0].data)
+
     async def _request(
         self, model: str, prompt: str | list[int] | Messages, options: Options
-    ) -> Generate:
+    ) -> Generate | Forward:
         fields = {"model": model, **options}
-        if prompt and isinstance(prompt[0], Mapping):
+        is_chat = bool(prompt) and isinstance(prompt[0], Mapping)
+        if self.relays(model):
+            if is_chat:
+                return Forward("/v1/chat/completions", fields | {"messages": list(prompt)})
+            return Forward("/v1/completions", fields | {"prompt": prompt})
+        if is_chat:
             chat = parse(ChatBody, fields | {"messages": list(prompt)})
             return await chat.request(self.config.allowed_media_domains)
         (request,) = parse(CompletionBody, fields | {"prompt": [prompt]}).requests()
         return request
 
-    async def _complete(self, model: str, request: Generate) -> Completion:
+    async def _complete(self, model: str, request: Generate | Forward) -> Completion:
         with self.submit(model, request) as cursor:
             await cursor.finished()
+        if relayed := cursor.entries[0].relayed:
+            return Completion(ChoiceReader().read(relayed[0]), cursor.usage())
         choices = [Choice.of(cursor.id, deltas) for deltas in cursor.entries[0].deltas_by_choice()]
         return Completion(choices, cursor.usage())

@@ -13,22 +13,29 @@ import structlog
 from anyio.abc import TaskGroup
 
 from engine_proc.protocol import Request, RequestError
-from gpu_share.cores import CoreShares
-from gpu_share.devices import mps_is_running, usable_cores
 from gpu_share.ledger import Ledger
 from router.config.document import ConfigError
 from router.config.load import load_config
 from router.config.schema import Config
 from router.config.watch import Watcher
 from router.crashes import CrashLog
-from router.engines.forkservers import ForkServers
+from router.engines.machines import open_machines
 from router.fleet import Fleet
 from router.inference import Inference
 from router.logs import configure_logging
 from router.models.arbiter import Arbiter
 from router.models.cursor import Cursor
 from router.models.services import Services
-from router.status import Change, ModelStatus, ReloadResult, model_status
+from router.status import (
+    Change,
+    DeviceStatus,
+    ModelStatus,
+    ReloadResult,
+    device_status,
+    model_status,
+)
+from router.supervision.tally import Tally
+from router.timeline import Happening, Timeline
 
 log = structlog.get_logger()
 
@@ -55,20 +62,18 @@ class Router(Inference):
         watcher = Watcher(Path(path).absolute())
         config, devices = load_config(Path(path))
         path = Path(path).absolute()
-        if mps_is_running() and any(entry.device != "cpu" for entry in config.models.values()):
-            log.warning("MPS is on: one engine's memory fault can reach the others on its GPU")
+        ledger = Ledger({key: device.memory for key, device in devices.items()})
+        timeline = Timeline()
+        crash_log = CrashLog(config.state_dir, timeline)
+        crash_log.recall()
         try:
-            async with anyio.create_task_group() as tasks:
-                services = Services(
-                    base=path.parent,
-                    devices=devices,
-                    arbiter=Arbiter(Ledger({name: d.memory for name, d in devices.items()})),
-                    cores=CoreShares(usable_cores()),
-                    fork_servers=ForkServers(tasks, config.state_dir / "cache"),
-                    crash_log=CrashLog(config.state_dir),
-                )
-                tasks.start_soon(services.crash_log.run)
-                services.fork_servers.keep_warm({})
+            async with (
+                open_machines(config, devices, ledger) as (machines, devices),
+                anyio.create_task_group() as tasks,
+            ):
+                tasks.start_soon(crash_log.run)
+                arbiter = Arbiter(ledger)
+                services = Services(path.parent, devices, machines, arbiter, crash_log, timeline)
                 router = cls(Fleet(path, config, services, tasks), watcher, tasks)
                 if watch:
                     tasks.start_soon(watcher.run, router._after_edit)
@@ -76,14 +81,20 @@ class Router(Inference):
                 await router.drain()
                 tasks.cancel_scope.cancel()
         except BaseExceptionGroup as group:  # the caller's own exception comes back as it was
-            if len(group.exceptions) == 1:
-                raise group.exceptions[0] from group.exceptions[0].__cause__
-            raise
+            error: BaseException = group
+            while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+                error = error.exceptions[0]
+            raise error from error.__cause__
 
     @property
     def config(self) -> Config:
         """The file as it was last applied."""
         return self._fleet.config
+
+    @property
+    def state_dir(self) -> Path:
+        """The one in use, whatever the file has said since."""
+        return self._fleet.first.state_dir
 
     @property
     def is_draining(self) -> bool:
@@ -93,11 +104,28 @@ class Router(Inference):
         """A context manager that runs requests, and aborts them if it is left early."""
         return Cursor(self._fleet.find(model).actor, id or f"req-{secrets.token_hex(12)}", requests)
 
+    def relays(self, model: str) -> bool:
+        return self._fleet.find(model).model.relays
+
     def status(self) -> list[ModelStatus]:
         return [model_status(lifecycle.model) for lifecycle in self._fleet.models.values()]
 
     def model_status(self, model: str) -> ModelStatus:
         return model_status(self._fleet.find(model).model)
+
+    def devices(self) -> list[DeviceStatus]:
+        services = self._fleet.services
+        models = [lifecycle.model for lifecycle in self._fleet.models.values()]
+        return [
+            device_status(d, models, services.arbiter.ledger) for d in services.devices.values()
+        ]
+
+    def tallies(self) -> dict[str, Tally]:
+        return {name: lifecycle.model.tally for name, lifecycle in self._fleet.models.items()}
+
+    def timeline(self) -> list[Happening]:
+        """The latest crashes and changes, oldest first."""
+        return list(self._fleet.services.timeline.happenings)
 
     async def started(self) -> None:
         """Waits until each model is ready, or has failed, or is waiting to be asked for."""

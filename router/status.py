@@ -1,9 +1,13 @@
 """What the router says of its models."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from engine_proc.protocol import EngineSpec
+from gpu_share.devices import Device
 from gpu_share.footprint import Kind
+from gpu_share.ledger import Ledger
 from router.models.lifecycle import Action
 from router.supervision.model import Model, State
 from router.supervision.seat import Seat
@@ -22,6 +26,9 @@ class EngineStatus:
     runner: str | None
     max_model_len: int | None
     kv_tokens: int | None
+    kv_cache_usage: float | None = None
+    replica: int = 0
+    node: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,23 @@ class ModelStatus:
     engines: list[EngineStatus]
     aliases: list[str]
     kind: Kind | None  # known while it has an engine
+
+
+@dataclass(frozen=True)
+class ShareStatus:
+    model: str
+    reserved_bytes: int
+    used_bytes: int
+    on_demand: bool
+    loaded: bool
+
+
+@dataclass(frozen=True)
+class DeviceStatus:
+    name: str
+    node: str | None
+    memory_bytes: int
+    shares: list[ShareStatus]
 
 
 @dataclass(frozen=True)
@@ -55,8 +79,23 @@ class ReloadResult:
     needs_restart: list[str]  # top-level keys that changed, and that a reload cannot apply
 
 
+def device_status(device: Device, models: Iterable[Model], ledger: Ledger) -> DeviceStatus:
+    shares = []
+    for model in models:
+        if claims := [share for share in ledger.claims(model.name) if share.device == device.key]:
+            seats = [
+                seat
+                for seat in model.seats
+                if any(share.device == device.key for share in seat.generation.place)
+            ]
+            reserved, used = max(s.size for s in claims), sum(s.memory_used() for s in seats)
+            on_demand = all(share.on_demand for share in claims)
+            shares.append(ShareStatus(model.name, reserved, used, on_demand, bool(seats)))
+    return DeviceStatus(device.name, device.node, device.memory, shares)
+
+
 def model_status(model: Model) -> ModelStatus:
-    seats = sorted(model.seats, key=lambda seat: seat is not model.serving)
+    seats = sorted(model.seats, key=lambda seat: (not model.serves(seat), seat.replica))
     engines = [_engine_status(model, seat) for seat in seats if seat.engine]
     return ModelStatus(
         name=model.name,
@@ -68,8 +107,15 @@ def model_status(model: Model) -> ModelStatus:
         last_error=model.last_error,
         engines=engines,
         aliases=model.settings.aliases,
-        kind=seats[0].generation.spec.kind if seats else None,
+        kind=_kind(seats[0]) if seats else None,
     )
+
+
+def _kind(seat: Seat) -> Kind | None:
+    spec, ready = seat.generation.spec, seat.generation.ready
+    if isinstance(spec, EngineSpec):
+        return spec.kind
+    return ready.kind if ready else None
 
 
 def _engine_status(model: Model, seat: Seat) -> EngineStatus:
@@ -78,17 +124,17 @@ def _engine_status(model: Model, seat: Seat) -> EngineStatus:
     state: Literal["starting", "ready", "draining", "restarting", "stopping"]
     if seat.ended:
         state = "stopping"
-    elif not generation.number:
+    elif not seat.has_been_ready:
         state = "starting"
     elif not seat.is_ready:
         state = "restarting"
     else:
-        state = "ready" if seat is model.serving else "draining"
+        state = "ready" if model.serves(seat) else "draining"
     return EngineStatus(
         pid=seat.engine.handle.pid,
         state=state,
         running=len(seat.running),
-        device=generation.share.device,
+        device=",".join(share.device.rpartition("/")[2] for share in generation.place),
         generation=generation.number or model.generation + 1,
         memory_budget_bytes=generation.share.size,
         memory_used_bytes=seat.memory_used(),
@@ -96,4 +142,7 @@ def _engine_status(model: Model, seat: Seat) -> EngineStatus:
         runner=ready.runner if ready else None,
         max_model_len=ready.max_model_len if ready else None,
         kv_tokens=ready.kv_tokens if ready else None,
+        kv_cache_usage=seat.engine.cache_used,
+        replica=seat.replica,
+        node=generation.spec.device.node,
     )

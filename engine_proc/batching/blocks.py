@@ -25,6 +25,10 @@ class BlockPool:
     def available(self) -> int:
         return self._count - len(self._users)
 
+    @property
+    def used_part(self) -> float:
+        return len(self._users) / self._count
+
     def admit(self, sequence: Sequence) -> bool:
         """Gives a sequence blocks for all its tokens, reusing a known prefix; or nothing."""
         shared = []

@@ -16,12 +16,18 @@ def tie(lifeline: int) -> None:
     """
     os.set_inheritable(lifeline, False)
     if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        arm(lifeline, group=os.getpid())
         _die_when_cut(lifeline, timeout=0)  # the router may have gone before the line was tied
     else:
         threading.Thread(target=_die_when_cut, args=(lifeline, None), daemon=True).start()
+
+
+def arm(lifeline: int, group: int) -> None:
+    """On Linux, has the kernel kill a process group when the pipe's other end is closed."""
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _die_when_cut(lifeline: int, timeout: int | None) -> None:

@@ -12,8 +12,8 @@ from bulkhead_kernels.reference import Kernels
 from engine_proc.pooling.encoders import PackedEncoder, PaddedEncoder
 from engine_proc.pooling.heads import Head
 from engine_proc.pooling.intake import Job, Text
-from engine_proc.protocol import Answered, Event, Stepped, Tune
-from engine_proc.shortage import does_not_fit, is_shortage
+from engine_proc.protocol import Answered, Event, Pong, Stepped, Tune
+from engine_proc.shortage import Shortage, does_not_fit, noticing_shortage
 from gpu_share.cap import memory_used
 
 _CANDIDATES = 256
@@ -46,8 +46,8 @@ class PoolingEngine:
         self._kernels.set_threads(tune.threads)
         self._step_seconds = tune.watchdog_timeout / 5
 
-    def memory_used(self) -> int:
-        return memory_used(self._kernels.device)
+    def vitals(self) -> Pong:
+        return Pong(memory_used(self._kernels.device))
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
@@ -56,10 +56,9 @@ class PoolingEngine:
         types = [text.types for text in texts if text.types]
         started = time.perf_counter()
         try:
-            results = self.forward([text.ids for text in texts], types or None)
-        except (MemoryError, RuntimeError) as error:
-            if not is_shortage(error):
-                raise
+            with noticing_shortage():
+                results = self.forward([text.ids for text in texts], types or None)
+        except Shortage:
             self._safe_tokens = tokens // 2
             if len(texts) > 1:
                 return [Stepped([])]

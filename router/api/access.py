@@ -17,13 +17,13 @@ async def check_access(request: web.Request, handler: Handler) -> web.StreamResp
     """Decides by the route that matched, so no spelling of a path gets around it."""
     config, resource = request.app[ROUTER].config, request.match_info.route.resource
     route = resource.canonical if resource else ""
-    if route.startswith("/admin"):
+    if route.startswith(("/admin", "/metrics")):
         if config.admin_keys:
             _require_key(request, config.admin_keys)
         elif not _is_local(request):
             message = "With no admin_keys set, admin routes answer only on this machine's loopback."
             raise RequestError(message, status=403, code="admin_not_allowed")
-    elif config.api_keys and not route.startswith("/health"):
+    elif config.api_keys and route != "/" and not route.startswith(("/health", "/dashboard")):
         _require_key(request, config.api_keys)
     return await handler(request)
 

@@ -11,11 +11,13 @@ from aiohttp.typedefs import Handler
 
 from engine_proc.protocol import RequestError
 from router.config.document import ConfigError
+from router.models.cursor import REQUEST_ID
 from router.router import Router
 
 MAX_BODY_BYTES = 32 << 20
 
 ROUTER = web.AppKey("router", Router)
+_BODY = web.RequestKey("body", object)
 
 log = structlog.get_logger()
 
@@ -25,12 +27,16 @@ def respond(content: object, status: int = 200) -> web.Response:
 
 
 async def read_json(request: web.Request) -> object:
+    """Parses the body once, however often it is asked for."""
+    if _BODY in request:
+        return request[_BODY]
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
     try:
-        return orjson.loads(await request.read())
+        request[_BODY] = orjson.loads(await request.read())
     except (orjson.JSONDecodeError, web.RequestPayloadError) as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
+    return request[_BODY]
 
 
 def event(content: object) -> bytes:
@@ -79,6 +85,11 @@ def anthropic_error(error: RequestError) -> dict[str, Any]:
     return {"type": "error", "error": fields | {"type": kinds.get(error.status, fields["type"])}}
 
 
+def responses_error(error: RequestError) -> dict[str, Any]:
+    fields = error_object(error)  # the openai client raises only for an `error` key
+    return {**fields["error"], **fields, "type": "error"}
+
+
 @web.middleware
 async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
@@ -93,8 +104,13 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         message = f"{error.reason}: {request.method} {request.rel_url.raw_path[:200]}"
         failure = RequestError(message, status=error.status)
     except Exception:
-        log.exception("internal error", path=request.rel_url.raw_path)
+        log.exception("internal error", path=request.rel_url.raw_path, request_id=REQUEST_ID.get())
         failure = RequestError("The router met an internal error; see its log.", status=500)
+    if request.method == "POST":  # not the message, which may quote the request
+        path, status = request.rel_url.raw_path[:200], failure.status
+        log.info(
+            "refused", request_id=REQUEST_ID.get(), path=path, status=status, code=failure.code
+        )
     form = anthropic_error if request.path.startswith("/v1/messages") else error_object
     response = respond(form(failure), failure.status)
     if failure.status in (429, 503):

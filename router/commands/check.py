@@ -7,15 +7,19 @@ from pathlib import Path
 import anyio
 import structlog
 
+from engine_proc.protocol import EngineSpec
 from gpu_share.devices import Device
 from gpu_share.footprint import DoesNotFit
 from gpu_share.ledger import Ledger, Share
+from gpu_share.placement import combined
 from gpu_share.sizes import format_bytes
 from router.commands.output import plain, print_table
 from router.config.document import ConfigError
 from router.config.load import load_config, stated_share
+from router.config.shares import place_stated, placing_order
 from router.models.files import LoadFailed
 from router.models.prepare import prepare
+from router.models.replicate import claim_of, replicate
 from router.supervision.generation import Generation
 
 _BAR_WIDTH = 50
@@ -24,6 +28,9 @@ _BAR_WIDTH = 50
 async def check(path: Path) -> None:
     """Raises `ConfigError` if the file is not valid, or if a model would not load."""
     config, devices = load_config(path)
+    if config.cluster:
+        print("The file is valid. Its models and shares are checked when they load on the cluster.")
+        return
     plans: dict[str, Generation] = {}
     problems: dict[str, str] = {}
     at_once = anyio.Semaphore(4)
@@ -41,22 +48,30 @@ async def check(path: Path) -> None:
         for name in config.models:
             tasks.start_soon(plan, name)
 
-    ledger = Ledger({name: device.memory for name, device in devices.items()})
-    stated = {name: stated_share(entry, devices) for name, entry in config.models.items()}
-    shares: dict[str, Share] = {}
-    for name in sorted(stated, key=lambda name: stated[name] is None):
-        if share := stated[name] or (plans[name].share if name in plans else None):
-            try:
-                ledger.claim(name, [share])
-                shares[name] = share
-            except DoesNotFit as error:
-                problems[name] = str(error)
+    ledger = Ledger({key: device.memory for key, device in devices.items()})
+    stated = {name for name, entry in config.models.items() if stated_share(entry, devices)}
+    placed: dict[str, list[Generation]] = {}
+    for name in sorted(placing_order(config.models, devices), key=lambda name: name not in stated):
+        entry = config.models[name]
+        try:
+            if name in plans:
+                placed[name] = replicate(plans[name], name, entry, devices, ledger)
+                ledger.claim(name, claim_of(placed[name]))
+            else:
+                ledger.claim(name, combined(place_stated(name, entry, devices, ledger)))
+        except DoesNotFit as error:
+            problems[name] = str(error)
 
     for device in devices.values():
-        _print_bar(device, {name: s for name, s in shares.items() if s.device == device.name})
+        claims = ((name, share) for name in config.models for share in ledger.claims(name))
+        _print_bar(device, {name: share for name, share in claims if share.device == device.key})
     print_table(
         ("model", "device", "share", "weights", "KV tokens", "context", "notes"),
-        (_row(name, plans[name], bool(stated[name])) for name in config.models if name in plans),
+        (
+            _row(name, each, name in stated)
+            for name in config.models
+            for each in placed.get(name, ())
+        ),
     )
     if problems:
         raise ConfigError("\n".join(f"{path}: {name}: {why}" for name, why in problems.items()))
@@ -78,6 +93,17 @@ def _print_bar(device: Device, shares: Mapping[str, Share]) -> None:
 
 
 def _row(name: str, plan: Generation, stated: bool) -> tuple[object, ...]:
+    if not isinstance(plan.spec, EngineSpec):
+        devices, size = ",".join(share.device for share in plan.place), plan.share.size
+        return (
+            name,
+            devices,
+            format_bytes(size),
+            None,
+            None,
+            None,
+            "a command; share not enforced",
+        )
     footprint, share = plan.spec.footprint, plan.share
     kv_tokens, context = footprint.fit(share.size)
     notes = [] if stated else ["share computed"]

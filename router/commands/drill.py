@@ -10,6 +10,7 @@ import anyio
 
 from engine_proc.protocol import Delta, Embed, Generate, Request, RequestError, Rerank, Sampling
 from router.commands.output import CommandError, plain, print_table
+from router.config.load import load_config
 from router.router import Router
 
 _STREAMS = 3
@@ -85,10 +86,15 @@ class _Traffic:
 async def drill(path: Path) -> None:
     """Raises `CommandError` if a model does not start, or if anything is lost."""
     rows, errors = [], []
+    if load_config(path)[0].cluster:
+        raise CommandError("The drill signals engines on this machine, so it cannot use a cluster.")
     async with Router.open(path, watch=False) as router:
         print("Starting the models...", flush=True)
         await router.started()
         for name, entry in router.config.models.items():
+            if entry.command:
+                print(plain(f"{name}: left out, because a command's streams are not resumed"))
+                continue
             if router.model_status(name).state == "unloaded":
                 await router.load(name)
             if (status := router.model_status(name)).state != "ready":
@@ -117,7 +123,8 @@ async def drill(path: Path) -> None:
 
 
 async def _round(router: Router, name: str, number: int) -> dict[str, list[_Stream]]:
-    traffic = _Traffic(router, [model.name for model in router.status() if model.state == "ready"])
+    ready = [model.name for model in router.status() if model.state == "ready"]
+    traffic = _Traffic(router, [each for each in ready if not router.relays(each)])
     restarts = router.model_status(name).restarts
     async with anyio.create_task_group() as tasks:
         for each in traffic.streams:
@@ -125,10 +132,12 @@ async def _round(router: Router, name: str, number: int) -> dict[str, list[_Stre
                 tasks.start_soon(traffic.client, each)
         while not traffic.is_under_way(name):
             await anyio.sleep(0.002)
-        if pids := [engine.pid for engine in router.model_status(name).engines if engine.pid]:
+        engines = sorted(router.model_status(name).engines, key=lambda engine: -engine.running)
+        if pids := [engine.pid for engine in engines if engine.pid]:
             os.kill(pids[0], number)
         while (status := router.model_status(name)).state != "failed" and pids:
-            if status.restarts > restarts and status.state == "ready":
+            back = sum(engine.state == "ready" for engine in status.engines) >= len(engines)
+            if status.restarts > restarts and back:
                 break
             await anyio.sleep(0.05)
         traffic.stopping = True

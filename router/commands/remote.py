@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 import aiohttp
 
+from gpu_share.devices import device_key
 from gpu_share.sizes import format_bytes
 from router.commands.output import CommandError, plain, print_table
 
@@ -46,7 +47,7 @@ async def show_status(remote: Remote) -> None:
 def _engine_cells(engines: list[dict[str, Any]]) -> list[str | None]:
     rows = [
         (
-            engine["device"],
+            device_key(engine.get("node"), engine["device"]),
             f"{format_bytes(engine['memory_used_bytes'])} of "
             f"{format_bytes(engine['memory_budget_bytes'])}",
             engine["batch_limit"],

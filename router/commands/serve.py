@@ -6,7 +6,8 @@ import resource
 import shlex
 import signal
 import socket
-from collections.abc import AsyncIterator
+import tempfile
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from anyio.abc import TaskGroup
 
 from router.api.app import make_runner
 from router.commands.output import CommandError
+from router.commands.starter import starter_text
 from router.config.load import load_config
 from router.router import Router
 
@@ -30,7 +32,17 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
 }
 
 
-async def serve(path: Path, host: str | None, port: int | None) -> None:
+async def serve_models(models: Sequence[str], host: str | None, port: int | None) -> None:
+    """With no file to correct, it ends if none of the models can load."""
+    with tempfile.TemporaryDirectory(prefix="bulkhead-") as folder:
+        path = Path(folder, "models.yaml")
+        path.write_text(starter_text(models), "utf-8")
+        await serve(path, host, port, needs_a_model=True)
+
+
+async def serve(
+    path: Path, host: str | None, port: int | None, *, needs_a_model: bool = False
+) -> None:
     config, _ = load_config(path)
     with suppress(ValueError):  # each stream is a descriptor, and the usual soft limit is 1,024
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -49,6 +61,8 @@ async def serve(path: Path, host: str | None, port: int | None) -> None:
                 await web.SockSite(runner, listener, backlog=1024).start()
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(_announce, router, url_of(*listener.getsockname()[:2]))
+                    if needs_a_model:
+                        tasks.start_soon(_insist_on_a_model, router)
                     await _obey(signals, router, tasks)
                     everything.cancel()  # reached at a second signal, which does not wait
             finally:
@@ -90,6 +104,12 @@ async def _obey(signals: AsyncIterator[int], router: Router, tasks: TaskGroup) -
             tasks.start_soon(drain)
 
 
+async def _insist_on_a_model(router: Router) -> None:
+    await router.started()
+    if all(model.state == "failed" for model in router.status()) and not router.is_draining:
+        raise CommandError("No model could be loaded.")
+
+
 async def _announce(router: Router, url: str) -> None:
     log.info("listening", url=url)
     await router.started()
@@ -102,6 +122,7 @@ async def _announce(router: Router, url: str) -> None:
     key = ' -H "Authorization: Bearer $API_KEY"' if router.config.api_keys else ""
     print(
         f"\nReady at {url}/v1 with {', '.join(model.name for model in usable)}. Try:\n\n"
-        f"  curl {url}/v1/{route}{key} -d {shlex.quote(orjson.dumps(body).decode())}\n",
+        f"  curl {url}/v1/{route}{key} -d {shlex.quote(orjson.dumps(body).decode())}\n\n"
+        f"The dashboard is at {url}/\n",
         flush=True,
     )

@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -11,9 +11,18 @@ from pydantic_core import ErrorDetails
 
 from gpu_share.devices import Device, detect_devices
 from gpu_share.footprint import DoesNotFit
-from gpu_share.ledger import Share, check_fits
+from gpu_share.ledger import Ledger, Share, check_fits
+from gpu_share.placement import combined
 from router.config.document import ConfigError, Document, Location, read_source
-from router.config.schema import Config, Defaults, DeviceConfig, ModelConfig
+from router.config.schema import (
+    OWN_ENGINE_KEYS,
+    ClusterConfig,
+    Config,
+    Defaults,
+    DeviceConfig,
+    ModelConfig,
+)
+from router.config.shares import candidates, place_stated, placing_order, shares_on, with_stated
 
 _EXAMPLE = "models:\n  chat:\n    model: HuggingFaceTB/SmolLM2-360M-Instruct"
 _KEYS_ELSEWHERE = {  # as vLLM, llama.cpp and Ollama call them
@@ -25,6 +34,8 @@ _KEYS_ELSEWHERE = {  # as vLLM, llama.cpp and Ollama call them
     "parallel": "max_num_seqs",
     "keep_alive": "ttl",
     "path": "model",
+    "cmd": "command",
+    "data_parallel_size": "replicas",
 }
 
 
@@ -34,22 +45,18 @@ def load_config(
     """The file, with defaults merged and devices resolved. Raises `ConfigError`.
 
     A running router passes its `devices`, which cannot change; otherwise they are detected.
+    A cluster's devices come and go, so for those there are none here, and no shares are checked.
     """
     document = Document(path, read_source(path))
     config = _validate(document)
-    devices = devices or _devices(config, document)
-    automatic = next((name for name, device in devices.items() if device.uuid), "cpu")
+    if devices is None:
+        devices = {} if config.cluster else with_stated(detect_devices(), config.devices)
+    if "auto" in config.devices:
+        raise document.error(("devices", "auto"), "devices: name cpu or cuda:N, not auto")
     models = {}
     for name, entry in config.models.items():
-        entry = entry.over(config.defaults)
-        if entry.device == "auto":
-            entry = entry.model_copy(update={"device": automatic})
-        if entry.device not in devices:
-            raise document.error(
-                _origin(document, name, "device"),
-                f"{name}: there is no {entry.device} that torch can use, only {', '.join(devices)}",
-            )
-        models[name] = entry
+        _check_command(name, entry, entry.over(config.defaults), document)
+        models[name] = _resolve_device(name, entry.over(config.defaults), devices, document)
     _check_names(models, document)
     _check_shares(models, devices, document)
     state_dir = path.absolute().parent / os.path.expanduser(config.state_dir)
@@ -57,9 +64,9 @@ def load_config(
 
 
 def stated_share(entry: ModelConfig, devices: Mapping[str, Device]) -> Share | None:
-    total = devices[entry.device].memory
-    size = entry.memory or (entry.memory_fraction and max(1, int(entry.memory_fraction * total)))
-    return Share(entry.device, int(size), entry.on_demand) if size else None
+    """One replica's share of the first device that it could use."""
+    share = shares_on(candidates(entry, devices)[0], entry)[0]
+    return share if share.size else None
 
 
 def _validate(document: Document) -> Config:
@@ -91,7 +98,7 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{path}: {problem['msg'].removeprefix('Value error, ')}"
     if problem["type"] in ("dict_type", "model_type"):
         return f"{path}: must be a mapping of names to values, each indented on its own line"
-    secret = {"api_keys", "admin_keys", "env"} & set(location)
+    secret = {"api_keys", "admin_keys", "env", "command"} & set(location)
     shown = isinstance(problem["input"], str) and not secret
     given = f", not {problem['input'][:80]!r}" if shown else ""
     return f"{path}: {problem['msg'].removeprefix('Input ')}{given}"
@@ -100,7 +107,12 @@ def _explain(problem: ErrorDetails) -> str:
 def _unknown_key(location: Location) -> str:
     key = str(location[-1])
     sections: dict[str, type[BaseModel]]
-    sections = {"models": ModelConfig, "defaults": Defaults, "devices": DeviceConfig}
+    sections = {
+        "models": ModelConfig,
+        "defaults": Defaults,
+        "devices": DeviceConfig,
+        "cluster": ClusterConfig,
+    }
     known = list(sections[str(location[0])].model_fields if location[1:] else Config.model_fields)
     spelt = key.lower().replace("-", "_")
     spelt = _KEYS_ELSEWHERE.get(spelt, spelt)
@@ -113,13 +125,36 @@ def _unknown_key(location: Location) -> str:
     return f"unknown key {key!r}; the keys here are {', '.join(known)}"
 
 
-def _devices(config: Config, document: Document) -> dict[str, Device]:
-    devices = detect_devices()
-    for name, stated in config.devices.items():
-        if name == "auto":
-            raise document.error(("devices", name), "devices: name cpu or cuda:N, not auto")
-        devices[name] = replace(devices.get(name, Device(name, 0)), memory=stated.memory)
-    return devices
+def _check_command(name: str, own: ModelConfig, entry: ModelConfig, document: Document) -> None:
+    """`own` is the entry before the defaults were merged in."""
+    if not entry.command:
+        if "," in entry.device:
+            message = "only a command can span devices; for a copy on each GPU, set replicas"
+            raise document.error(_origin(document, name, "device"), f"{name}: {message}")
+        return
+    for key in OWN_ENGINE_KEYS:
+        if key in own.model_fields_set:
+            message = f"{key} does not reach a command; give that server's own flag instead"
+            raise document.error(("models", name, key), f"{name}: {message}")
+    if not (entry.memory or entry.memory_fraction):
+        message = "a command needs memory or memory_fraction, because its size cannot be computed"
+        raise document.error(("models", name, "command"), f"{name}: {message}")
+
+
+def _resolve_device(
+    name: str, entry: ModelConfig, devices: Mapping[str, Device], document: Document
+) -> ModelConfig:
+    """`auto` stays only where there is a choice, which is made when the model loads."""
+    groups = candidates(entry, devices)
+    if devices and not groups:
+        missing = next(each for each in entry.device.split(",") if each not in devices)
+        raise document.error(
+            _origin(document, name, "device"),
+            f"{name}: there is no {missing} that torch can use, only {', '.join(devices)}",
+        )
+    if entry.device == "auto" and len(groups) == 1:
+        return entry.model_copy(update={"device": groups[0][0].name})
+    return entry
 
 
 def _origin(document: Document, name: str, *keys: str) -> Location:
@@ -142,11 +177,16 @@ def _check_names(models: Mapping[str, ModelConfig], document: Document) -> None:
 def _check_shares(
     models: Mapping[str, ModelConfig], devices: Mapping[str, Device], document: Document
 ) -> None:
-    claims = {name: [s] for name, entry in models.items() if (s := stated_share(entry, devices))}
-    for device in devices.values():
+    ledger = Ledger({key: device.memory for key, device in devices.items()})
+    claims: dict[str, list[Share]] = {}
+    for name in placing_order(models, devices):
+        claims[name] = combined(place_stated(name, models[name], devices, ledger))
+        with suppress(DoesNotFit):  # reported below, with all the shares of that device
+            ledger.claim(name, claims[name])
+    for key, device in devices.items():
         try:
-            check_fits(device.name, device.memory, claims)
+            check_fits(key, device.memory, claims)
         except DoesNotFit as error:
-            last = [name for name, (share,) in claims.items() if share.device == device.name][-1]
+            last = [name for name in claims if any(s.device == key for s in claims[name])][-1]
             place = _origin(document, last, "memory_fraction", "memory")
             raise document.error(place, str(error)) from None

@@ -53,6 +53,35 @@ def _device(value: Any) -> str:
     return f"cuda:{int(match[1] or 0)}" if match[0].startswith("cuda") else match[0]
 
 
+def _devices(value: Any) -> str:
+    """One device, or several GPUs as `cuda:0,cuda:1`."""
+    words = value if isinstance(value, list) else str(value).split(",")
+    names = [_device(str(word).strip()) for word in words or [""]]
+    if len(names) > 1 and len({name for name in names if "cuda" in name}) < len(names):
+        raise ValueError("several devices must be different GPUs, such as [cuda:0, cuda:1]")
+    return ",".join(names)
+
+
+def _command(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError("must be a list of arguments, such as [vllm, serve]; no shell reads it")
+    if isinstance(value, list):  # YAML reads an unquoted {port} as a mapping
+        return [f"{{{next(iter(w))}}}" if isinstance(w, dict) and len(w) == 1 else w for w in value]
+    return value
+
+
+def _has_port(command: list[str]) -> list[str]:
+    if not any("{port}" in word for word in command):
+        raise ValueError("needs {port} in an argument, where the server is told its port")
+    return command
+
+
+def _address(value: str) -> str:
+    if not re.fullmatch(r"auto|([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", value):
+        raise ValueError(f"must be auto or the head's host:port, as 10.0.0.1:6379, not {value!r}")
+    return value
+
+
 def _name(value: str) -> str:
     if not value.strip() or len(value) > 256 or not value.isprintable():
         raise ValueError("a name must have 1 to 256 printable characters")
@@ -91,7 +120,13 @@ Seconds = Annotated[
     BeforeValidator(_seconds, json_schema_input_type=float | str),
 ]
 DeviceName = Annotated[str, BeforeValidator(_device)]
+Devices = Annotated[str, BeforeValidator(_devices, json_schema_input_type=str | list[str])]
 Name = Annotated[str, AfterValidator(_name)]
+Command = Annotated[
+    list[Annotated[str, Field(pattern=r"^[^\x00]*$")]],
+    BeforeValidator(_command, json_schema_input_type=list[str | float | dict[str, None]]),
+    AfterValidator(_has_port),
+]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Host = Annotated[str, AfterValidator(_host)]
 Listed = BeforeValidator(_listed, json_schema_input_type=str | list[str])
@@ -109,8 +144,10 @@ class _Section(BaseModel):
 class Defaults(_Section):
     """The keys that may be set for one model, or under `defaults` for all."""
 
-    device: DeviceName = "auto"
-    """auto, cpu or cuda:N. auto is the first GPU if there is one."""
+    device: Devices = "auto"
+    """cpu, cuda:N, or auto: the GPU with the most memory free. A command may list several GPUs."""
+    replicas: Annotated[int, Field(ge=1, le=64)] = 1
+    """Engines that serve this model, each with a share of its own."""
     memory_fraction: Fraction | None = None
     """The share, as a part of the device's total memory."""
     memory: Size | None = None
@@ -162,10 +199,18 @@ _ROUTER_KEYS = {
     *("drain_timeout", "ttl", "record_prompts"),
 }
 
+OWN_ENGINE_KEYS = (
+    *("revision", "dtype", "quantization", "max_model_len", "max_num_batched_tokens"),
+    *("trust_remote_code", "chat_template"),
+)
+"""These mean nothing to a `command`."""
+
 
 class ModelConfig(Defaults):
     model: Text
-    """A hub id, or a folder relative to this file."""
+    """A hub id, or a folder relative to this file. With a command, its name for the model."""
+    command: Command | None = None
+    """Runs another OpenAI-compatible server as the engine. Takes {port} and {memory_fraction}."""
     revision: Text | None = None
     """A branch, tag or commit on the hub."""
     aliases: Annotated[list[Name], Listed] = []
@@ -176,6 +221,8 @@ class ModelConfig(Defaults):
         inherited = defaults.model_fields_set - self.model_fields_set
         if {"memory", "memory_fraction"} & self.model_fields_set:
             inherited -= {"memory", "memory_fraction"}
+        if self.command:
+            inherited -= set(OWN_ENGINE_KEYS)
         update = {key: getattr(defaults, key) for key in inherited}
         return self.model_copy(update=update | {"env": defaults.env | self.env})
 
@@ -192,6 +239,13 @@ class DeviceConfig(_Section):
     """Replaces the detected total."""
 
 
+class ClusterConfig(_Section):
+    address: Annotated[str, AfterValidator(_address)]
+    """The Ray head's host:port, or auto for the cluster that this machine is in."""
+    labels: dict[str, str] = {}
+    """Uses only the nodes that have all these Ray labels."""
+
+
 def default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "bulkhead")
 
@@ -206,7 +260,7 @@ class Config(_Section):
     api_keys: Keys = []
     """If set, /v1 needs one of these."""
     admin_keys: Keys = []
-    """If set, /admin needs one of these. If not, it answers only on loopback."""
+    """If set, /admin and /metrics need one of these. If not, they answer only on loopback."""
     allowed_media_domains: Annotated[list[Host], Listed] = []
     """The hosts from which image URLs are fetched: host, host:port or *.domain."""
     state_dir: Path = Field(default_factory=default_state_dir)
@@ -214,6 +268,8 @@ class Config(_Section):
     watch: bool = True
     """Applies the file whenever it is saved."""
     devices: dict[DeviceName, DeviceConfig] = {}
+    cluster: ClusterConfig | None = None
+    """Runs the engines on the nodes of a Ray cluster."""
     defaults: Defaults = Defaults()
     models: dict[
         Name,

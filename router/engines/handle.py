@@ -1,9 +1,31 @@
 """The interface between supervision and an engine, wherever that runs."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from engine_proc.protocol import Command, Event
+from anyio.abc import TaskGroup
+from structlog.typing import FilteringBoundLogger
+
+from engine_proc.protocol import Command, EngineSpec, Event
+from gpu_share.cores import CoreShares
+from gpu_share.devices import Device
+
+
+@dataclass(frozen=True)
+class CommandSpec:
+    """Another server, to be run as an engine."""
+
+    arguments: tuple[str, ...]  # with their placeholders
+    model: str  # its name for the model
+    folder: str  # in which it runs
+    devices: tuple[Device, ...]
+    budget: int  # on the first of those
+    max_num_seqs: int
+
+    @property
+    def device(self) -> Device:
+        return self.devices[0]
 
 
 @dataclass(frozen=True)
@@ -19,6 +41,7 @@ class Gone:
     was_frozen: bool = False  # by a stop signal, when it was killed
     stacks: str = ""
     output: str = ""
+    lost_node: str | None = None  # if it went with its whole node
 
 
 EngineEvent = Event | Lost | Gone
@@ -36,3 +59,28 @@ class EngineHandle(Protocol):
 
     def resident_bytes(self) -> int:
         """Host memory in use, measured from outside; 0 if that is not known."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that it takes to start an engine and hear from it."""
+
+    spec: EngineSpec | CommandSpec
+    env: Mapping[str, str]
+    on_event: Callable[[EngineEvent], None]
+    log: FilteringBoundLogger
+
+
+class Machine(Protocol):
+    """Where engines run: the router's own machine, or a node of a cluster."""
+
+    @property
+    def cores(self) -> CoreShares: ...
+
+    def keep_warm(self, env: Mapping[str, str]) -> None:
+        """Keeps a fork server with these variables, until each such call has had its `release`."""
+
+    def release(self, env: Mapping[str, str]) -> None: ...
+
+    def start(self, launch: Launch, tasks: TaskGroup) -> EngineHandle:
+        """The engine ends with `tasks` at the latest."""

@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager
 import anyio
 from anyio.abc import Process
 
+_PATIENCE_SECONDS = 5.0
+
 
 @asynccontextmanager
 async def run_helper(
@@ -18,8 +20,10 @@ async def run_helper(
     env: Mapping[str, str],
     pass_fds: Sequence[int] = (),
     stderr: int = subprocess.STDOUT,
+    patient: bool = False,
 ) -> AsyncIterator[Process]:
-    """The program's first argument is its lifeline. It is killed when the block is left."""
+    """The program's first argument is its lifeline. It is killed when the block is left,
+    or with `patient`, first asked to end."""
     lifeline, held = os.pipe()
     try:
         with anyio.CancelScope(shield=True):
@@ -34,6 +38,10 @@ async def run_helper(
         try:
             yield process
         finally:
+            if patient and process.returncode is None:
+                process.terminate()
+                with anyio.move_on_after(_PATIENCE_SECONDS, shield=True):
+                    await process.wait()
             if process.returncode is None:
                 process.kill()
             with anyio.CancelScope(shield=True):

@@ -47,14 +47,26 @@ class Arbiter:
         finally:
             self._blocked.discard(model)
 
-    async def acquire(self, lease: Lease) -> None:
-        self.ledger.request(lease)
+    async def acquire(self, *leases: Lease) -> None:
+        """All or nothing. They queue in one go, so every device has the same order of models."""
+        for lease in leases:
+            self.ledger.request(lease)
         try:
-            while not lease.granted:
+            while not all(lease.granted for lease in leases):
                 await self._changed.wait()
         except BaseException:
-            self.release(lease)
+            for lease in leases:
+                self.release(lease)
             raise
+
+    def borrow(self, leases: Sequence[Lease]) -> bool:
+        """All at once from spare memory, or none."""
+        granted = [lease for lease in leases if self.ledger.borrow(lease)]
+        if len(granted) == len(leases):
+            return True
+        for lease in granted:
+            self.release(lease)
+        return False
 
     def release(self, lease: Lease) -> None:
         self.ledger.release(lease)

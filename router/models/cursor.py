@@ -2,16 +2,20 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from types import TracebackType
 from typing import Self
 
 import anyio
 
-from engine_proc.protocol import Delta, Request
+from engine_proc.protocol import Delta, Relayed, Request
 from router.models.actor import Actor
 from router.results import Usage
 from router.supervision.journal import Entry
+
+REQUEST_ID = ContextVar("REQUEST_ID", default="")
+"""The id in the logs for the requests that this task submits, if it is not to be their own."""
 
 
 class Cursor:
@@ -26,7 +30,8 @@ class Cursor:
         self._changed = asyncio.Event()  # set for each token, and unlike anyio's it can be reused
         names = [id] if len(requests) == 1 else [f"{id}-{i}" for i in range(len(requests))]
         self.entries = [
-            Entry(*pair, self._changed.set) for pair in zip(names, requests, strict=True)
+            Entry(*pair, self._changed.set, REQUEST_ID.get())
+            for pair in zip(names, requests, strict=True)
         ]
 
     def __enter__(self) -> Self:
@@ -42,6 +47,7 @@ class Cursor:
         traceback: TracebackType | None,
     ) -> None:
         for entry in self.entries:
+            self._actor.model.tally.count(entry, anyio.current_time())
             if not entry.ended:
                 self._actor.tell(partial(self._actor.model.abort, entry))
         self._log_end()
@@ -50,7 +56,7 @@ class Cursor:
         return Usage(
             sum(entry.prompt_tokens or 0 for entry in self.entries),
             sum(entry.deltas[0].cached_tokens for entry in self.entries if entry.deltas),
-            sum(len(tokens) for entry in self.entries for tokens in entry.tokens),
+            sum(entry.generated_tokens for entry in self.entries),
         )
 
     async def accepted(self) -> None:
@@ -77,12 +83,23 @@ class Cursor:
             else:
                 return
 
+    async def relayed(self) -> AsyncIterator[list[Relayed]]:
+        """Likewise, for the one request that went to another server."""
+        (entry,), read = self.entries, 0
+        while read < len(entry.relayed) or entry.open_choices or entry.error:
+            if batch := entry.relayed[read:]:
+                read += len(batch)
+                yield batch
+            else:
+                await self._change()
+
     def _log_end(self) -> None:
         errors = [entry.error for entry in self.entries if entry.error]
         outcome = "done" if all(entry.ended for entry in self.entries) else "left"
         self._actor.log.info(
             "request",
             id=self.id,
+            request_id=REQUEST_ID.get() or self.id,
             outcome=(errors[0].code or errors[0].status) if errors else outcome,
             seconds=round(anyio.current_time() - self._began, 3),
             **vars(self.usage()),

@@ -3,7 +3,7 @@
 import os
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -49,19 +49,35 @@ async def find_files(
 ) -> Files:
     """Downloads what is missing; without `weights`, only their headers. Raises `LoadFailed`."""
     patterns = [*_DESCRIPTIONS, *["*.py"] * entry.trust_remote_code]
-    folder, tensors = base / os.path.expanduser(entry.model), {}
+    folder, tensors, hub_id = base / os.path.expanduser(entry.model), {}, None
     if not os.path.exists(folder):
         if entry.model.startswith((".", "/", "~")):
             raise LoadFailed(f"the folder {os.path.normpath(folder)} does not exist")
-        answer = await _fetch(entry, patterns + [_WEIGHTS, *_MODULES] * weights, env, log)
+        hub_id, wanted = entry.model, patterns + [_WEIGHTS, *_MODULES] * weights
+        answer = await _fetch(hub_id, entry.revision or "main", wanted, env, log)
         folder, tensors = Path(answer["folder"]), answer["tensors"]
-    return await anyio.to_thread.run_sync(_read, folder, [*patterns, _WEIGHTS], tensors)
+    files = await anyio.to_thread.run_sync(_read, folder, [*patterns, _WEIGHTS], tensors)
+    return replace(files, snapshot=replace(files.snapshot, hub_id=hub_id))
+
+
+async def fetch_copy(
+    other: Snapshot, env: Mapping[str, str], log: FilteringBoundLogger
+) -> Snapshot:
+    """This machine's copy of what another machine has from the hub. Raises `LoadFailed`."""
+    assert other.hub_id is not None
+    answer = await _fetch(other.hub_id, Path(other.folder).name, list(other.stamps), env, log)
+    stamps = {name: stamp(Path(answer["folder"], name)) for name in other.stamps}
+    return Snapshot(answer["folder"], stamps, other.hub_id)
 
 
 async def _fetch(
-    entry: ModelConfig, patterns: list[str], env: Mapping[str, str], log: FilteringBoundLogger
+    hub_id: str,
+    revision: str,
+    patterns: list[str],
+    env: Mapping[str, str],
+    log: FilteringBoundLogger,
 ) -> dict[str, Any]:
-    arguments = [entry.model, entry.revision or "main", *patterns]
+    arguments = [hub_id, revision, *patterns]
     module = "engine_proc.boot.fetch"
     async with run_helper(module, arguments, env=env, stderr=subprocess.DEVNULL) as process:
         assert process.stdout is not None
@@ -72,7 +88,7 @@ async def _fetch(
             except anyio.IncompleteRead:
                 news = {"error": "the download was interrupted"}
             if "error" in news:
-                raise LoadFailed(f"cannot fetch {entry.model}: {news['error']}")
+                raise LoadFailed(f"cannot fetch {hub_id}: {news['error']}")
             if "folder" in news:
                 return news
             done, total = format_bytes(news["done"]), format_bytes(news["total"])

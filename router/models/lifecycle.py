@@ -17,6 +17,8 @@ from router.models.seating import Seating
 from router.models.services import Services
 from router.models.transitions import Transitions
 from router.supervision.model import Model
+from router.supervision.restart import MAX_FAILED_STARTS
+from router.supervision.seat import Seat
 
 RETRY_SECONDS = 60.0
 
@@ -53,6 +55,8 @@ class Lifecycle:
         self._interruptible = self._removed = False
         self._asleep: Literal["idle", "by hand"] | None = None
         self._retry_at = math.inf
+        self._tried_on: set[str] = set()  # the devices that there were when the last job began
+        self._known_ended: set[Seat] = set()
         self._predecessor: Lifecycle | None = None
         self._tasks = anyio.create_task_group()
         self._seating = Seating(self.actor, services, self._tasks)
@@ -71,7 +75,7 @@ class Lifecycle:
         self.wanted = settings
         if same and self.model.settings.loads_like(settings):
             self.actor.set(settings=settings)
-        settled = self._steps.generation is not None or self.model.failed
+        settled = bool(self._steps.plan) or self.model.failed
         if same and (mode == "edit" or (mode == "recheck" and not settled)):
             job = Job(None, action="updated" if changed else "unchanged")
             job.finish()
@@ -121,6 +125,7 @@ class Lifecycle:
     async def _perform(self, job: Job) -> None:
         # With no engine to keep serving, a newer wish need not wait for a slow load.
         self._interruptible = self.model.serving is None
+        self._tried_on = set(self._services.devices)
         with anyio.CancelScope() as self._scope:
             if self._interruptible and any(later.interrupts for later in self._jobs):
                 self._scope.cancel()
@@ -142,25 +147,31 @@ class Lifecycle:
         job.finish()
 
     def _chore(self) -> Work | None:
-        model, seat, now = self.model, self.model.serving, anyio.current_time()
+        model, seats, now = self.model, self.model.replicas.values(), anyio.current_time()
         if model.failed:
-            return self._retry if now >= self._retry_at else None
-        if seat is None:
+            return self._retry if self._is_worth_retrying(now) else None
+        if not seats:
             on_demand = model.settings.on_demand
             called = model.queue and (on_demand or self._asleep != "by hand")
             return self._load if called or not (on_demand or self._asleep) else None
-        if seat.ended:
-            return self._after_seat_ended
-        if self._seating.is_wanted_back(seat):
-            return self._give_way
+        for seat in seats:
+            if seat.ended and seat not in self._known_ended:
+                return self._after_seat_ended
+            if self._seating.is_wanted_back(seat):
+                return self._give_way
+        if self._steps.missing() and self._is_worth_retrying(now):
+            return partial(self._restore, starts=1)
         ttl = model.settings.ttl
         if ttl and now - model.last_used > ttl and not model.has_open():
             return partial(self._unload, "idle")
         return None
 
+    def _is_worth_retrying(self, now: float) -> bool:
+        return now >= self._retry_at or self._services.devices.keys() != self._tried_on
+
     async def _begin(self, settings: ModelConfig, action: Action) -> Action:
         """For a model with nothing to fall back on."""
-        self._steps.generation = None
+        self._steps.plan = []
         self._adopt(settings)
         self.actor.set(failed=False, last_error=None)
         self.actor.tell(self.model.forgive)
@@ -169,7 +180,7 @@ class Lifecycle:
         return action
 
     async def _change(self, settings: ModelConfig, *, force: bool) -> Action:
-        if self._steps.generation is None or self.model.failed:
+        if not self._steps.plan or self.model.failed:
             return await self._begin(settings, "reloaded")
         before = self.model.settings
         try:
@@ -191,6 +202,12 @@ class Lifecycle:
         if self.model.serving is None:
             self.actor.set(failed=False)
             await self._steps.load(start=True)
+        elif self._steps.missing():
+            await self._restore(MAX_FAILED_STARTS)
+        return "loaded"
+
+    async def _restore(self, starts: int) -> Action:
+        await self._steps.restore(starts)
         return "loaded"
 
     async def _retry(self) -> Action:
@@ -199,19 +216,29 @@ class Lifecycle:
         return "loaded"
 
     async def _after_seat_ended(self) -> Action:
-        refusal = self.model.serving and self.model.serving.refusal
+        """An ended seat keeps its place until another takes it, so its streams wait for that."""
+        seats = set(self.model.replicas.values())
+        seat = next((each for each in seats - self._known_ended if each.ended), None)
+        if seat is None:
+            return "unchanged"
+        self._known_ended = self._known_ended & seats | {seat}
+        refusal, alone = seat.refusal, all(each.ended for each in seats)
+        if seat.displaced:
+            return await self._restore(MAX_FAILED_STARTS)
         if refusal and not refusal.files_changed:
-            self._steps.fail(refusal.message)
-        else:
-            self.actor.log.warning("loading anew", cause=refusal and refusal.message)
-            self._asleep = None
-            self.actor.set(serving=None, activity="starting")
-            await self._steps.load(start=True)
+            (self._steps.fail if alone else self._steps.note_missing)(refusal.message)
+            return "unchanged"
+        self.actor.log.warning("loading anew", cause=refusal and refusal.message)
+        if not alone:
+            return await self._change(self.model.settings, force=True)
+        self._asleep = None
+        self.actor.set(replicas={}, activity="starting")
+        await self._steps.load(start=True)
         return "loaded"
 
     async def _give_way(self) -> Action:
         await self._steps.give_way()
-        self.actor.log.info("unloaded", cause="another model needs the memory")
+        self._note_unloaded("another model needs the memory")
         self._asleep = "idle"
         return "unloaded"
 
@@ -219,8 +246,12 @@ class Lifecycle:
         self._asleep = why
         self.actor.set(activity=None)
         await self._steps.unload()
-        self.actor.log.info("unloaded", cause=why)
+        self._note_unloaded(why)
         return "unloaded"
+
+    def _note_unloaded(self, cause: str) -> None:
+        self.actor.log.info("unloaded", cause=cause)
+        self._services.timeline.add(self.model.name, "unloaded", cause)
 
     async def _remove(self, reason: str) -> Action:
         await self._steps.remove(reason)

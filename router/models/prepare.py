@@ -9,10 +9,10 @@ from structlog.typing import FilteringBoundLogger
 from engine_proc.protocol import EngineSpec
 from gpu_share.devices import Device
 from gpu_share.footprint import DoesNotFit, Needs, detect_kind, estimate, resolve_dtype
-from gpu_share.ledger import Share
-from router.config.load import stated_share
 from router.config.schema import ModelConfig
-from router.models.files import LoadFailed, find_files
+from router.config.shares import candidates, shares_on, stated_size
+from router.engines.handle import CommandSpec
+from router.models.files import Files, LoadFailed, find_files
 from router.supervision.generation import Generation
 
 
@@ -24,10 +24,30 @@ async def prepare(
     *,
     weights: bool = True,
 ) -> Generation:
-    """`base` is the config file's folder. Raises `LoadFailed`."""
+    """For the largest device that it may use; `replicate` then places it.
+
+    `base` is the config file's folder. Raises `LoadFailed`.
+    """
     env = {name: value.get_secret_value() for name, value in entry.env.items()}
-    files = await find_files(entry, base, env, log, weights=weights)
-    device = devices[entry.device]
+    files = None if entry.command else await find_files(entry, base, env, log, weights=weights)
+    if not (groups := candidates(entry, devices)):
+        raise LoadFailed(f"no node of the cluster has a device for it (device: {entry.device})")
+    group = max(groups, key=lambda group: group[0].memory)
+    device = group[0]
+    sequences = entry.max_num_seqs or (256 if device.is_cuda else 32)
+    spec: EngineSpec | CommandSpec
+    if files:
+        spec = _engine_spec(entry, base, files, device, sequences)
+    else:
+        arguments, budget = tuple(entry.command or ()), stated_size(entry, device) or 0
+        spec = CommandSpec(arguments, entry.model, str(base), group, budget, sequences)
+    share, *further = shares_on(group, entry, spec.budget)
+    return Generation(spec, share, env, further_shares=tuple(further))
+
+
+def _engine_spec(
+    entry: ModelConfig, base: Path, files: Files, device: Device, sequences: int
+) -> EngineSpec:
     needs = Needs(
         kind=detect_kind(files.config, files.snapshot.stamps),
         cuda=device.is_cuda,
@@ -35,24 +55,22 @@ async def prepare(
         int8=entry.quantization == "int8",
         own_code=entry.trust_remote_code,
         max_model_len=entry.max_model_len,
-        max_num_seqs=entry.max_num_seqs or (256 if device.is_cuda else 32),
+        max_num_seqs=sequences,
         max_num_batched_tokens=entry.max_num_batched_tokens or (4096 if device.is_cuda else 512),
     )
     try:
         footprint = estimate(files.config, files.tensors, needs)
-        share = stated_share(entry, devices) or Share(
-            device.name, footprint.default_share(), entry.on_demand
-        )
-        footprint.fit(share.size)
+        budget = stated_size(entry, device) or footprint.default_share()
+        footprint.fit(budget)
     except DoesNotFit as error:
         raise LoadFailed(str(error)) from error
     except (ArithmeticError, TypeError) as error:
         raise LoadFailed(f"the sizes in its config.json make no sense: {error}") from error
-    spec = EngineSpec(
+    return EngineSpec(
         snapshot=files.snapshot,
         kind=needs.kind,
         device=device,
-        budget=share.size,
+        budget=budget,
         footprint=footprint,
         dtype=needs.dtype,
         stored_dtype=resolve_dtype("auto", files.tensors),
@@ -62,7 +80,6 @@ async def prepare(
         trust_remote_code=entry.trust_remote_code,
         chat_template=_chat_template(entry.chat_template, base),
     )
-    return Generation(spec, share, env)
 
 
 def _chat_template(value: str | None, base: Path) -> str | None:

@@ -1,6 +1,8 @@
 """Opens and closes a model's seats, and connects them to real engines, memory and cores."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -9,8 +11,7 @@ from anyio.abc import TaskGroup
 from engine_proc.protocol import Ready
 from gpu_share.ledger import Lease
 from gpu_share.sizes import format_bytes
-from router.engines.handle import EngineEvent, EngineHandle
-from router.engines.local import LocalEngine
+from router.engines.handle import EngineEvent, EngineHandle, Launch, Machine
 from router.models.actor import Actor
 from router.models.files import LoadFailed
 from router.models.services import Services
@@ -20,62 +21,109 @@ from router.supervision.restart import RestartPolicy
 from router.supervision.seat import Seat
 
 
+class NodeLost(LoadFailed):
+    """Says nothing of the model: it may well load elsewhere."""
+
+
+@dataclass(frozen=True)
+class _Holding:
+    machine: Machine
+    leases: list[Lease]
+    since: float
+
+
 class Seating:
     def __init__(self, actor: Actor, services: Services, tasks: TaskGroup) -> None:
         self._actor = actor
         self._model = actor.model
         self._services = services
         self._tasks = tasks
-        self._leases: WeakKeyDictionary[Seat, Lease] = WeakKeyDictionary()
+        self._holdings: WeakKeyDictionary[Seat, _Holding] = WeakKeyDictionary()
         self.load_seconds = 0.0  # of the last seat
 
-    async def open(self, generation: Generation, starts: int) -> Seat:
-        """Waits for the model's own memory, then for a ready engine. Raises `LoadFailed`."""
-        seats = self._model.seats
-        await self._actor.until(lambda: all(seat.stuck for seat in seats))
-        if seats:
+    async def open(self, generations: Sequence[Generation], starts: int) -> list[Seat]:
+        """Waits for the memory of all, and starts them. Raises `LoadFailed`.
+
+        Each seat must then be given to `ready`.
+        """
+        replicas = {generation.replica for generation in generations}
+
+        def last_seats() -> list[Seat]:
+            return [seat for seat in self._model.seats if seat.replica in replicas]
+
+        await self._actor.until(lambda: all(seat.stuck for seat in last_seats()))
+        if last_seats():
             raise LoadFailed("its last process has outlived SIGKILL, and still holds its memory")
-        lease = self._lease(generation)
-        await self._services.arbiter.acquire(lease)
-        return await self._start(generation, lease, starts)
+        wanted = {generation: self._leases(generation) for generation in generations}
+        waiting = self._give_way_until_cancelled()
+        try:
+            await self._services.arbiter.acquire(*(x for each in wanted.values() for x in each))
+        finally:
+            waiting.cancel()
+        return [self._start(generation, leases, starts) for generation, leases in wanted.items()]
 
-    async def open_beside(self, generation: Generation) -> Seat | None:
-        """A second seat, if spare memory holds one. Raises `LoadFailed`."""
-        lease = self._lease(generation)
-        if not self._services.arbiter.ledger.borrow(lease):
-            return None
-        return await self._start(generation, lease, starts=1)
+    def open_beside(self, generation: Generation) -> Seat | None:
+        """A second seat for a replica, if spare memory holds one. It must be given to `ready`."""
+        leases = self._leases(generation)
+        return self._start(generation, leases, 1) if self._services.arbiter.borrow(leases) else None
 
-    async def close(self, seat: Seat, deadline: float) -> None:
-        """Lets a seat that gets no new requests finish its own, then stops its engine."""
-        with anyio.CancelScope(deadline=deadline):
-            await self._actor.until(lambda: seat.is_idle)
-        self._stop(seat)
-        await self._actor.until(lambda: seat.engine is None or seat.stuck)
-
-    def is_wanted_back(self, seat: Seat) -> bool:
-        return self._leases[seat].wanted_back
-
-    def _lease(self, generation: Generation) -> Lease:
-        return Lease(self._model.name, generation.share, lambda: self._model.last_used)
-
-    async def _start(self, generation: Generation, lease: Lease, starts: int) -> Seat:
-        held = ExitStack()
-        held.callback(self._services.arbiter.release, lease)
-        self._services.fork_servers.keep_warm(generation.env)
-        held.callback(self._services.fork_servers.release, generation.env)
-        seat = Seat(generation, self._model, self, RestartPolicy(starts), on_vacated=held.close)
-        self._leases[seat] = lease
-        self._actor.tell(lambda: self._model.seats.append(seat))
-        began = anyio.current_time()
+    async def ready(self, seat: Seat) -> None:
+        """Raises `LoadFailed`. If cancelled, it stops the seat."""
         try:
             await self._actor.until(lambda: seat.has_been_ready or seat.ended)
         except BaseException:
             self._stop(seat)
             raise
         if not seat.has_been_ready:
-            raise LoadFailed(seat.refusal.message if seat.refusal else "it was stopped")
-        self.load_seconds = anyio.current_time() - began
+            cause = seat.refusal.message if seat.refusal else "it was stopped"
+            raise NodeLost(cause) if seat.displaced else LoadFailed(cause)
+        self.load_seconds = anyio.current_time() - self._holdings[seat].since
+
+    async def close(self, seat: Seat, deadline: float) -> None:
+        """Gives a seat no new requests, lets it finish its own, and then stops its engine."""
+        self._actor.tell(lambda: self._model.retire(seat))
+        with anyio.CancelScope(deadline=deadline):
+            await self._actor.until(lambda: seat.is_idle)
+        self._stop(seat)
+        await self._actor.until(lambda: seat.engine is None or seat.stuck)
+
+    def is_wanted_back(self, seat: Seat) -> bool:
+        return not seat.ended and any(x.wanted_back for x in self._holdings[seat].leases)
+
+    def _give_way_until_cancelled(self) -> anyio.CancelScope:
+        """A model that waits for one replica's memory gives up its others' when they are wanted.
+        Otherwise two models could each hold what the other waits for."""
+        scope = anyio.CancelScope()
+
+        def wanted() -> list[Seat]:
+            return [seat for seat in self._model.replicas.values() if self.is_wanted_back(seat)]
+
+        async def give_way() -> None:
+            while not scope.cancel_called:
+                for seat in wanted():
+                    deadline = anyio.current_time() + self._model.settings.drain_timeout
+                    await self.close(seat, deadline)
+                await self._actor.until(lambda: scope.cancel_called or wanted())
+
+        self._tasks.start_soon(give_way)
+        return scope
+
+    def _leases(self, generation: Generation) -> list[Lease]:
+        model = self._model
+        return [Lease(model.name, share, lambda: model.last_used) for share in generation.place]
+
+    def _start(self, generation: Generation, leases: list[Lease], starts: int) -> Seat:
+        machine, held = self._services.machines[generation.spec.device.node], ExitStack()
+        for lease in leases:
+            held.callback(self._services.arbiter.release, lease)
+        if not generation.is_command:
+            machine.keep_warm(generation.env)
+            held.callback(machine.release, generation.env)
+        seat = Seat(generation, self._model, self, RestartPolicy(starts), on_vacated=held.close)
+        if (last := self._model.replicas.get(seat.replica)) and last.ended:
+            seat.down_since = last.down_since
+        self._holdings[seat] = _Holding(machine, leases, anyio.current_time())
+        self._actor.tell(lambda: self._model.seats.append(seat))
         return seat
 
     def _stop(self, seat: Seat) -> None:
@@ -89,12 +137,12 @@ class Seating:
             if isinstance(event, Ready):
                 self._log_ready(seat.generation, event, engine.pid)
 
-        engine = LocalEngine(on_event, self._actor.log)
-        self._tasks.start_soon(engine.run, self._services.fork_servers, seat.generation.env)
+        launch = Launch(seat.generation.spec, seat.generation.env, on_event, self._actor.log)
+        engine = self._holdings[seat].machine.start(launch, self._tasks)
         return engine
 
     def threads(self, seat: Seat, *, busy: bool) -> int:
-        cores = self._services.cores
+        cores = self._holdings[seat].machine.cores
         on_cpu = not seat.generation.spec.device.is_cuda
         cores.set_busy(seat, busy and on_cpu, self._actor.wake)
         return cores.threads(seat)
@@ -106,7 +154,7 @@ class Seating:
         self._actor.log.info(
             "engine ready",
             pid=pid,
-            device=generation.share.device,
+            device=",".join(share.device for share in generation.place),
             share=format_bytes(generation.share.size),
             runner=ready.runner,
             context=ready.max_model_len,

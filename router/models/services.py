@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpu_share.cores import CoreShares
 from gpu_share.devices import Device
 from router.crashes import CrashLog
-from router.engines.forkservers import ForkServers
+from router.engines.handle import Machine
 from router.models.arbiter import Arbiter
+from router.timeline import Timeline
 
 
 @dataclass(frozen=True)
 class Services:
     base: Path  # the config file's folder
-    devices: Mapping[str, Device]
+    devices: Mapping[str, Device]  # by key. In a cluster, those of the nodes that are up now
+    machines: Mapping[str | None, Machine]  # by a device's node
     arbiter: Arbiter
-    cores: CoreShares
-    fork_servers: ForkServers
     crash_log: CrashLog
+    timeline: Timeline

@@ -1,17 +1,20 @@
 """The steps of a model's life, each a plain procedure. Only one runs at a time."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import anyio
 
 from gpu_share.footprint import DoesNotFit
-from router.config.load import stated_share
+from gpu_share.placement import combined
 from router.config.schema import ModelConfig
+from router.config.shares import place_stated
 from router.models.actor import Actor
 from router.models.files import LoadFailed
 from router.models.prepare import prepare
-from router.models.seating import Seating
+from router.models.replicate import claim_of, replicate
+from router.models.seating import NodeLost, Seating
 from router.models.services import Services
 from router.supervision.generation import Generation
 from router.supervision.journal import unavailable
@@ -20,117 +23,175 @@ from router.supervision.seat import Seat
 
 _LINGER_SECONDS = 0.25  # for a client that sends its next request as soon as it has an answer
 
+Plan = list[Generation]
+"""A generation for each replica."""
+
 
 class Transitions:
     def __init__(self, actor: Actor, services: Services, seating: Seating) -> None:
-        self.generation: Generation | None = None  # the last that was good
+        self.plan: Plan = []  # the last that was good
         self._actor = actor
         self._model = actor.model
         self._services = services
         self._arbiter = services.arbiter
         self._seating = seating
+        self._first_devices: list[str] = []
         self._loaded_for = 0  # the requests that had arrived when the model became ready
         self._loaded_at = 0.0
 
     def claim_stated_share(self) -> None:
         """Early, so that a model with no stated share cannot take the memory first."""
-        if share := stated_share(self._model.settings, self._services.devices):
-            with suppress(DoesNotFit):  # `load` will wait for it, or say why not
-                self._arbiter.claim_now(self._model.name, [share])
+        name, settings = self._model.name, self._model.settings
+        places = place_stated(name, settings, self._services.devices, self._arbiter.ledger)
+        with suppress(DoesNotFit):  # `load` will wait for it, or say why not
+            self._arbiter.claim_now(name, combined(places))
+            self._first_devices = [place[0].device for place in places]
+
+    def missing(self) -> list[int]:
+        """The replicas that have no seat, or one that has ended."""
+        seats = self._model.replicas
+        return [i for i in range(len(self.plan)) if i not in seats or seats[i].ended]
 
     async def load(self, *, start: bool, starts: int = MAX_FAILED_STARTS) -> None:
         """For a model with no engine. If this raises `LoadFailed`, the model has failed."""
         self._actor.set(activity="starting" if start else None)
         try:
-            known = self.generation
-            if known is None or known.spec.snapshot.changed_files():
-                known = await self._prepare(self._model.settings)
-            generation = replace(known, number=0)
-            await self._arbiter.claim(self._model.name, [generation.share])
+            known = self.plan and not self.plan[0].files_changed()
+            prepared = self.plan[0] if known else await self._prepare(self._model.settings)
+            plan = self._replicate(prepared, self._model.settings)
+            await self._arbiter.claim(self._model.name, claim_of(plan))
             if start:
-                self._promote(await self._seating.open(generation, starts))
-            self.generation = generation
+                await self._start_any(plan, plan, starts)
+                self._services.timeline.add(self._model.name, "loaded")
+            self.plan = plan
             self._actor.set(failed=False)
         except (LoadFailed, DoesNotFit) as error:
-            if self.generation is None:
+            if not self.plan:
                 self._arbiter.claim_now(self._model.name, [])
             self.fail(str(error))
             raise LoadFailed(str(error)) from error
         finally:
             self._actor.set(activity=None)
 
+    async def restore(self, starts: int) -> None:
+        """Starts the missing replicas, on other devices if theirs are gone.
+
+        One for which there is no room stays missing, and requests wait for it.
+        """
+        placed = []
+        try:
+            fresh = self._replicate(self.plan[0], self._model.settings)
+            for index in self.missing():
+                plan = list(self.plan)
+                plan[index] = replace(fresh[index], number=plan[index].number)
+                self._arbiter.claim_now(self._model.name, claim_of(plan))
+                self.plan = plan
+                placed.append(plan[index])
+        except DoesNotFit as error:
+            self.note_missing(str(error))
+        try:
+            await self._start_any(placed, self.plan, starts)
+        except NodeLost as error:
+            self.note_missing(str(error))
+        except LoadFailed as error:
+            self.fail(str(error))
+
     async def replace(self, settings: ModelConfig, *, force: bool) -> bool:
         """Changes to a new generation, if `settings` or the files call for one; says whether.
 
         If this raises `LoadFailed`, the old generation is still in place.
         """
-        old, name = self.generation, self._model.name
-        assert old is not None
-        new = await self._prepare(settings)
-        differs = force or not new.answers_like(old)
-        kept = replace(old.share, on_demand=old.share.on_demand or new.share.on_demand)
-        self._arbiter.claim_now(name, [kept])
+        old, name = self.plan, self._model.name
+        prepared = await self._prepare(settings)
+        takes_turns = old[0].share.on_demand or prepared.share.on_demand
+        kept = [replace(share, on_demand=takes_turns) for share in claim_of(old)]
+        self._arbiter.claim_now(name, kept)
         try:
-            await self._arbiter.claim(name, [kept, new.share])
-            if differs and self._model.serving:
-                await self._swap(self._model.serving, new)
-            self.generation = new if differs else replace(old, share=new.share)
+            new = self._replicate(prepared, settings)
+            pairs = list(zip(new, old, strict=False))
+            differs = force or not all(one.answers_like(other) for one, other in pairs)
+            if not differs:
+                for generation in new:
+                    generation.number = old[0].number
+                for one, other in pairs:
+                    one.ready = other.ready
+            await self._arbiter.claim(name, kept + claim_of(new))
+            if self._model.replicas and (differs or len(new) != len(old)):
+                await self._roll(old, new, range(len(pairs)) if differs else ())
+            self.plan = new
         except DoesNotFit as error:
             raise LoadFailed(str(error)) from error
         finally:
-            assert self.generation is not None
             try:
-                self._arbiter.claim_now(name, [self.generation.share])
+                self._arbiter.claim_now(name, claim_of(self.plan))
             except DoesNotFit:  # it had offered to take turns, and others now count on that
-                self._arbiter.claim_now(name, [kept])
-                self.generation = replace(old, share=kept)
-        if differs:
+                self._arbiter.claim_now(name, kept)
+                self.plan = [replace(g, share=replace(g.share, on_demand=True)) for g in old]
+        if differs or len(new) != len(old):
             self._actor.tell(self._model.forgive)
         return differs
 
-    async def _swap(self, old: Seat, new: Generation) -> None:
+    async def _roll(self, old: Plan, new: Plan, changed: Sequence[int]) -> None:
+        """One replica at a time. Those that go are first and those that come last, so that the
+        memory in use never exceeds both the old claim and the new."""
         self._actor.set(activity="reloading")
+        before, touched = dict(self._model.replicas), []
         try:
-            if seat := await self._seating.open_beside(new):
-                self._promote(seat)
-                await self._seating.close(old, self._drain_deadline())
-                return
-            self._actor.set(serving=None)
-            await self._seating.close(old, self._drain_deadline())
-            try:
-                self._promote(await self._seating.open(new, starts=1))
-            except LoadFailed as error:
-                await self._roll_back(old.generation, error)
-                raise
+            for index in (*range(len(new), len(old)), *changed, *range(len(old), len(new))):
+                touched.append(index)
+                await self._swap(index, new, starts=1)
+        except LoadFailed as error:
+            now = self._model.replicas
+            undone = [i for i in reversed(touched) if i not in now or now[i] is not before.get(i)]
+            await self._roll_back(undone, old, error)
+            raise
         finally:
             self._actor.set(activity=None)
 
-    async def _roll_back(self, generation: Generation, cause: LoadFailed) -> None:
-        try:
-            self._promote(await self._seating.open(generation, MAX_FAILED_STARTS))
-        except LoadFailed as error:
-            message = f"{cause}. The old generation could not start again: {error}"
-            self.fail(message)
-            raise LoadFailed(message) from error
+    async def _swap(self, index: int, plan: Plan, starts: int) -> None:
+        """Gives a replica the seat that `plan` has for it, or none. Raises `LoadFailed`."""
+        old, wanted = self._model.replicas.get(index), plan[index : index + 1]
+        beside = self._seating.open_beside(wanted[0]) if old and wanted else None
+        if beside:
+            await self._promote(beside, plan)
+        if old:
+            await self._seating.close(old, self._drain_deadline())
+        if wanted and not beside:
+            (seat,) = await self._seating.open(wanted, starts)
+            await self._promote(seat, plan)
+        await self._actor.until()
+
+    async def _roll_back(self, replicas: list[int], old: Plan, cause: LoadFailed) -> None:
+        failure = None
+        for index in replicas:
+            try:
+                await self._swap(index, old, MAX_FAILED_STARTS)
+            except LoadFailed as error:
+                failure = f"{cause}. The old generation could not start again: {error}"
+        if failure:
+            if not self._model.replicas:
+                self.fail(failure)
+            raise LoadFailed(failure)
 
     async def unload(self) -> None:
         """Serves the requests that are here, for up to `drain_timeout`, and frees the memory."""
         deadline, model = self._drain_deadline(), self._model
         self._actor.tell(model.hold_new_requests)
         await self._actor.until()
-        if serving := model.serving:
-            here = model.arrivals
-            with anyio.CancelScope(deadline=deadline):
-                await self._actor.until(lambda: serving.ended or not model.has_open(here))
-            self._actor.set(serving=None)
-        for seat in list(model.seats):
-            await self._seating.close(seat, deadline)
+        here = model.arrivals
+        with anyio.CancelScope(deadline=deadline):
+            await self._actor.until(lambda: not self._can_serve() or not model.has_open(here))
+        self._actor.set(replicas={})
+        async with anyio.create_task_group() as tasks:
+            for seat in model.seats:
+                tasks.start_soon(self._seating.close, seat, deadline)
 
     async def give_way(self) -> None:
         """Unloads for another model, but only after a turn that was worth the load."""
-        model, seat = self._model, self._model.serving
-        assert seat is not None
-        await self._actor.until(lambda: seat.ended or not model.has_open(self._loaded_for))
+        model = self._model
+        await self._actor.until(
+            lambda: not self._can_serve() or not model.has_open(self._loaded_for)
+        )
         with anyio.CancelScope(deadline=self._loaded_at + self._seating.load_seconds):
             await self._actor.until(
                 lambda: anyio.current_time() - model.last_used > _LINGER_SECONDS
@@ -145,14 +206,49 @@ class Transitions:
 
     def fail(self, cause: str) -> None:
         self._actor.log.error("model failed", cause=cause)
+        self._services.timeline.add(self._model.name, "failed", cause)
         self._actor.tell(lambda: self._model.fail(cause))
+
+    def note_missing(self, cause: str) -> None:
+        self._actor.log.error("replica missing", cause=cause)
+        self._actor.set(last_error=f"a replica is missing: {cause}")
 
     async def _prepare(self, settings: ModelConfig) -> Generation:
         return await prepare(settings, self._services.base, self._services.devices, self._actor.log)
 
-    def _promote(self, seat: Seat) -> None:
+    def _replicate(self, prepared: Generation, settings: ModelConfig) -> Plan:
+        previous = [generation.share.device for generation in self.plan] or self._first_devices
+        devices, ledger = self._services.devices, self._arbiter.ledger
+        return replicate(prepared, self._model.name, settings, devices, ledger, previous)
+
+    async def _start_any(self, wanted: Plan, plan: Plan, starts: int) -> None:
+        """Starts replicas together. Raises `LoadFailed` only if the model is left with none."""
+        failures = []
+
+        async def start(seat: Seat) -> None:
+            try:
+                await self._promote(seat, plan)
+                self.plan = plan
+            except LoadFailed as error:
+                failures.append(error)
+
+        seats = await self._seating.open(wanted, starts)
+        async with anyio.create_task_group() as tasks:
+            for seat in seats:
+                tasks.start_soon(start, seat)
+        if failures and len(failures) == len(seats) and not self._can_serve():
+            raise failures[0]
+        if failures:
+            self.note_missing(str(failures[0]))
+
+    async def _promote(self, seat: Seat, plan: Plan) -> None:
+        """Sends requests to a new seat once it is ready. Raises `LoadFailed`."""
+        await self._seating.ready(seat)
         self._loaded_for, self._loaded_at = self._model.arrivals, anyio.current_time()
-        self._actor.tell(lambda: self._model.promote(seat, self._loaded_at))
+        self._actor.tell(lambda: self._model.promote(seat, self._loaded_at, plan))
+
+    def _can_serve(self) -> bool:
+        return any(not seat.ended for seat in self._model.replicas.values())
 
     def _drain_deadline(self) -> float:
         return anyio.current_time() + self._model.settings.drain_timeout

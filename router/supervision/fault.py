@@ -33,10 +33,13 @@ class Incident:
     held: list[Entry]
     verdict: str = "pending"
     convicted: list[str] = field(default_factory=list)
+    node: str | None = None
 
 
 def diagnose(first: Fault | None, gone: Gone) -> Fault:
     """`first` is what went wrong while the engine still ran. It outranks what followed from it."""
+    if gone.lost_node and (first is None or first.kind == "hang"):
+        return Fault("killed", f"its node {gone.lost_node} was lost")
     if first and first.kind == "hang" and gone.was_frozen:
         return replace(first, kind="frozen", cause=f"it was stopped by a signal, and {first.cause}")
     if first:

@@ -4,15 +4,33 @@ from dataclasses import dataclass, field
 
 from engine_proc.protocol import EngineSpec, Ready
 from gpu_share.ledger import Share
+from gpu_share.placement import Place
+from router.engines.handle import CommandSpec
 
 
 @dataclass(eq=False)
 class Generation:
-    spec: EngineSpec
+    """Each replica has its own, for its own device. They have the same number."""
+
+    spec: EngineSpec | CommandSpec
     share: Share
     env: dict[str, str] = field(default_factory=dict, repr=False)
     number: int = 0  # given when it starts to serve
     ready: Ready | None = None  # what its first engine reported
+    replica: int = 0
+    further_shares: Place = ()  # for a command that spans devices
+
+    @property
+    def place(self) -> Place:
+        return (self.share, *self.further_shares)
+
+    @property
+    def is_command(self) -> bool:
+        return isinstance(self.spec, CommandSpec)
+
+    def files_changed(self) -> bool:
+        return isinstance(self.spec, EngineSpec) and bool(self.spec.snapshot.changed_files())
 
     def answers_like(self, other: "Generation") -> bool:
-        return self is other or (self.spec, self.env) == (other.spec, other.env)
+        siblings = self.number == other.number != 0
+        return self is other or siblings or (self.spec, self.env) == (other.spec, other.env)

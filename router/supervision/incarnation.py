@@ -12,6 +12,7 @@ from engine_proc.protocol import (
     Pong,
     ProtocolError,
     Rejected,
+    Relayed,
     Released,
     RequestError,
     Scored,
@@ -21,11 +22,17 @@ from engine_proc.protocol import (
 from router.engines.handle import EngineHandle
 from router.supervision.fault import Fault
 from router.supervision.journal import Entry
+from router.supervision.prefixes import Prefixes
+from router.supervision.tally import Tally
 from router.supervision.watchdog import Watchdog
+
+_UNKNOWN_CACHE_TOKENS = 1 << 17
 
 
 class Incarnation:
-    def __init__(self, number: int, handle: EngineHandle, tune: Tune, now: float) -> None:
+    def __init__(
+        self, number: int, handle: EngineHandle, tune: Tune, now: float, tally: Tally | None = None
+    ) -> None:
         self.number = number
         self.handle = handle
         self.started_at = now
@@ -33,18 +40,23 @@ class Incarnation:
         self.killed_at: float | None = None
         self.fault: Fault | None = None  # the first thing that went wrong
         self.reported_memory = 0
+        self.cache_used: float | None = None
+        self.prefixes = Prefixes(0)
+        self.last_taken = 0  # the number of a request
         self.held: dict[int, Entry] = {}  # by ticket, until the engine has let go
         self.sequences = 0  # the open choices of those
         self._recalled: set[int] = set()
         self._tickets = itertools.count()
         self._tune = tune
+        self._tally = tally or Tally()
 
     @property
     def is_ready(self) -> bool:
         return self.watchdog is not None and self.killed_at is None
 
-    def become_ready(self, now: float) -> None:
+    def become_ready(self, now: float, kv_tokens: int | None = None) -> None:
         self.watchdog = Watchdog(now)
+        self.prefixes = Prefixes(kv_tokens or _UNKNOWN_CACHE_TOKENS)
 
     def tune(self, tune: Tune) -> None:
         if tune != self._tune:
@@ -58,6 +70,10 @@ class Incarnation:
         self.sequences += len(entry.open_choices)
         self.watchdog.entered_intake(ticket, now)
         self.handle.send(entry.submission(ticket))
+        if entry.stage == "new":
+            self._tally.queue_time.observe(now - entry.arrived_at)
+        self._tally.resumed += entry.stage == "interrupted"
+        entry.stage, self.last_taken = "submitted", entry.number
 
     def recall(self, entry: Entry) -> None:
         """Asks the engine to stop work on a request. It stays held until the engine confirms."""
@@ -86,9 +102,13 @@ class Incarnation:
         self.watchdog.heard(now)
         match event:
             case Stepped(deltas):
+                self._tally.generation_tokens += len(deltas)
                 for delta in deltas:
                     entry = self._entry(delta.ticket)
                     entry.append(delta)
+                    if not delta.index:
+                        self._tally.generation_tokens -= delta.token is None
+                        self._note_first_token(entry, now)
                     if delta.finish_reason:
                         self.sequences -= 1
                         if not entry.open_choices:
@@ -101,6 +121,15 @@ class Incarnation:
                 self._entry(ticket).finish(event)
                 self.sequences -= 1
                 on_release(self._release(ticket))
+            case Relayed(ticket):
+                entry = self._entry(ticket)
+                entry.relay(event)
+                self._tally.generation_tokens += event.tokens
+                if event.streamed and event.tokens:
+                    self._note_first_token(entry, now)
+                if event.finish_reason:
+                    self.sequences -= 1
+                    on_release(self._release(ticket))
             case Scored(ticket, prompt_logprobs):
                 self._entry(ticket).prompt_logprobs = prompt_logprobs
             case Rejected(ticket, message, status, code, param):
@@ -113,11 +142,16 @@ class Incarnation:
                 if ticket not in self._recalled:
                     raise ProtocolError("the release of a request that was not recalled")
                 on_release(self._release(ticket))
-            case Pong(memory_used):
+            case Pong(memory_used, cache_used):
                 self.watchdog.heard_pong()
-                self.reported_memory = memory_used
+                self.reported_memory, self.cache_used = memory_used, cache_used
             case _:
                 raise ProtocolError(f"an unexpected {type(event).__name__}")
+
+    def _note_first_token(self, entry: Entry, now: float) -> None:
+        if entry.first_token_at is None:
+            entry.first_token_at = now
+            self._tally.first_token.observe(now - entry.arrived_at)
 
     def _entry(self, ticket: int) -> Entry:
         if ticket not in self.held:

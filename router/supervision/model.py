@@ -2,13 +2,17 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Literal
 
 from engine_proc.protocol import RequestError
 from router.config.schema import ModelConfig
+from router.supervision.generation import Generation
 from router.supervision.journal import Entry, unavailable
 from router.supervision.quarantine import Quarantine
+from router.supervision.routing import choose, permitted
 from router.supervision.seat import Seat
+from router.supervision.tally import Tally
 
 State = Literal["unloaded", "starting", "ready", "restarting", "reloading", "failed"]
 Activity = Literal["starting", "reloading"]
@@ -19,17 +23,30 @@ class Model:
         self.name = name
         self.settings = settings
         self.quarantine = Quarantine()
-        self.generation = 0
+        self.tally = Tally()
+        self.generation = self._loads = 0
         self.restarts = 0
         self.last_error: str | None = None
         self.failed = False
         self.activity: Activity | None = None if settings.on_demand else "starting"
         self.last_used = 0.0
         self.seats: list[Seat] = []
-        self.serving: Seat | None = None  # the seat that gets new requests
+        self.replicas: dict[int, Seat] = {}  # the seats that get new requests
         self.queue: OrderedDict[int, Entry] = OrderedDict()  # by number
         self.arrivals = 0
         self._admit_up_to = math.inf
+
+    @property
+    def serving(self) -> Seat | None:
+        """One of the seats that get new requests."""
+        return next(iter(self.replicas.values()), None)
+
+    @property
+    def relays(self) -> bool:
+        """Whether its engine is another server."""
+        seats = self.replicas.values() or self.seats[-1:]
+        newest = max(seats, key=lambda seat: seat.generation.number, default=None)
+        return newest.generation.is_command if newest else self.settings.command is not None
 
     @property
     def state(self) -> State:
@@ -37,9 +54,12 @@ class Model:
             return "failed"
         if self.activity:
             return self.activity
-        if self.serving is None:
+        if not self.replicas:
             return "unloaded"
-        return "ready" if self.serving.is_ready else "restarting"
+        return "ready" if any(seat.is_ready for seat in self.replicas.values()) else "restarting"
+
+    def serves(self, seat: Seat) -> bool:
+        return self.replicas.get(seat.replica) is seat
 
     def has_open(self, up_to: float = math.inf) -> bool:
         """Whether any of the first `up_to` requests is still waiting or running."""
@@ -54,11 +74,12 @@ class Model:
         if self.quarantine.refuse(entry):
             return
         self.arrivals += 1
-        entry.number, entry.waiting_since, self.last_used = self.arrivals, now, now
+        entry.number = self.arrivals
+        entry.arrived_at = entry.waiting_since = self.last_used = now
         self.queue[entry.number] = entry
         self._dispatch(now)
         # Even with no queue at all, one request must be able to wake a sleeping model.
-        room = max(self.settings.max_queue, self.serving is None)
+        room = max(self.settings.max_queue, not self.replicas)
         if entry.number in self.queue and len(self.queue) > room:
             message = f"The queue of {self.name!r} is full ({room} requests). Try again shortly."
             self.queue.pop(entry.number).fail(RequestError(message, status=429, code="queue_full"))
@@ -71,12 +92,22 @@ class Model:
             for seat in self.seats:
                 seat.drop(entry)
 
-    def promote(self, seat: Seat, now: float) -> None:
-        """Sends new requests to `seat`. A generation that has not served before is counted."""
+    def promote(self, seat: Seat, now: float, siblings: Iterable[Generation] = ()) -> None:
+        """Sends new requests to `seat`, in place of the last seat of that replica.
+
+        A generation that has not served before is counted, once for all its `siblings`.
+        """
         if not seat.generation.number:
-            self.generation = seat.generation.number = self.generation + 1
-            self.last_error = None
-        self.serving, self.failed, self._admit_up_to, self.last_used = seat, False, math.inf, now
+            self._loads, self.last_error = self._loads + 1, None
+            for generation in (seat.generation, *siblings):
+                generation.number = self._loads
+        self.generation = seat.generation.number
+        self.replicas[seat.replica] = seat
+        self.failed, self._admit_up_to, self.last_used = False, math.inf, now
+
+    def retire(self, *seats: Seat) -> None:
+        """Sends them no new requests."""
+        self.replicas = {index: seat for index, seat in self.replicas.items() if seat not in seats}
 
     def hold_new_requests(self) -> None:
         """Those already here are still served; later ones wait for the next seat."""
@@ -85,10 +116,10 @@ class Model:
     def forgive(self) -> None:
         self.quarantine.clear()
         for entry in self.queue.values():
-            entry.strikes = entry.kills = 0
+            entry.strikes, entry.kills, entry.suspected_at = 0, 0, None
 
     def fail(self, cause: str) -> None:
-        self.failed, self.last_error, self.serving = True, cause, None
+        self.failed, self.last_error, self.replicas = True, cause, {}
         self.fail_queue(self._failure())
 
     def fail_queue(self, error: RequestError) -> None:
@@ -113,6 +144,8 @@ class Model:
                 self.queue.update((entry.number, entry) for entry in seat.backlog)
                 self.queue = OrderedDict(sorted(self.queue.items()))
                 seat.backlog.clear()
+            elif seat.backlog and len(self.replicas) > 1:
+                self._hand_over(seat, now)
         if self.failed:
             self.fail_queue(self._failure())
         self._dispatch(now)
@@ -124,21 +157,42 @@ class Model:
                 self.seats.remove(seat)
                 seat.on_vacated()
 
+    def _hand_over(self, seat: Seat, now: float) -> None:
+        """Moves requests whose engine has died to siblings that have room, suspects excepted."""
+        siblings = [each for each in self.replicas.values() if each is not seat]
+        for entry in [entry for entry in seat.backlog if entry.suspected_at is None]:
+            if sibling := choose(entry, permitted(entry, siblings)):
+                seat.backlog.remove(entry)
+                self._give(entry, sibling, now)
+
     def _dispatch(self, now: float) -> None:
-        seat = self.serving
-        while seat and self.queue:
-            entry = next(iter(self.queue.values()))
-            if entry.number > self._admit_up_to or not seat.has_room(entry):
-                return
-            del self.queue[entry.number]
-            if not entry.bind(seat.generation):
+        seats, placed = list(self.replicas.values()), []
+        for entry in self.queue.values() if seats else ():
+            if entry.number > self._admit_up_to:
+                break
+            allowed = permitted(entry, seats)
+            if seat := choose(entry, allowed):
+                self._give(entry, seat, now)
+            elif len(allowed) == len(seats):
+                break  # all are full; one that may use only some of them holds up nobody
+            elif allowed or not self._is_stranded(entry):
+                continue
+            else:
                 message = (
                     f"The files or settings of {self.name!r} changed while this answer was being "
                     "written, and it cannot go on with other weights. Send the request again."
                 )
                 entry.fail(unavailable(message))
-            elif not self.quarantine.refuse(entry):
-                seat.take(entry, now)
+            placed.append(entry.number)
+        for number in placed:
+            del self.queue[number]
+
+    def _is_stranded(self, entry: Entry) -> bool:
+        return not any(entry.can_run_on(seat.generation) for seat in self.replicas.values())
+
+    def _give(self, entry: Entry, seat: Seat, now: float) -> None:
+        if not self.quarantine.refuse(entry) and entry.bind(seat.generation):
+            seat.take(entry, now)
 
     def _failure(self) -> RequestError:
         return unavailable(f"The model {self.name!r} has failed: {self.last_error}")

@@ -7,7 +7,7 @@ from typing import Protocol
 from engine_proc.protocol import Crashed, Load, ProtocolError, Ready, Refused, Stepped, Tune
 from gpu_share.sizes import format_bytes
 from router.config.schema import ModelConfig
-from router.engines.handle import EngineEvent, EngineHandle, Gone, Lost
+from router.engines.handle import CommandSpec, EngineEvent, EngineHandle, Gone, Lost
 from router.supervision.batch_limit import BatchLimit
 from router.supervision.blame import Blame
 from router.supervision.fault import Fault, Incident, diagnose
@@ -16,6 +16,7 @@ from router.supervision.incarnation import Incarnation
 from router.supervision.journal import Entry, unavailable
 from router.supervision.quarantine import Quarantine
 from router.supervision.restart import RestartPolicy
+from router.supervision.tally import Tally
 
 UNKILLABLE_SECONDS = 30.0
 
@@ -38,6 +39,7 @@ class Owner(Protocol):
 
     settings: ModelConfig
     quarantine: Quarantine
+    tally: Tally
     restarts: int
     last_error: str | None
 
@@ -52,6 +54,7 @@ class Seat:
         on_vacated: Callable[[], None],
     ) -> None:
         self.generation = generation
+        self.replica = generation.replica
         self.on_vacated = on_vacated  # for when it has ended and its engine is gone
         self.engine: Incarnation | None = None
         self.backlog: deque[Entry] = deque()  # taken, but not in the engine now
@@ -59,6 +62,8 @@ class Seat:
         self.has_been_ready = False
         self.ended = False
         self.refusal: Refused | None = None  # why, if it ended by itself
+        self.displaced = False  # it ended because its node was lost
+        self.down_since: float | None = None  # when its last ready engine ended
         self.stuck = False  # its process has outlived SIGKILL
         self._owner = owner
         self._surroundings = surroundings
@@ -91,10 +96,18 @@ class Seat:
     def has_room(self, entry: Entry) -> bool:
         return not self.backlog and not self._blame.is_open and self._fits(entry)
 
+    def suspects_one_like(self, entry: Entry) -> bool:
+        if not self._blame.is_open:
+            return False
+        here = (*self.backlog, *self.running)
+        return any(each.strikes and each.fingerprint == entry.fingerprint for each in here)
+
     def take(self, entry: Entry, now: float) -> None:
         """Only after `has_room`."""
         assert self.engine is not None
         self.engine.submit(entry, now)
+        if self._owner.settings.replicas > 1:
+            self.engine.prefixes.add(entry.marks)
 
     def drop(self, entry: Entry) -> None:
         """Forgets a request that has ended, if it is here."""
@@ -144,6 +157,8 @@ class Seat:
                 engine.kill(Fault("hang", cause), now)
         elif silence := engine.check(now, settings.watchdog_timeout):
             engine.kill(Fault("hang", silence), now)
+        elif self.generation.is_command:
+            return  # its share is passed to it, not enforced
         elif (used := self.memory_used()) > (share := self.generation.spec.budget):
             cause = f"it used {format_bytes(used)}, past its share of {format_bytes(share)}"
             engine.kill(Fault("memory", cause), now)
@@ -180,9 +195,10 @@ class Seat:
     def _start(self, now: float) -> None:
         self._incarnations += 1
         handle = self._surroundings.start_engine(self, self._incarnations)
-        tune, first = self._tune(busy=True), self.generation.ready
-        self.engine = Incarnation(self._incarnations, handle, tune, now)
-        handle.send(Load(self.generation.spec, tune, first.kv_tokens if first else None))
+        spec, tune, first = self.generation.spec, self._tune(busy=True), self.generation.ready
+        self.engine = Incarnation(self._incarnations, handle, tune, now, self._owner.tally)
+        kv_tokens = first.kv_tokens if first else None
+        handle.send(tune if isinstance(spec, CommandSpec) else Load(spec, tune, kv_tokens))
 
     def _tune(self, *, busy: bool) -> Tune:
         threads = self._surroundings.threads(self, busy=busy)
@@ -208,12 +224,16 @@ class Seat:
             engine.submit(self.backlog.popleft(), now)
 
     def _after_canary(self, engine: Incarnation, ready: Ready, now: float) -> None:
-        engine.become_ready(now)
+        engine.become_ready(now, ready.kv_tokens)
+        if self.down_since is not None:
+            self._owner.tally.recovery.observe(now - self.down_since)
+            self.down_since = None
         self.has_been_ready = True
         self.generation.ready = self.generation.ready or ready
         self._policy.after_start()
         if culprit := self._blame.after_canary():
             self._owner.quarantine.convict(culprit, now)
+            self._owner.tally.convicted += 1
             self._policy.after_progress()
             self.backlog = deque(e for e in self.backlog if not self._owner.quarantine.refuse(e))
 
@@ -231,6 +251,7 @@ class Seat:
         fault, loading = diagnose(engine.fault, gone), engine.watchdog is None
         held = self._take_back(engine, now)
         incident = Incident(fault, gone, engine.handle.pid, self.generation.number, loading, held)
+        incident.node = self.generation.spec.device.node
         self._owner.last_error = (
             f"the engine {'did not start' if loading else 'died'}: {fault.cause}"
         )
@@ -241,15 +262,19 @@ class Seat:
             delay = self._policy.after_failed_start(now, own_fault=not fault.from_outside)
         else:
             self._owner.restarts += 1
+            self.down_since = engine.killed_at or now
             own_fault = not fault.from_outside or self._blame.after_kill(held)
             if own_fault:
                 self._blame.after_fault(held)
                 self._inquiry.append(incident)
+                for entry in held:
+                    entry.suspected_at = self.replica
             else:
                 incident.verdict = "no request: the signal came from outside"
             delay = self._policy.after_failure(now, own_fault=own_fault)
         self._surroundings.report(incident)
-        if delay is None:
+        self.displaced = gone.lost_node is not None
+        if delay is None or self.displaced:
             self.stop(now, Refused(self._owner.last_error))
         else:
             self._start_at = now + delay
@@ -258,6 +283,8 @@ class Seat:
         """Returns what the engine held, including requests whose clients have left."""
         held = list(engine.held.values())
         engine.held.clear()
+        for entry in held:
+            entry.interrupt()
         waiting = (entry for entry in (*held, *self.backlog) if not entry.ended)
         self.backlog = deque(sorted(waiting, key=lambda entry: entry.number))
         for entry in self.backlog:
@@ -275,7 +302,7 @@ class Seat:
                 incident.convicted = convicted
             self._close_inquiry(f"convicted: {', '.join(convicted)}")
         elif not self._blame.all_heard:
-            self._close_inquiry("unresolved: a suspect's client left before its replay")
+            self._close_inquiry("unresolved: a suspect had ended before its replay")
         else:
             self.batch_limit.after_unexplained_fault(self._blame.batch_size, now)
             limit = self.batch_limit

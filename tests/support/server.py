@@ -152,6 +152,17 @@ class Server:
         reply = self.apply(models)
         assert reply.status == 200, reply.json
 
+    @contextlib.contextmanager
+    def keyed(self, **keys):
+        before, self.settings = self.settings, self.settings | keys
+        assert self.apply(self.models).status == 200
+        try:
+            yield
+        finally:
+            self.settings = before
+            self.write(self.models)
+            self.post("/admin/reload", headers={"x-api-key": keys["admin_keys"][0]})
+
     def logs(self, event=None):
         lines = self._log.read_text().split("\n")[:-1]
         records = [json.loads(line) for line in lines if line.startswith("{")]

@@ -10,7 +10,7 @@ from aiohttp import web
 from engine_proc.protocol import RequestError
 from router.api.dialects.blocks import Block, BlockReply, Event
 from router.api.dialects.responses_request import ResponsesBody
-from router.api.wire import ROUTER, error_object, read_json
+from router.api.wire import ROUTER, read_json, responses_error
 from router.models.cursor import Cursor
 from router.requests.checking import parse
 from router.requests.generation import ChatBody
@@ -93,8 +93,7 @@ class _Response(BlockReply):
         yield {"type": f"response.{response['status']}", "response": response}
 
     def failure(self, error: RequestError) -> Event:
-        fields = error_object(error)  # the openai client raises only for an `error` key
-        return {**fields["error"], **fields, "type": "error"}
+        return responses_error(error)
 
     def frame(self, event: Event) -> bytes:
         return super().frame(event | {"sequence_number": next(self._numbers)})

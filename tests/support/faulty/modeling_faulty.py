@@ -1,8 +1,8 @@
 """A model and a tokenizer that misbehave as the file `plan` in their folder says.
 
 The plan is JSON. `stage` is when (load, intake, prefill, decode, batch, long) and `form` is how.
-With `poison`, only the poison token sets it off. `times` counts down. `delay` is the time that
-a step takes, and `token_delay` what each of its tokens adds.
+With `poison`, only the poison token sets it off. `skip` and then `times` count down. `delay` is
+the time that a step takes, and `token_delay` what each of its tokens adds.
 """
 
 import ctypes
@@ -29,12 +29,18 @@ def misbehave(folder, stages, poisoned=False):
     plan = read_plan(folder)
     if plan.get("stage") not in stages or (plan.get("poison") and not poisoned):
         return None
+    if plan.get("skip"):
+        return count_down(folder, plan, "skip")
     if "times" in plan:
         if not plan["times"]:
             return None
-        Path(folder, "plan.new").write_text(json.dumps(plan | {"times": plan["times"] - 1}))
-        Path(folder, "plan.new").replace(Path(folder, "plan"))
+        count_down(folder, plan, "times")
     return FORMS[plan["form"]]()
+
+
+def count_down(folder, plan, key):
+    Path(folder, "plan.new").write_text(json.dumps(plan | {key: plan[key] - 1}))
+    Path(folder, "plan.new").replace(Path(folder, "plan"))
 
 
 def exception():

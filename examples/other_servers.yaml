@@ -1,0 +1,29 @@
+# yaml-language-server: $schema=../docs/config.schema.json
+#
+# Other servers under Bulkhead's supervision, on a machine with three GPUs. Requests reach each
+# under the name in `model`. docs/scaling.md says which promises hold for them.
+
+models:
+  large:
+    model: Qwen/Qwen3-32B
+    device: [cuda:0, cuda:1]
+    memory_fraction: 0.9  # of each
+    startup_timeout: 30m  # it downloads and compiles before it answers
+    command: [
+      vllm, serve, Qwen/Qwen3-32B,
+      --host, 127.0.0.1, --port, "{port}",
+      --tensor-parallel-size, "2",
+      --gpu-memory-utilization, "{memory_fraction}",
+    ]
+
+  gguf:
+    model: small
+    device: cuda:2
+    memory: 8GiB  # llama.cpp takes no share: choose a context that fits in it
+    max_num_seqs: 4  # no more than its slots, so that the queue stays in the router
+    ttl: 10m
+    command: [
+      llama-server, --model, ./model.gguf, --alias, small,
+      --host, 127.0.0.1, --port, "{port}",
+      --parallel, "5", --ctx-size, "20480",  # a slot to spare for the watchdog's canary
+    ]

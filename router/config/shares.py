@@ -1,0 +1,63 @@
+"""What a model's entry asks of the devices: which it may use, and how much of each."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gpu_share.devices import Device, device_key
+from gpu_share.ledger import Ledger, Share
+from gpu_share.placement import Place, place
+from router.config.schema import DeviceConfig, ModelConfig
+
+Group = tuple[Device, ...]
+"""The devices of one engine. Only a `command` can have more than one."""
+
+
+def with_stated(
+    detected: Mapping[str, Device], stated: Mapping[str, DeviceConfig]
+) -> dict[str, Device]:
+    """One machine's devices, with the totals that the file gives them."""
+    return dict(detected) | {
+        name: replace(detected.get(name, Device(name, 0)), memory=each.memory)
+        for name, each in stated.items()
+    }
+
+
+def candidates(entry: ModelConfig, devices: Mapping[str, Device]) -> list[Group]:
+    """Where an engine of this entry could run. `auto` is any GPU, or else any CPU."""
+    if entry.device == "auto":
+        # A GPU that the file declares and torch cannot use is of use only to another server.
+        gpus = [d for d in devices.values() if d.uuid or (d.is_cuda and entry.command)]
+        return [(d,) for d in gpus or [d for d in devices.values() if not d.is_cuda]]
+    nodes = dict.fromkeys(device.node for device in devices.values())
+    groups = ([device_key(node, name) for name in entry.device.split(",")] for node in nodes)
+    return [tuple(map(devices.__getitem__, g)) for g in groups if devices.keys() >= set(g)]
+
+
+def stated_size(entry: ModelConfig, device: Device) -> int | None:
+    fraction = entry.memory_fraction
+    return entry.memory or (max(1, int(fraction * device.memory)) if fraction else None)
+
+
+def shares_on(group: Group, entry: ModelConfig, computed: int = 0) -> Place:
+    """`computed` is the size for an entry that states none."""
+    return tuple(Share(d.key, stated_size(entry, d) or computed, entry.on_demand) for d in group)
+
+
+def place_stated(
+    name: str, entry: ModelConfig, devices: Mapping[str, Device], ledger: Ledger
+) -> list[Place]:
+    """The places of an entry's replicas; none if it states no share, or has no device."""
+    options = [shares_on(group, entry) for group in candidates(entry, devices)]
+    stated = entry.memory or entry.memory_fraction
+    return place(name, entry.replicas, options, ledger) if stated and options else []
+
+
+def placing_order(models: Mapping[str, ModelConfig], devices: Mapping[str, Device]) -> list[str]:
+    """Models with no choice of device go first, and then the largest: small ones fill the gaps."""
+
+    def rank(name: str) -> float:
+        groups = candidates(models[name], devices)
+        return -(stated_size(models[name], groups[0][0]) or 0) if groups[1:] else -math.inf
+
+    return sorted(models, key=rank)

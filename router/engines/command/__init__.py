@@ -1,0 +1,1 @@
+"""Another OpenAI-compatible server as a model's engine."""

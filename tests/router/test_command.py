@@ -1,0 +1,196 @@
+"""Other servers as engines: a small one that misbehaves on request, and `transformers serve`."""
+
+import json
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import anyio
+import openai
+import psutil
+import pytest
+
+from router import Router
+from tests.support import other_server
+from tests.support.models import make_model
+from tests.support.server import Server, Stream, Traffic, bulkhead, is_gone, wait_for
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def other(*arguments, host="127.0.0.1", **settings):
+    command = [sys.executable, other_server.__file__, host, "{port}", *arguments]
+    return {"model": other_server.NAME, "command": command, "memory_fraction": 0.25} | settings
+
+
+@pytest.fixture
+def folder(server):
+    """Where a command runs, cleared of an earlier test's signs."""
+    for name in ("jam", "gate", "arrived", "client-left", "daemon.pid"):
+        (server.folder / name).unlink(missing_ok=True)
+    return server.folder
+
+
+def test_a_request_reaches_it_whole_under_its_own_name_and_no_shell_reads_its_arguments(server):
+    server.use(m=other("--share={memory_fraction}", "$(id); {other}", aliases=["alias"]))
+    body = {"model": "alias", "prompt": "x", "guided_regex": "a+", "their_own": {"field": 1}}
+    headers = {"Authorization": "Bearer secret", "X-Request-Id": "trace-1"}
+    answer = server.post("/v1/completions", body, headers=headers).json
+    assert (answer["model"], answer["seen"]["body"]) == ("alias", body | {"model": "their-name"})
+    assert answer["started"] == {"arguments": ["--share=0.25", "$(id); {other}"], "gpus": ""}
+    assert answer["seen"]["headers"]["X-Request-Id"] == "trace-1"
+    assert "secret" not in json.dumps(answer)
+    for path in ("/v1/messages", "/v1/responses", "/v1/embeddings", "/v1/rerank", "/tokenize"):
+        assert server.post(path, {"model": "m"}).json["seen"]["path"] == path
+    assert server.post("/v1/load_lora_adapter", {"model": "m"}).status == 404
+    stream = server.stream("m", max_tokens=3)
+    assert (stream.text(), stream.events[0]["model"]) == ("0 1 2 ", "m")
+    (engine,) = server.model("m")["engines"]
+    assert (engine["memory_budget_bytes"], engine["runner"]) == (10 << 28, "command")
+
+
+def test_its_errors_are_passed_on_and_restart_nothing(server):
+    server.use(m=other(memory_fraction=0.0001))  # far less than it uses
+    for status in (400, 500):
+        reply = server.complete("m", str(status))
+        assert (reply.status, reply.code, reply.message) == (status, "own_code", "theirs")
+    assert server.complete("m", "garbage").status == 502
+    assert (server.complete("m").text, server.model("m")["restarts"]) == ("whole", 0)
+
+
+def test_a_kill_retries_what_had_no_byte_and_ends_a_stream_with_an_error(server, folder):
+    server.use(m=other())
+    cut = server.stream("m", max_tokens=9000).started()
+    message = Stream(server, {"model": "m", "max_tokens": 9000}, "/v1/messages").started()
+    unbegun = server.stream("m", "gated", max_tokens=2)
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(server.complete, "m", "gated")
+        server.until("m", running=4)
+        server.signal("m")
+        (folder / "gate").touch()
+        assert (whole.result().text, unbegun.text()) == ("whole", "0 1 ")
+    assert (cut.join().error["code"], cut.done) == ("model_unavailable", True)
+    assert [e["choices"][0]["text"] for e in cut.events] == [
+        f"{i} " for i in range(len(cut.events))
+    ]
+    assert message.join().error["type"] == "api_error"
+    (report,) = server.reports("m")
+    assert (report["kind"], len(report["requests"])) == ("killed", 4)
+
+
+def test_a_request_that_crashes_it_is_convicted(server):
+    server.use(m=other())
+    with Traffic(server, "m"):
+        assert server.complete("m", "segfault").code == "request_crashed_engine"
+    assert [report["kind"] for report in server.reports("m")] == ["signal"] * 2
+
+
+def test_the_watchdog_finds_a_jam_behind_a_healthy_front_and_spares_a_slow_answer(server, folder):
+    server.use(m=other(watchdog_timeout=1.5), clock=other(ttl=3))
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(server.complete, "m", "gated")
+        server.until("clock", state="unloaded")
+        assert server.model("m")["restarts"] == 0
+        (folder / "jam").touch()
+        server.until("m", restarts=1)
+        (folder / "jam").unlink()
+        (folder / "gate").touch()
+        assert slow.result().text == "whole"
+    server.signal("m", signal.SIGSTOP)
+    assert [report["kind"] for report in server.reports("m")] == ["hang", "frozen"]
+    assert server.complete("clock").status == 200
+
+
+def test_it_is_told_when_the_client_leaves(server, folder):
+    server.use(m=other())
+    server.stream("m", max_tokens=9000).started().leave()
+    wait_for((folder / "client-left").exists)
+    server.until("m", running=0)
+
+
+def test_reloads_between_it_and_our_own_engine_fail_no_request(server, tiny):
+    server.use(m=other(memory_fraction=0.7))
+    with Traffic(server, "m", "m") as traffic:
+        assert server.post("/admin/models/m/reload").status == 200
+        assert server.apply({"m": {"model": tiny, "memory_fraction": 0.7}}).status == 200
+        own = server.complete("m").text
+        assert server.apply({"m": other(replicas=2)}).status == 200
+    assert {reply.text for reply in traffic.replies["m"]} <= {own, "whole"}
+    assert (server.complete("m").text, server.model("m")["generation"]) == ("whole", 4)
+
+
+def test_what_keeps_it_from_starting_is_named(server):
+    server.use()
+    reply = server.apply(
+        {
+            "program": other(command=["no-such-program", "{port}"]),
+            "flag": other("--bad-flag"),
+            "name": other(model="another"),
+            "open": other(host="0.0.0.0"),
+        }
+    )
+    errors = {change["name"]: change["error"] for change in reply.json["models"]}
+    assert errors["program"] == "cannot run 'no-such-program': No such file or directory"
+    assert errors["flag"].endswith("it exited with code 1: unknown flag --bad-flag")
+    assert errors["name"].endswith("with 404: no model another")
+    assert "listens on 0.0.0.0" in errors["open"]
+
+
+def test_its_whole_tree_ends_with_it_and_with_the_router_and_it_sees_only_its_gpus(tmp_path):
+    gpus = {f"cuda:{index}": {"memory": "80GiB"} for index in range(3)}
+    models = {
+        "spans": other(device=["cuda:0", "cuda:1"], memory_fraction=0.9),
+        "m": other("--daemon", device="auto"),
+    }
+    with Server(tmp_path, models, devices=gpus) as server:
+        assert [server.complete(name).json["started"]["gpus"] for name in models] == ["0,1", "2"]
+        first = int((tmp_path / "daemon.pid").read_text())
+        server.signal("m")
+        assert is_gone(first)
+        server.until("m", state="ready")
+        tree = [*server.descendants(), int((tmp_path / "daemon.pid").read_text())]
+        psutil.Process(server.pid("spans")).parent().kill()
+    wait_for(lambda: all(map(is_gone, tree)), "the end of the tree", seconds=30)
+    assert "cuda:0,cuda:1" in bulkhead("check", server.path).stdout
+
+
+def test_the_python_api_reaches_it(tmp_path):
+    path = tmp_path / "models.yaml"
+    path.write_text(json.dumps({"state_dir": ".", "models": {"m": other(device="cpu")}}))
+
+    async def use():
+        async with Router.open(path) as router:
+            answer = await router.generate("m", "x")
+            assert (answer.text, answer.usage.completion_tokens) == ("whole", 7)
+            assert [p.text async for p in router.stream("m", "x", max_tokens=2)] == ["0 ", "1 "]
+            assert await router.embed("m", "x") == [[0.5]]
+            assert [each.index for each in await router.rerank("m", "q", ["a", "b"])] == [1, 0]
+            return router.model_status("m").engines[0].pid
+
+    assert is_gone(anyio.run(use))
+
+
+def test_transformers_serve_answers_and_comes_back_after_a_kill(server, tmp_path):
+    folder = str(make_model(tmp_path, eos_token_id=None))
+    program = Path(sys.executable).with_name("transformers")
+    flags = ["--host", "127.0.0.1", "--port", "{port}", "--device", "cpu"]
+    env = {"HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": 1}
+    command = [program, "serve", folder, *flags]
+    server.use(m={"model": folder, "command": command, "memory": "1GiB", "env": env})
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        options = {"model": "m", "messages": HI, "temperature": 0}
+        answer = client.chat.completions.create(**options, max_tokens=6)
+        chunks = list(client.chat.completions.create(**options, max_tokens=6, stream=True))
+        assert (answer.model, answer.usage.completion_tokens) == ("m", 6)
+        assert chunks[-1].choices[0].finish_reason == "length"
+
+        stream = client.chat.completions.create(**options, max_tokens=8000, stream=True)
+        next(stream)
+        os.kill(server.pid("m"), signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="ended during this answer"):
+            list(stream)
+        again = client.chat.completions.create(**options, max_tokens=6)
+    assert again.choices[0].message.content == answer.choices[0].message.content
+    assert server.model("m")["restarts"] == 1

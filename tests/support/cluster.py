@@ -1,0 +1,53 @@
+"""Real Ray nodes on this machine's loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.server import wait_for
+
+ADDRESS = "127.0.0.2:6379"
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+class RayNode:
+    def __init__(self, number, gibibytes, *flags):
+        """Number 2 is the head."""
+        interfaces = [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup]
+        assert interfaces == ["lo"], "Ray is started only in a namespace: run `make test-cluster`"
+        self.host = f"127.0.0.{number}"
+        self._folder = tempfile.TemporaryDirectory()  # short, for Ray's sockets
+        self._log = Path(self._folder.name, "log")
+        head = ["--head", "--include-dashboard=false", f"--temp-dir={self._folder.name}"]
+        command = [
+            *(Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"),
+            *(head if number == 2 else [f"--address={ADDRESS}"]),
+            *(f"--node-ip-address={self.host}", "--num-cpus=1", "--num-gpus=0"),
+            *(f"--memory={gibibytes << 30}", f"--object-store-memory={100 << 20}", *flags),
+        ]
+        env = os.environ | QUIET | {"PYTHONUNBUFFERED": "1", "XDG_STATE_HOME": self._folder.name}
+        with self._log.open("w") as log:
+            self._process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=env)
+
+    def __enter__(self):
+        wait_for(lambda: "runtime started" in self._log.read_text() or self._process.poll())
+        assert self._process.poll() is None, self._log.read_text()
+        return self
+
+    def __exit__(self, *_):
+        self.signal(signal.SIGKILL)
+        self._folder.cleanup()
+
+    def signal(self, number):
+        """Every process of the node, as when its machine dies or drops off the network."""
+        with contextlib.suppress(psutil.Error):
+            for process in [self._process, *self._process.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
