@@ -1,5 +1,6 @@
 """A real Ray cluster of a head and one more node. `make test-cluster` runs the marked tests."""
 
+import secrets
 import signal
 import subprocess
 import sys
@@ -22,7 +23,15 @@ SAMPLED = {"max_tokens": 400, "temperature": 1, "seed": 3}
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def token():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        yield
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, token):
     folder = tmp_path_factory.mktemp("cluster")
     with RayNode(2, gibibytes=3), Server(folder, {}, cluster={"address": ADDRESS}) as server:
         yield server

@@ -14,12 +14,11 @@ import psutil
 from tests.support.server import wait_for
 
 ADDRESS = "127.0.0.2:6379"
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 class RayNode:
     def __init__(self, number, gibibytes, *flags):
-        """Number 2 is the head."""
+        """Number 2 is the head. Given its address, a node does not look for one."""
         interfaces = [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup]
         assert interfaces == ["lo"], "Ray is started only in a namespace: run `make test-cluster`"
         self.host = f"127.0.0.{number}"
@@ -32,7 +31,7 @@ class RayNode:
             *(f"--node-ip-address={self.host}", "--num-cpus=1", "--num-gpus=0"),
             *(f"--memory={gibibytes << 30}", f"--object-store-memory={100 << 20}", *flags),
         ]
-        env = os.environ | QUIET | {"PYTHONUNBUFFERED": "1", "XDG_STATE_HOME": self._folder.name}
+        env = os.environ | {"PYTHONUNBUFFERED": "1", "XDG_STATE_HOME": self._folder.name}
         with self._log.open("w") as log:
             self._process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=env)
 
