@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from bulkhead_kernels.operands import Matrix
@@ -51,6 +52,7 @@ def load_model(auto_class: Any, checkpoint: Checkpoint, kernels: Kernels) -> tup
             f"the weights do not match config.json: {len(wrong)} tensors are missing or have "
             f"another shape, such as {wrong[0]}"
         )
+    _fuse_activations(model)
     int8 = checkpoint.spec.int8
     matrices = _pack_linears(model, kernels, int8) if int8 or kernels.device.type == "cpu" else []
     for parameter in model.parameters():
@@ -61,6 +63,14 @@ def load_model(auto_class: Any, checkpoint: Checkpoint, kernels: Kernels) -> tup
         buffer.data = kernels.place(buffer) if narrow else buffer.clone()
     model.to(kernels.device).eval()
     return model, total_bytes([*matrices, *model.parameters(), *model.buffers()])
+
+
+def _fuse_activations(model: nn.Module) -> None:
+    """GPT-2's GELU is written as eight operations, and torch has the same function as one."""
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) is NewGELUActivation:
+                setattr(parent, name, nn.GELU(approximate="tanh"))
 
 
 def _pack_linears(model: nn.Module, kernels: Kernels, int8: bool) -> list[Matrix]:

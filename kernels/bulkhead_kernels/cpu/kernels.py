@@ -3,17 +3,18 @@
 import contextlib
 import math
 import mmap
+import struct
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from bulkhead_kernels.cpu import build, layout
-from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, STEP, TILE_ROWS
+from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, TILE_ROWS
 from bulkhead_kernels.cpu.team import execute
 from bulkhead_kernels.operands import Attention, Cache, Layer, Matrix, Norm, Paging, Span
 from bulkhead_kernels.reference import Decoder, Kernels, quantize
@@ -25,6 +26,8 @@ _STORAGE = {
     torch.int8: layout.INT8,
 }
 _FIELDS = {name: index for index, name in enumerate(INSTRUCTION.names or ())}
+# With numpy's structured arrays, making an instruction would take longer than running a small one.
+_RECORD = struct.Struct("".join(INSTRUCTION[name].char for name in _FIELDS) + "0q")
 _ARENA_BYTES = 64 << 20
 _CACHE_WAY = 1024  # floats. Rows this far apart compete for the same few lines of the L1 cache.
 
@@ -84,9 +87,10 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
         """`add_to` must come from `new_rows`, because whole panels are written."""
-        if x.stride(0) % _CACHE_WAY == 0 and len(x) > TILE_ROWS // 2:
+        rows = x.shape[0]
+        if rows > TILE_ROWS // 2 and x.stride(0) % _CACHE_WAY == 0:
             x = self.new_rows(*x.shape).copy_(x)
-        out = self.new_rows(len(x), matrix.outputs) if add_to is None else add_to
+        out = self.new_rows(rows, matrix.outputs) if add_to is None else add_to
         self._issue(
             layout.LINEAR,
             x,
@@ -145,7 +149,7 @@ class CpuKernels(Kernels):
         unused = Paging.of([Span(0, 1, [0])], BLOCK, self.device)
         for layer, cache in zip(layers, caches, strict=True):
             recorder.layer(hidden_rows, cos_sin_rows, layer, cache, unused)
-        program = np.array(recorder.instructions, INSTRUCTION)
+        program = array("B", b"".join(recorder.instructions))
         addressed = (recorder, layers, caches)  # the program holds only their addresses
 
         def run(hidden: Tensor, cos_sin: Tensor, paging: Paging, _: object = addressed) -> Tensor:
@@ -161,14 +165,15 @@ class CpuKernels(Kernels):
         """Rows with room for a whole last panel."""
         stride = -(-width // PANEL) * PANEL
         stride += 16 * (stride % _CACHE_WAY == 0)
-        return torch.empty(rows, stride, dtype=torch.float32)[:, :width]
+        memory = torch.empty(rows, stride, dtype=torch.float32)
+        return memory if stride == width else memory[:, :width]
 
     def _issue(
         self, code: int, x: Tensor, out: Tensor, paging: Paging | None = None, **fields: float
     ) -> None:
-        self._run(np.array([_instruction(code, x, out, fields)], INSTRUCTION), len(x), paging)
+        self._run(array("B", _instruction(code, x, out, fields)), x.shape[0], paging)
 
-    def _run(self, program: Any, rows: int, paging: Paging | None) -> None:
+    def _run(self, program: "array[int]", rows: int, paging: Paging | None) -> None:
         batch = (0, 0, 0, 0, 0, 0)
         if paging is not None:
             batch = (
@@ -179,12 +184,13 @@ class CpuKernels(Kernels):
                 paging.block_tables.data_ptr(),
                 paging.block_tables.shape[1],
             )
-        counters = torch.zeros(16, dtype=torch.int64)
         # Small parts even out the threads; large ones keep a small batch's reads sequential.
         parts = self._threads * (1 if rows <= TILE_ROWS else 3)
-        fields = (rows, *batch, program.ctypes.data, len(program), parts, counters.data_ptr())
-        step = np.array([fields], STEP)
-        execute(step.ctypes.data, self._threads)
+        address, length = program.buffer_info()
+        counters = array("B", bytes(128))
+        fields = (address, length // INSTRUCTION.itemsize, parts, counters.buffer_info()[0])
+        step = array("q", (rows, *batch, *fields))  # as `STEP` lays it out
+        execute(step.buffer_info()[0], self._threads)
 
 
 class _Recorder(CpuKernels):
@@ -192,7 +198,7 @@ class _Recorder(CpuKernels):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype)
-        self.instructions: list[tuple[float, ...]] = []
+        self.instructions: list[bytes] = []
         self._buffers: dict[tuple[int, int], Tensor] = {}
         self._handed_out = 0
 
@@ -212,7 +218,7 @@ class _Recorder(CpuKernels):
         self.instructions.append(_instruction(code, x, out, fields))
 
 
-def _instruction(code: int, x: Tensor, out: Tensor, fields: dict[str, float]) -> tuple[float, ...]:
+def _instruction(code: int, x: Tensor, out: Tensor, fields: dict[str, float]) -> bytes:
     if x.dtype != torch.float32 or x.stride(1) != 1:
         raise TypeError(f"CPU kernels take float32 rows, not {x.dtype} with strides {x.stride()}")
     values: list[float] = [code, x.data_ptr(), x.stride(0) * 4, out.data_ptr(), out.stride(0) * 4]
@@ -220,7 +226,7 @@ def _instruction(code: int, x: Tensor, out: Tensor, fields: dict[str, float]) ->
     values += [0] * (len(_FIELDS) - len(values))
     for name, value in fields.items():
         values[_FIELDS[name]] = value
-    return tuple(values)
+    return _RECORD.pack(*values)
 
 
 def _attention_fields(shape: Attention, cache: Cache) -> dict[str, Any]:
