@@ -5,6 +5,7 @@ It sends each stream a token every `STEP_SECONDS`, and a request's first token a
 
 import os
 import stat
+import sys
 import time
 
 import orjson
@@ -42,9 +43,10 @@ class InstantForCausalLM(LlamaForCausalLM):
                         "Accepted",
                         ticket=ticket,
                         prompt_tokens=len(ids),
-                        prompt_ids=ids,
+                        prompt_ids=[],
                         prompt_text="",
                     )
+                    sys.stdout.write(f"request_id={fields['request_id']} accepted\n")
                     streams[ticket] = [0, fields["request"]["sampling"]["max_tokens"]]
                     send("Stepped", deltas=[delta(ticket)])
             due = time.monotonic() + STEP_SECONDS

@@ -40,6 +40,7 @@ ROWS = {  # the measure, the number of prompts, and their length
 async def main(options):
     async with contextlib.AsyncExitStack() as stack:
         entry = {"model": options.model, "quantization": options.quantization}
+        entry |= dict(each.split("=", 1) for each in options.set)
         sides = [(await stack.enter_async_context(bulkhead(m=entry)), "m")]
         if options.peer_command or options.peer_url:
             peer = (
@@ -66,6 +67,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for the model")
     parser.add_argument("--peer-command", help="starts the peer; {port} is filled in")
     parser.add_argument("--peer-url", help="a peer that is already running")
     parser.add_argument("--peer-model", default="m")

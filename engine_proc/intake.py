@@ -93,7 +93,8 @@ class Intake:
         if request.echo and sampling.logprobs is not None and not submit.scored:
             first = Candidate(*self._vocabulary.spell(prompt[0]), None)
             sequences[0].prompt_logprobs = [Logprob(first, [])]
-        return Accepted(submit.ticket, len(prompt), prompt, self._echo(request, prompt)), sequences
+        news = [] if isinstance(request.prompt, list) else prompt
+        return Accepted(submit.ticket, len(prompt), news, self._echo(request, prompt)), sequences
 
     def _read(
         self, prompt: str | list[int] | Conversation, known: list[int] | None, limit: int

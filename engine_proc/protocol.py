@@ -242,7 +242,7 @@ class Crashed:
 class Accepted:
     ticket: int
     prompt_tokens: int
-    prompt_ids: list[int]  # empty unless the request is to generate
+    prompt_ids: list[int]  # empty unless the request is to generate from text
     prompt_text: str  # empty unless the request has `echo`
 
 

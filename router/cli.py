@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +41,8 @@ Url = Annotated[
 Key = Annotated[str | None, typer.Option(envvar="BULKHEAD_ADMIN_KEY", help="An admin key.")]
 ModelName = Annotated[str, typer.Argument(help="A model's name or alias.")]
 
+_run_fast = partial(anyio.run, backend_options={"use_uvloop": True})
+
 
 @contextmanager
 def _exit_codes() -> Iterator[None]:
@@ -71,9 +74,9 @@ def serve(
     arguments = [str(config)] if isinstance(config, str | Path) else config
     with _exit_codes():
         if not any(map(starter.is_config, arguments)):
-            anyio.run(serve_command.serve_models, arguments, host, port)
+            _run_fast(serve_command.serve_models, arguments, host, port)
         elif len(arguments) == 1:
-            anyio.run(serve_command.serve, Path(arguments[0]), host, port)
+            _run_fast(serve_command.serve, Path(arguments[0]), host, port)
         else:
             raise ConfigError("Give one config file, or models, which are hub ids or folders.")
 

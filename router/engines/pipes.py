@@ -8,6 +8,7 @@ from structlog.typing import FilteringBoundLogger
 
 _LONGEST_LINE = 2000
 _LINES_PER_SECOND = 200
+_GATHER_SECONDS = 0.02
 _TAIL_BYTES = 16 * 1024
 
 
@@ -40,6 +41,8 @@ class OutputLog:
             partial = partial[:_LONGEST_LINE]
             for line in lines:
                 self._emit(line)
+            if len(chunk) < _LONGEST_LINE:  # a line for each request should not wake the router
+                await anyio.sleep(_GATHER_SECONDS)
         self._emit(partial)
 
     def _emit(self, line: bytes) -> None:
