@@ -1,10 +1,12 @@
-"""The time from SIGKILL until each of four short streams has its next token."""
+"""The longest pause in any of four short streams when an engine gets SIGKILL."""
 
+import argparse
 import asyncio
 import os
 import signal
 import statistics
 import time
+from itertools import pairwise
 
 from benchmarks.harness import SMOL, Answer, bulkhead, prompt
 
@@ -12,6 +14,8 @@ ROUNDS = 7
 
 
 async def pause(client):
+    while any(engine["state"] != "ready" for engine in (await client.model("m"))["engines"]):
+        await asyncio.sleep(0.1)
     answers = [Answer(time.perf_counter()) for _ in range(4)]
     streams = asyncio.gather(*(client.stream("m", prompt(32), 64, answer) for answer in answers))
     pid = (await client.model("m"))["engines"][0]["pid"]
@@ -20,15 +24,17 @@ async def pause(client):
     killed = time.perf_counter()
     os.kill(pid, signal.SIGKILL)
     await streams
-    # A token that was already on its way does not count as the next one.
-    return max(next(t for t in answer.times if t > killed + 0.1) for answer in answers) - killed
+    gaps = (pair for answer in answers for pair in pairwise(answer.times))
+    return max(later - earlier for earlier, later in gaps if later > killed)
 
 
-async def main():
-    async with bulkhead(m={"model": SMOL}) as client:
+async def main(replicas):
+    async with bulkhead(m={"model": SMOL, "replicas": replicas}) as client:
         pauses = [await pause(client) for _ in range(ROUNDS)]
     print(f"median {statistics.median(pauses):.2f} s, worst {max(pauses):.2f} s, of {ROUNDS} kills")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replicas", type=int, default=1)
+    asyncio.run(main(parser.parse_args().replicas))

@@ -52,6 +52,11 @@ class Checkpoint:
         with refusing(name):
             return orjson.loads((self.folder / name).read_bytes())
 
+    @cached_property
+    def sentence_options(self) -> dict[str, Any]:
+        """What sentence-transformers has saved of how it reads a text."""
+        return self.read_json("sentence_bert_config.json") or {}
+
     def load_tokenizer(self) -> Any:
         with refusing("the tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(

@@ -4,7 +4,8 @@ from engine_proc.protocol import RequestError
 from router.config.document import ConfigError
 from router.results import Call, Choice, Completion, Ranked, Usage
 from router.router import Router
-from router.status import Change, ModelStatus, ReloadResult
+from router.status import Change, DeviceStatus, ModelStatus, ReloadResult
+from router.timeline import Happening
 
 __all__ = [
     "Call",
@@ -12,6 +13,8 @@ __all__ = [
     "Choice",
     "Completion",
     "ConfigError",
+    "DeviceStatus",
+    "Happening",
     "ModelStatus",
     "Ranked",
     "ReloadResult",

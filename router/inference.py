@@ -10,10 +10,10 @@ import orjson
 from engine_proc.protocol import Answered, Forward, Generate, Request
 from router.config.schema import Config
 from router.models.cursor import Cursor
-from router.relayed import ChoiceReader
 from router.requests.checking import parse
 from router.requests.generation import ChatBody, CompletionBody
 from router.requests.pooling import EmbeddingBody, RerankBody
+from router.requests.relayed import ChoiceReader
 from router.results import Choice, Completion, Ranked, floats, is_worth_sending, ranking
 
 Messages = Sequence[Mapping[str, Any]]

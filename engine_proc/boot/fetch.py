@@ -5,12 +5,14 @@ Prints JSON lines: {"done", "total"} in bytes as it goes, then {"folder"} or {"e
 patterns leave out the weights, the last line also has "tensors", read from their headers.
 """
 
+import errno
+import os
 import sys
 import time
 from typing import Any
 
 import orjson
-from huggingface_hub import errors, get_safetensors_metadata, snapshot_download
+from huggingface_hub import constants, errors, get_safetensors_metadata, snapshot_download
 from tqdm.auto import tqdm
 
 from engine_proc.boot.lifeline import tie
@@ -44,14 +46,27 @@ def fetch(model: str, revision: str, patterns: list[str]) -> None:
             for file in get_safetensors_metadata(model, revision=revision).files_metadata.values():
                 tensors |= {name: (info.dtype, info.shape) for name, info in file.tensors.items()}
         _say(folder=folder, tensors=tensors)
-    except errors.GatedRepoError:
-        _say(error="it is gated. Accept its terms on huggingface.co, and set HF_TOKEN")
-    except errors.RevisionNotFoundError:
-        _say(error=f"it has no revision {revision!r}")
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        _say(error="there is no such folder, and no such model on the hub (or it needs HF_TOKEN)")
     except Exception as error:
-        _say(error=" ".join(f"{type(error).__name__}: {error}".split()))
+        _say(error=_explain(error, revision))
+
+
+def _explain(error: BaseException, revision: str) -> str:
+    match error:
+        case errors.GatedRepoError():
+            return "it is gated. Accept its terms on huggingface.co, and set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return f"it has no revision {revision!r}"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return "there is no such folder, and no such model on the hub (or it needs HF_TOKEN)"
+        case errors.LocalEntryNotFoundError() if isinstance(error.__cause__, errors.HfHubHTTPError):
+            return _explain(error.__cause__, revision)
+        case errors.LocalEntryNotFoundError():
+            return "the hub cannot be reached, and the model is not in the cache"
+        case errors.HfHubHTTPError():
+            return f"the hub answered {error.response.status_code}; check the name and HF_TOKEN"
+    if os.strerror(errno.ENOSPC) in str(error):  # Xet's downloader raises no OSError for it
+        return f"the disk that holds {constants.HF_HUB_CACHE} is full. Free some, or set HF_HOME"
+    return " ".join(f"{type(error).__name__}: {error}".split())
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def load_pooling(
     longest = checkpoint.context_length()
     own = min(longest, tokenizer.model_max_length)
     if not spec.footprint.context_is_fixed:
-        trained = (checkpoint.read_json("sentence_bert_config.json") or {}).get("max_seq_length")
+        trained = checkpoint.sentence_options.get("max_seq_length")
         own = min(longest, trained or own)
     # RoBERTa's positions start past its padding.
     if (start := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:

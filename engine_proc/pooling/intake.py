@@ -45,7 +45,7 @@ class PoolingIntake:
         self._vocabulary = vocabulary
         self._vocab_size = vocab_size
         self._context = context
-        options = checkpoint.read_json("sentence_bert_config.json") or {}
+        options = checkpoint.sentence_options
         if "message" in options.get("modality_config", ()) or options.get("processing_kwargs"):
             raise Unsupported("it puts texts through a chat template or a custom tokenizer call")
         self._lower = options.get("do_lower_case", False)

@@ -1,6 +1,8 @@
 """Loads a transformers model, and moves its weights to the device and onto our linear kernel."""
 
-from functools import cached_property
+import inspect
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -8,10 +10,19 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from bulkhead_kernels.operands import Matrix
+from bulkhead_kernels.operands import Matrix, Norm
 from bulkhead_kernels.reference import Kernels
 from engine_proc.checkpoint import Checkpoint, Unsupported, refusing
 from engine_proc.runners.base import total_bytes
+
+
+def _by_rows(kernels: Kernels, kernel: Callable[..., Tensor], weights: object, x: Tensor) -> Tensor:
+    """A torch call costs as much as a small kernel, so this makes none that it does not need."""
+    *leading, width = x.shape
+    if x.dtype is not kernels.activation_dtype or not x.is_contiguous():
+        x = x.to(kernels.activation_dtype).contiguous()
+    out = kernel(x.view(-1, width), weights)
+    return out.contiguous().view(*leading, out.shape[1])
 
 
 class PackedLinear(nn.Module):
@@ -23,9 +34,7 @@ class PackedLinear(nn.Module):
         self.bias = None if matrix.bias is None else matrix.bias[: matrix.outputs]
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, self.in_features).to(self._kernels.activation_dtype).contiguous()
-        out = self._kernels.linear(rows, self.matrix).contiguous()
-        return out.view(*x.shape[:-1], self.out_features)
+        return _by_rows(self._kernels, self._kernels.linear, self.matrix, x)
 
     @cached_property
     def weight(self) -> Tensor:
@@ -62,6 +71,8 @@ def load_model(auto_class: Any, checkpoint: Checkpoint, kernels: Kernels) -> tup
         narrow = buffer.is_floating_point() and buffer.itemsize < 4
         buffer.data = kernels.place(buffer) if narrow else buffer.clone()
     model.to(kernels.device).eval()
+    if kernels.device.type == "cpu":
+        _adopt_norms(model, kernels)
     return model, total_bytes([*matrices, *model.parameters(), *model.buffers()])
 
 
@@ -71,6 +82,19 @@ def _fuse_activations(model: nn.Module) -> None:
         for name, child in list(parent.named_children()):
             if type(child) is NewGELUActivation:
                 setattr(parent, name, nn.GELU(approximate="tanh"))
+
+
+def _adopt_norms(model: nn.Module, kernels: Kernels) -> None:
+    """Each family has its own RMSNorm class. Those that compute what our kernel does, use it."""
+    for module in model.modules():
+        eps, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
+        named = type(module).__name__.endswith("RMSNorm")
+        if named and isinstance(eps, float) and isinstance(weight, Tensor) and weight.ndim == 1:
+            ours = partial(_by_rows, kernels, kernels.rms_norm, Norm(weight, eps))
+            probe = torch.linspace(-1, 2, len(weight))[None, None]
+            takes_one = len(inspect.signature(module.forward).parameters) == 1
+            if takes_one and torch.allclose(ours(probe), module(probe), rtol=1e-4, atol=1e-6):
+                module.forward = ours
 
 
 def _pack_linears(model: nn.Module, kernels: Kernels, int8: bool) -> list[Matrix]:

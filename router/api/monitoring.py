@@ -8,7 +8,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from engine_proc.protocol import RequestError
-from router import metrics
+from router.api import metrics
 from router.api.wire import ROUTER, respond
 from router.crashes import report_paths
 

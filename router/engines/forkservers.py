@@ -29,7 +29,7 @@ class ForkServers:
         self._tasks = tasks
         # An idle OpenMP thread spins for milliseconds by default. On a machine with any other
         # load, that takes the core from the very thread that it waits for.
-        defaults = {"NUMBA_CACHE_DIR": str(cache_dir), "GOMP_SPINCOUNT": "2000"}
+        defaults = {"NUMBA_CACHE_DIR": str(cache_dir), "GOMP_SPINCOUNT": "8000"}
         self._base_env = {name: value for name, value in defaults.items() if name not in os.environ}
         self._servers: dict[_Key, _Server] = {}
         self._users: Counter[_Key] = Counter()

@@ -222,7 +222,7 @@ class Lifecycle:
         if seat is None:
             return "unchanged"
         self._known_ended = self._known_ended & seats | {seat}
-        refusal, alone = seat.refusal, all(each.ended for each in seats)
+        refusal, alone = seat.refusal, not self.model.can_serve
         if seat.displaced:
             return await self._restore(MAX_FAILED_STARTS)
         if refusal and not refusal.files_changed:

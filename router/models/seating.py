@@ -87,6 +87,9 @@ class Seating:
         self._stop(seat)
         await self._actor.until(lambda: seat.engine is None or seat.stuck)
 
+    def drain_deadline(self) -> float:
+        return anyio.current_time() + self._model.settings.drain_timeout
+
     def is_wanted_back(self, seat: Seat) -> bool:
         return not seat.ended and any(x.wanted_back for x in self._holdings[seat].leases)
 
@@ -101,8 +104,7 @@ class Seating:
         async def give_way() -> None:
             while not scope.cancel_called:
                 for seat in wanted():
-                    deadline = anyio.current_time() + self._model.settings.drain_timeout
-                    await self.close(seat, deadline)
+                    await self.close(seat, self.drain_deadline())
                 await self._actor.until(lambda: scope.cancel_called or wanted())
 
         self._tasks.start_soon(give_way)

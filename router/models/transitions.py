@@ -14,17 +14,14 @@ from router.models.actor import Actor
 from router.models.files import LoadFailed
 from router.models.prepare import prepare
 from router.models.replicate import claim_of, replicate
+from router.models.rollout import Plan, Rollout
 from router.models.seating import NodeLost, Seating
 from router.models.services import Services
 from router.supervision.generation import Generation
 from router.supervision.journal import unavailable
 from router.supervision.restart import MAX_FAILED_STARTS
-from router.supervision.seat import Seat
 
 _LINGER_SECONDS = 0.25  # for a client that sends its next request as soon as it has an answer
-
-Plan = list[Generation]
-"""A generation for each replica."""
 
 
 class Transitions:
@@ -36,8 +33,7 @@ class Transitions:
         self._arbiter = services.arbiter
         self._seating = seating
         self._first_devices: list[str] = []
-        self._loaded_for = 0  # the requests that had arrived when the model became ready
-        self._loaded_at = 0.0
+        self._rollout = Rollout(actor, seating)
 
     def claim_stated_share(self) -> None:
         """Early, so that a model with no stated share cannot take the memory first."""
@@ -61,7 +57,7 @@ class Transitions:
             plan = self._replicate(prepared, self._model.settings)
             await self._arbiter.claim(self._model.name, claim_of(plan))
             if start:
-                await self._start_any(plan, plan, starts)
+                await self._start(plan, plan, starts)
                 self._services.timeline.add(self._model.name, "loaded")
             self.plan = plan
             self._actor.set(failed=False)
@@ -90,7 +86,7 @@ class Transitions:
         except DoesNotFit as error:
             self.note_missing(str(error))
         try:
-            await self._start_any(placed, self.plan, starts)
+            await self._start(placed, self.plan, starts)
         except NodeLost as error:
             self.note_missing(str(error))
         except LoadFailed as error:
@@ -132,55 +128,31 @@ class Transitions:
         return differs
 
     async def _roll(self, old: Plan, new: Plan, changed: Sequence[int]) -> None:
-        """One replica at a time. Those that go are first and those that come last, so that the
-        memory in use never exceeds both the old claim and the new."""
         self._actor.set(activity="reloading")
-        before, touched = dict(self._model.replicas), []
         try:
-            for index in (*range(len(new), len(old)), *changed, *range(len(old), len(new))):
-                touched.append(index)
-                await self._swap(index, new, starts=1)
+            await self._rollout.roll(old, new, changed)
         except LoadFailed as error:
-            now = self._model.replicas
-            undone = [i for i in reversed(touched) if i not in now or now[i] is not before.get(i)]
-            await self._roll_back(undone, old, error)
+            if not self._model.replicas:
+                self.fail(str(error))
             raise
         finally:
             self._actor.set(activity=None)
 
-    async def _swap(self, index: int, plan: Plan, starts: int) -> None:
-        """Gives a replica the seat that `plan` has for it, or none. Raises `LoadFailed`."""
-        old, wanted = self._model.replicas.get(index), plan[index : index + 1]
-        beside = self._seating.open_beside(wanted[0]) if old and wanted else None
-        if beside:
-            await self._promote(beside, plan)
-        if old:
-            await self._seating.close(old, self._drain_deadline())
-        if wanted and not beside:
-            (seat,) = await self._seating.open(wanted, starts)
-            await self._promote(seat, plan)
-        await self._actor.until()
+    async def _start(self, wanted: Plan, plan: Plan, starts: int) -> None:
+        def adopt() -> None:  # at once, in case a later change interrupts the other replicas
+            self.plan = plan
 
-    async def _roll_back(self, replicas: list[int], old: Plan, cause: LoadFailed) -> None:
-        failure = None
-        for index in replicas:
-            try:
-                await self._swap(index, old, MAX_FAILED_STARTS)
-            except LoadFailed as error:
-                failure = f"{cause}. The old generation could not start again: {error}"
-        if failure:
-            if not self._model.replicas:
-                self.fail(failure)
-            raise LoadFailed(failure)
+        if failure := await self._rollout.start(wanted, plan, starts, on_ready=adopt):
+            self.note_missing(str(failure))
 
     async def unload(self) -> None:
         """Serves the requests that are here, for up to `drain_timeout`, and frees the memory."""
-        deadline, model = self._drain_deadline(), self._model
+        deadline, model = self._seating.drain_deadline(), self._model
         self._actor.tell(model.hold_new_requests)
         await self._actor.until()
         here = model.arrivals
         with anyio.CancelScope(deadline=deadline):
-            await self._actor.until(lambda: not self._can_serve() or not model.has_open(here))
+            await self._actor.until(lambda: not model.can_serve or not model.has_open(here))
         self._actor.set(replicas={})
         async with anyio.create_task_group() as tasks:
             for seat in model.seats:
@@ -190,9 +162,9 @@ class Transitions:
         """Unloads for another model, but only after a turn that was worth the load."""
         model = self._model
         await self._actor.until(
-            lambda: not self._can_serve() or not model.has_open(self._loaded_for)
+            lambda: not model.can_serve or not model.has_open(self._rollout.loaded_for)
         )
-        with anyio.CancelScope(deadline=self._loaded_at + self._seating.load_seconds):
+        with anyio.CancelScope(deadline=self._rollout.loaded_at + self._seating.load_seconds):
             await self._actor.until(
                 lambda: anyio.current_time() - model.last_used > _LINGER_SECONDS
             )
@@ -220,35 +192,3 @@ class Transitions:
         previous = [generation.share.device for generation in self.plan] or self._first_devices
         devices, ledger = self._services.devices, self._arbiter.ledger
         return replicate(prepared, self._model.name, settings, devices, ledger, previous)
-
-    async def _start_any(self, wanted: Plan, plan: Plan, starts: int) -> None:
-        """Starts replicas together. Raises `LoadFailed` only if the model is left with none."""
-        failures = []
-
-        async def start(seat: Seat) -> None:
-            try:
-                await self._promote(seat, plan)
-                self.plan = plan
-            except LoadFailed as error:
-                failures.append(error)
-
-        seats = await self._seating.open(wanted, starts)
-        async with anyio.create_task_group() as tasks:
-            for seat in seats:
-                tasks.start_soon(start, seat)
-        if failures and len(failures) == len(seats) and not self._can_serve():
-            raise failures[0]
-        if failures:
-            self.note_missing(str(failures[0]))
-
-    async def _promote(self, seat: Seat, plan: Plan) -> None:
-        """Sends requests to a new seat once it is ready. Raises `LoadFailed`."""
-        await self._seating.ready(seat)
-        self._loaded_for, self._loaded_at = self._model.arrivals, anyio.current_time()
-        self._actor.tell(lambda: self._model.promote(seat, self._loaded_at, plan))
-
-    def _can_serve(self) -> bool:
-        return any(not seat.ended for seat in self._model.replicas.values())
-
-    def _drain_deadline(self) -> float:
-        return anyio.current_time() + self._model.settings.drain_timeout

@@ -42,6 +42,11 @@ class Model:
         return next(iter(self.replicas.values()), None)
 
     @property
+    def can_serve(self) -> bool:
+        """Whether a replica has an engine, or is about to get one."""
+        return any(not seat.ended for seat in self.replicas.values())
+
+    @property
     def relays(self) -> bool:
         """Whether its engine is another server."""
         seats = self.replicas.values() or self.seats[-1:]

@@ -6,7 +6,7 @@ import pytest
 
 from router import Call, RequestError
 from router.engines.command.events import Retelling, error_of
-from router.relayed import ChoiceReader
+from router.requests.relayed import ChoiceReader
 
 
 def retold(*events):

@@ -25,7 +25,8 @@ _STORAGE = {
     torch.float16: layout.FLOAT16,
     torch.int8: layout.INT8,
 }
-_FIELDS = {name: index for index, name in enumerate(INSTRUCTION.names or ())}
+_FIELDS = INSTRUCTION.names or ()
+_UNSET = dict.fromkeys(_FIELDS[_FIELDS.index("outputs") + 1 :], 0)
 # With numpy's structured arrays, making an instruction would take longer than running a small one.
 _RECORD = struct.Struct("".join(INSTRUCTION[name].char for name in _FIELDS) + "0q")
 _ARENA_BYTES = 64 << 20
@@ -219,14 +220,11 @@ class _Recorder(CpuKernels):
 
 
 def _instruction(code: int, x: Tensor, out: Tensor, fields: dict[str, float]) -> bytes:
-    if x.dtype != torch.float32 or x.stride(1) != 1:
-        raise TypeError(f"CPU kernels take float32 rows, not {x.dtype} with strides {x.stride()}")
-    values: list[float] = [code, x.data_ptr(), x.stride(0) * 4, out.data_ptr(), out.stride(0) * 4]
-    values += [x.shape[1], out.shape[1]]
-    values += [0] * (len(_FIELDS) - len(values))
-    for name, value in fields.items():
-        values[_FIELDS[name]] = value
-    return _RECORD.pack(*values)
+    strides = x.stride()
+    if x.dtype is not torch.float32 or strides[1] != 1:
+        raise TypeError(f"CPU kernels take float32 rows, not {x.dtype} with strides {strides}")
+    places = (x.data_ptr(), strides[0] * 4, out.data_ptr(), out.stride(0) * 4)
+    return _RECORD.pack(code, *places, x.shape[1], out.shape[1], *(_UNSET | fields).values())
 
 
 def _attention_fields(shape: Attention, cache: Cache) -> dict[str, Any]:

@@ -1,0 +1,21 @@
+# From the top of the repository:
+#   docker build -f examples/deploy/Dockerfile -t bulkhead .
+#   docker run --init --gpus all --stop-timeout 135 -p 127.0.0.1:8000:8000 \
+#     -v "$PWD/examples:/etc/bulkhead:ro" -v bulkhead:/var/lib/bulkhead bulkhead
+# Mount the file's folder, not the file, so that edits are seen. The dashboard and /metrics need
+# admin_keys, because a published port is not the container's loopback.
+FROM python:3.11-slim
+
+# Triton compiles a small C launcher at run time.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+RUN --mount=target=/source \
+    pip install --no-cache-dir --constraint /source/constraints.txt /source
+
+RUN useradd --uid 1000 --create-home --home-dir /var/lib/bulkhead bulkhead
+USER 1000
+VOLUME /var/lib/bulkhead
+EXPOSE 8000
+HEALTHCHECK CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+ENTRYPOINT ["bulkhead"]
+CMD ["serve", "/etc/bulkhead/models.yaml", "--host", "0.0.0.0"]

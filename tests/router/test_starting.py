@@ -1,0 +1,130 @@
+"""Starting with no file, `init`, and the one line that says why a model did not load."""
+
+import json
+import os
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.request import urlopen
+
+import pytest
+from typer.testing import CliRunner
+
+from gpu_share.devices import Device
+from router.cli import app
+from router.config.load import load_config
+from tests.support.server import BULKHEAD
+
+DEVICES = {"cpu": Device("cpu", 1 << 40), "cuda:0": Device("cuda:0", 1 << 40)}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Has `org/gated`, whose files it refuses, and `org/large`, with one file of 2 MiB."""
+
+    def do_GET(self):
+        commit, size, body = "a" * 40, 2 << 20, b""
+        file = {"type": "file", "path": "model.safetensors", "size": size, "oid": commit}
+        if "org/gated" not in self.path and "org/large" not in self.path:
+            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif self.path.startswith("/api/"):
+            info = {"id": "org/x", "sha": commit, "siblings": [{"rfilename": file["path"]}]}
+            status, headers = 200, {}
+            body = json.dumps([file] if "/tree/" in self.path else info).encode()
+        elif "gated" in self.path:
+            status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        else:
+            status, headers, body = 200, {"X-Repo-Commit": commit, "ETag": commit}, bytes(size)
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def env(tmp_path):
+    """For a router whose hub is the one above."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        (tmp_path / "hub").mkdir()
+        places = {"HF_HUB_CACHE": str(tmp_path / "hub"), "XDG_STATE_HOME": str(tmp_path)}
+        yield os.environ | places | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        hub.shutdown()
+
+
+def causes(log):
+    """By model. Each must be the only error of its model, and nothing may be a traceback."""
+    records = [json.loads(line) for line in log.splitlines() if line != "No model could be loaded."]
+    errors = [record for record in records if record["level"] == "error"]
+    assert len({record["model"] for record in errors}) == len(errors)
+    return {record["model"]: record["cause"] for record in errors}
+
+
+def test_models_serve_with_no_file_and_those_that_cannot_load_stop_no_other(env, tiny):
+    command = [*BULKHEAD, "serve", "org/gated", "org/mispelt", tiny.name, "./typo", "--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=env, cwd=tiny.parent, **pipes) as server:
+        try:
+            url = next(line for line in server.stdout if line.startswith("Ready")).split()[2]
+            body = json.dumps({"model": tiny.name, "prompt": "Hi", "max_tokens": 1}).encode()
+            with urlopen(f"{url}/completions", body) as reply:
+                assert json.load(reply)["usage"]["completion_tokens"] == 1
+        finally:
+            server.terminate()
+        said = causes(server.stderr.read())
+    assert "it is gated" in said["org/gated"]
+    assert "no such model on the hub" in said["org/mispelt"]
+    assert said["./typo"] == f"the folder {tiny.parent}/typo does not exist"
+
+
+def test_with_no_network_it_says_so_and_exits(env):
+    env |= {"HF_ENDPOINT": "http://127.0.0.1:0"}
+    command = [*BULKHEAD, "serve", "org/large", "--port", "0"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "the hub cannot be reached" in causes(result.stderr)["org/large"]
+
+
+def test_with_a_full_disk_it_says_so_and_exits(env):
+    private = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*private, "true"]).returncode:
+        pytest.skip("user namespaces are not allowed")
+    script = 'mount -t tmpfs -o size=1m none "$HF_HUB_CACHE" && exec "$@"'
+    command = [*private, "sh", "-c", script, "sh", *BULKHEAD, "serve", "org/large", "--port", "0"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert (
+        f"the disk that holds {env['HF_HUB_CACHE']} is full" in causes(result.stderr)["org/large"]
+    )
+
+
+@pytest.mark.parametrize("arguments", [["absent.yaml"], ["models.yaml", "org/model"]])
+def test_a_file_is_never_taken_for_a_model(arguments):
+    result = CliRunner().invoke(app, ["serve", *arguments])
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
+
+
+def test_init_writes_a_file_whose_every_suggestion_works_and_replaces_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BULKHEAD_API_KEY", "a")
+    monkeypatch.setenv("BULKHEAD_ADMIN_KEY", "b")
+    path = tmp_path / "models.yaml"
+    assert CliRunner().invoke(app, ["init"]).exit_code == 0
+    assert list(load_config(path, DEVICES)[0].models) == ["chat", "embed"]
+    text = path.read_text().replace("    # ", "    ").replace("\n# a", "\na")
+    path.write_text(text)
+    config = load_config(path, DEVICES)[0]
+    assert (len(config.admin_keys), config.models["chat"].replicas) == (1, 2)
+    again = CliRunner().invoke(app, ["init"])
+    assert (again.exit_code, "File exists" in again.stderr, path.read_text()) == (1, True, text)
+
+    odd = 'a: #"${HOME}'
+    (tmp_path / odd).mkdir()
+    assert CliRunner().invoke(app, ["init", "other.yaml", odd]).exit_code == 0
+    models = load_config(tmp_path / "other.yaml", DEVICES)[0].models
+    assert {name: entry.model for name, entry in models.items()} == {odd: str(tmp_path / odd)}

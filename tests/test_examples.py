@@ -1,0 +1,67 @@
+"""The examples, as far as they can run here. `two_models.py` runs with the pooling tests."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from gpu_share.devices import Device
+from router.config.load import load_config
+from tests.support.models import SMOL
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+DEVICES = {name: Device(name, 80 << 30) for name in ("cpu", "cuda:0", "cuda:1", "cuda:2")}
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
+def test_each_config_is_valid(path):
+    assert load_config(path, DEVICES)[0].models
+
+
+def test_the_retrieval_app_answers_from_the_right_passage(server, tmp_path):
+    models = YAML(typ="safe").load(EXAMPLES / "retrieval.yaml")["models"]
+    server.use(**models | {"chat": SMOL})
+    notes = tmp_path / "notes.txt"
+    notes.write_text(
+        "The bakery on Mill Road opens at seven in the morning.\n\n"
+        "The ferry to the island takes forty minutes.\n\n"
+        "The library lends up to twelve books at a time.\n"
+    )
+    script = [sys.executable, EXAMPLES / "retrieval.py", "--url", server.url]
+    output = subprocess.check_output([*script, "How long does the ferry take?", notes], text=True)
+    answer, sources = output.split("Sources:")
+    assert "forty minutes" in answer or "40 minutes" in answer
+    assert "The ferry" in sources.splitlines()[1]
+
+
+def test_the_kubernetes_config_loads_and_its_probes_need_no_key(
+    server, tiny, tmp_path, monkeypatch
+):
+    config_map, deployment, _ = YAML(typ="safe").load_all(EXAMPLES / "deploy/kubernetes.yaml")
+    (tmp_path / "models.yaml").write_text(config_map["data"]["models.yaml"])
+    monkeypatch.setenv("API_KEY", "a")
+    monkeypatch.setenv("ADMIN_KEY", "b")
+    config = load_config(tmp_path / "models.yaml", DEVICES)[0]
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert container["ports"][0]["containerPort"] == config.port
+    paths = [
+        container[f"{kind}Probe"]["httpGet"]["path"]
+        for kind in ("startup", "liveness", "readiness")
+    ]
+    server.use(**{name: {"model": tiny, "on_demand": True} for name in config.models})
+    with server.keyed(api_keys=["a"], admin_keys=["b"]):
+        assert [server.get(path).status for path in paths] == [503, 200, 200]
+        server.post("/admin/models/chat/load", headers={"x-api-key": "b"})
+        assert [server.get(path).status for path in paths] == [200] * 3
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = (EXAMPLES / "deploy/bulkhead.service").read_text()
+    path = tmp_path / "bulkhead.service"
+    path.write_text(unit.replace("/opt/bulkhead/bin", str(Path(sys.executable).parent)))
+    result = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
+    assert (result.returncode, "bulkhead.service" in result.stderr) == (0, False), result.stderr
