@@ -66,25 +66,28 @@ class Router(Inference):
         timeline = Timeline()
         crash_log = CrashLog(config.state_dir, timeline)
         crash_log.recall()
-        try:
-            async with (
-                open_machines(config, devices, ledger) as (machines, devices),
-                anyio.create_task_group() as tasks,
-            ):
-                tasks.start_soon(crash_log.run)
-                arbiter = Arbiter(ledger)
-                services = Services(path.parent, devices, machines, arbiter, crash_log, timeline)
-                router = cls(Fleet(path, config, services, tasks), watcher, tasks)
-                if watch:
-                    tasks.start_soon(watcher.run, router._after_edit)
+        failure = None
+        async with (
+            open_machines(config, devices, ledger) as (machines, devices),
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(crash_log.run)
+            services = Services(
+                path.parent, devices, machines, Arbiter(ledger), crash_log, timeline
+            )
+            router = cls(Fleet(path, config, services, tasks), watcher, tasks)
+            if watch:
+                tasks.start_soon(watcher.run, router._after_edit)
+            try:
                 yield router
                 await router.drain()
-                tasks.cancel_scope.cancel()
-        except BaseExceptionGroup as group:  # the caller's own exception comes back as it was
-            error: BaseException = group
-            while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-                error = error.exceptions[0]
-            raise error from error.__cause__
+            except anyio.get_cancelled_exc_class():
+                raise
+            except BaseException as error:
+                failure = error  # raised below, so that the caller gets it back in no group
+            tasks.cancel_scope.cancel()
+        if failure is not None:
+            raise failure
 
     @property
     def config(self) -> Config:

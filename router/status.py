@@ -124,7 +124,7 @@ def _engine_status(model: Model, seat: Seat) -> EngineStatus:
     state: Literal["starting", "ready", "draining", "restarting", "stopping"]
     if seat.ended:
         state = "stopping"
-    elif not seat.has_been_ready:
+    elif not seat.has_served:
         state = "starting"
     elif not seat.is_ready:
         state = "restarting"

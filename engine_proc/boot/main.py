@@ -1,5 +1,6 @@
 """An engine's life: load, pass the canary, serve, and die at the first exception."""
 
+import errno
 import importlib
 import os
 import traceback
@@ -49,6 +50,11 @@ def _start(channel: Channel) -> EngineLoop | None:
             engine, intake, ready = load(order)
     except (Unsupported, DoesNotFit) as error:
         channel.send(Refused(str(error)))
+        return None
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        channel.send(Refused(f"the disk that holds {error.filename or 'its caches'} is full"))
         return None
     if changed := snapshot.changed_files():  # again, because they may have changed meanwhile
         channel.send(Refused(f"its files have changed: {', '.join(changed)}", files_changed=True))

@@ -1,6 +1,7 @@
 """Passes a request on as it came, if its model's engine is another server."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
@@ -35,8 +36,10 @@ async def relay_to_servers(request: web.Request, handler: Handler) -> web.Stream
                 return await _relay(request, model, Forward(resource.canonical, body))
             return await handler(request)
         except RequestError:
-            if router.relays(model) == relays:  # if not, a reload changed it while this waited
-                raise
+            with suppress(RequestError):  # the model may be gone
+                if router.relays(model) != relays:  # a reload changed it while this waited
+                    continue
+            raise
 
 
 async def _relay(request: web.Request, model: str, asked: Forward) -> web.StreamResponse:

@@ -51,6 +51,7 @@ async def serve(
         _listen(host or config.host, config.port if port is None else port) as listener,
         anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals,
         anyio.CancelScope() as everything,
+        anyio.CancelScope() as hopeless,
     ):
         async with Router.open(path) as router:
             runner = make_runner(router)
@@ -62,12 +63,14 @@ async def serve(
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(_announce, router, url_of(*listener.getsockname()[:2]))
                     if needs_a_model:
-                        tasks.start_soon(_insist_on_a_model, router)
+                        tasks.start_soon(_end_if_all_fail, router, hopeless)
                     await _obey(signals, router, tasks)
                     everything.cancel()  # reached at a second signal, which does not wait
             finally:
                 with anyio.CancelScope(shield=True):
                     await runner.cleanup()
+    if hopeless.cancel_called:
+        raise CommandError("No model could be loaded.")
     log.info("stopped")
 
 
@@ -104,10 +107,10 @@ async def _obey(signals: AsyncIterator[int], router: Router, tasks: TaskGroup) -
             tasks.start_soon(drain)
 
 
-async def _insist_on_a_model(router: Router) -> None:
+async def _end_if_all_fail(router: Router, scope: anyio.CancelScope) -> None:
     await router.started()
     if all(model.state == "failed" for model in router.status()) and not router.is_draining:
-        raise CommandError("No model could be loaded.")
+        scope.cancel()
 
 
 async def _announce(router: Router, url: str) -> None:

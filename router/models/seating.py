@@ -55,11 +55,12 @@ class Seating:
         if last_seats():
             raise LoadFailed("its last process has outlived SIGKILL, and still holds its memory")
         wanted = {generation: self._leases(generation) for generation in generations}
-        waiting = self._give_way_until_cancelled()
+        granted = anyio.Event()
+        self._tasks.start_soon(self._give_way_until, granted)
         try:
             await self._services.arbiter.acquire(*(x for each in wanted.values() for x in each))
         finally:
-            waiting.cancel()
+            granted.set()
         return [self._start(generation, leases, starts) for generation, leases in wanted.items()]
 
     def open_beside(self, generation: Generation) -> Seat | None:
@@ -93,22 +94,17 @@ class Seating:
     def is_wanted_back(self, seat: Seat) -> bool:
         return not seat.ended and any(x.wanted_back for x in self._holdings[seat].leases)
 
-    def _give_way_until_cancelled(self) -> anyio.CancelScope:
+    async def _give_way_until(self, granted: anyio.Event) -> None:
         """A model that waits for one replica's memory gives up its others' when they are wanted.
         Otherwise two models could each hold what the other waits for."""
-        scope = anyio.CancelScope()
 
-        def wanted() -> list[Seat]:
-            return [seat for seat in self._model.replicas.values() if self.is_wanted_back(seat)]
+        def wanted() -> Seat | None:
+            return next(filter(self.is_wanted_back, self._model.replicas.values()), None)
 
-        async def give_way() -> None:
-            while not scope.cancel_called:
-                for seat in wanted():
-                    await self.close(seat, self.drain_deadline())
-                await self._actor.until(lambda: scope.cancel_called or wanted())
-
-        self._tasks.start_soon(give_way)
-        return scope
+        while not granted.is_set():
+            if seat := wanted():
+                await self.close(seat, self.drain_deadline())
+            await self._actor.until(lambda: granted.is_set() or wanted())
 
     def _leases(self, generation: Generation) -> list[Lease]:
         model = self._model

@@ -107,7 +107,7 @@ class Model:
             for generation in (seat.generation, *siblings):
                 generation.number = self._loads
         self.generation = seat.generation.number
-        self.replicas[seat.replica] = seat
+        self.replicas[seat.replica], seat.has_served = seat, True
         self.failed, self._admit_up_to, self.last_used = False, math.inf, now
 
     def retire(self, *seats: Seat) -> None:

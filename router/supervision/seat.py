@@ -59,7 +59,7 @@ class Seat:
         self.engine: Incarnation | None = None
         self.backlog: deque[Entry] = deque()  # taken, but not in the engine now
         self.batch_limit = BatchLimit(generation.spec.max_num_seqs)
-        self.has_been_ready = False
+        self.has_been_ready = self.has_served = False
         self.ended = False
         self.refusal: Refused | None = None  # why, if it ended by itself
         self.displaced = False  # it ended because its node was lost

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
+from engine_proc.protocol import Tokenize
 from router.supervision.journal import Entry
 
 SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -37,6 +38,8 @@ class Tally:
 
     def count(self, entry: Entry, now: float) -> None:
         """Once for each request, when its client is done with it."""
+        if isinstance(entry.request, Tokenize):
+            return
         self.prompt_tokens += entry.prompt_tokens or 0
         self.cached_tokens += entry.deltas[0].cached_tokens if entry.deltas else 0
         if entry.error or not entry.ended:

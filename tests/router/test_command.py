@@ -172,6 +172,25 @@ def test_the_python_api_reaches_it(tmp_path):
     assert is_gone(anyio.run(use))
 
 
+def test_a_failed_model_is_tried_again_by_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr("router.models.lifecycle.RETRY_SECONDS", 0.1)
+    entry, path = other(device="cpu"), tmp_path / "models.yaml"
+    entry["command"][0] = "./python"
+    path.write_text(json.dumps({"state_dir": ".", "models": {"m": entry}}))
+
+    async def use():
+        async with Router.open(path) as router:
+            await router.started()
+            assert router.model_status("m").state == "failed"
+            (tmp_path / "python").symlink_to(sys.executable)
+            while router.model_status("m").state != "ready":
+                await anyio.sleep(0.02)
+            raise LookupError((await router.generate("m", "x")).text)
+
+    with pytest.raises(LookupError, match="whole"):  # the caller's own error, in no group
+        anyio.run(use)
+
+
 def test_transformers_serve_answers_and_comes_back_after_a_kill(server, tmp_path):
     folder = str(make_model(tmp_path, eos_token_id=None))
     program = Path(sys.executable).with_name("transformers")

@@ -166,3 +166,16 @@ def test_every_key_is_in_the_manual():
     assert [
         k for k in (*Config.model_fields, *ModelConfig.model_fields) if f"`{k}`" not in manual
     ] == []
+
+
+def test_auto_packs_stated_shares_over_the_gpus_and_refuses_what_cannot_fit(tmp_path):
+    gpus = {f"cuda:{i}": Device(f"cuda:{i}", 10**10, uuid=f"GPU-{i}") for i in range(2)}
+    path = tmp_path / "models.yaml"
+    entries = [
+        f"  m{i}: {{model: x, memory_fraction: {f}}}\n" for i, f in enumerate((0.3, 0.3, 0.8))
+    ]
+    path.write_text("models:\n" + "".join(entries))
+    assert load_config(path, DEVICES | gpus)[0].models["m2"].device == "auto"
+    path.write_text("models:\n" + "".join(entries) + "  late: {model: x, memory_fraction: 0.5}")
+    with pytest.raises(ConfigError, match=r"cuda:\d is oversubscribed"):
+        load_config(path, DEVICES | gpus)

@@ -24,7 +24,7 @@ def all_ready(server, count, name="m"):
 
 def test_streams_are_spread_and_go_on_on_a_sibling_while_no_engine_can_start(server, faulty):
     server.use(m=faulty.entry(replicas=2))
-    options = {"max_tokens": 300, "temperature": 1, "seed": 5}
+    options = {"max_tokens": 200, "temperature": 1, "seed": 5}
     expected = server.complete("m", **options).text
     streams = [server.stream("m", **options).started() for _ in range(4)]
     assert [engine["running"] for engine in engines(server)] == [2, 2]

@@ -1,6 +1,8 @@
 """Gets the native code into this process, compiling it first if no earlier process has."""
 
+import errno
 import fcntl
+import os
 import subprocess
 import sys
 from functools import cache
@@ -21,7 +23,10 @@ def load() -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)  # engines that start together compile once
             if not done.exists():
                 print("compiling the CPU kernels, once for this install", file=sys.stderr)
-                subprocess.run([sys.executable, "-P", "-m", __name__], check=True)
+                compiler = subprocess.run([sys.executable, "-P", "-m", __name__])
+                if compiler.returncode == errno.ENOSPC:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(done.parent))
+                compiler.check_returncode()
                 done.touch()
     _link()
 
@@ -33,4 +38,9 @@ def _link() -> None:
 
 
 if __name__ == "__main__":
-    _link()
+    try:
+        _link()
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        sys.exit(errno.ENOSPC)
