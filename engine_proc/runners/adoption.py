@@ -87,13 +87,14 @@ def _fuse_activations(model: nn.Module) -> None:
 def _adopt_norms(model: nn.Module, kernels: Kernels) -> None:
     """Each family has its own RMSNorm class. Those that compute what our kernel does, use it."""
     for module in model.modules():
+        if not type(module).__name__.endswith("RMSNorm"):
+            continue
         eps, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
-        named = type(module).__name__.endswith("RMSNorm")
-        if named and isinstance(eps, float) and isinstance(weight, Tensor) and weight.ndim == 1:
+        takes_one = len(inspect.signature(module.forward).parameters) == 1
+        if takes_one and isinstance(eps, float) and isinstance(weight, Tensor) and weight.ndim == 1:
             ours = partial(_by_rows, kernels, kernels.rms_norm, Norm(weight, eps))
             probe = torch.linspace(-1, 2, len(weight))[None, None]
-            takes_one = len(inspect.signature(module.forward).parameters) == 1
-            if takes_one and torch.allclose(ours(probe), module(probe), rtol=1e-4, atol=1e-6):
+            if torch.allclose(ours(probe), module(probe), rtol=1e-4, atol=1e-6):
                 module.forward = ours
 
 

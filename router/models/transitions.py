@@ -150,9 +150,10 @@ class Transitions:
         deadline, model = self._seating.drain_deadline(), self._model
         self._actor.tell(model.hold_new_requests)
         await self._actor.until()
-        here = model.arrivals
         with anyio.CancelScope(deadline=deadline):
-            await self._actor.until(lambda: not model.can_serve or not model.has_open(here))
+            await self._actor.until(
+                lambda: not model.can_serve or not model.has_open(model.admit_up_to)
+            )
         self._actor.set(replicas={})
         async with anyio.create_task_group() as tasks:
             for seat in model.seats:

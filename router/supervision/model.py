@@ -34,7 +34,7 @@ class Model:
         self.replicas: dict[int, Seat] = {}  # the seats that get new requests
         self.queue: OrderedDict[int, Entry] = OrderedDict()  # by number
         self.arrivals = 0
-        self._admit_up_to = math.inf
+        self.admit_up_to = math.inf  # the number of the last request that may be given a seat
 
     @property
     def serving(self) -> Seat | None:
@@ -108,7 +108,7 @@ class Model:
                 generation.number = self._loads
         self.generation = seat.generation.number
         self.replicas[seat.replica], seat.has_served = seat, True
-        self.failed, self._admit_up_to, self.last_used = False, math.inf, now
+        self.failed, self.admit_up_to, self.last_used = False, math.inf, now
 
     def retire(self, *seats: Seat) -> None:
         """Sends them no new requests."""
@@ -116,7 +116,7 @@ class Model:
 
     def hold_new_requests(self) -> None:
         """Those already here are still served; later ones wait for the next seat."""
-        self._admit_up_to = self.arrivals
+        self.admit_up_to = self.arrivals
 
     def forgive(self) -> None:
         self.quarantine.clear()
@@ -173,7 +173,7 @@ class Model:
     def _dispatch(self, now: float) -> None:
         seats, placed = list(self.replicas.values()), []
         for entry in self.queue.values() if seats else ():
-            if entry.number > self._admit_up_to:
+            if entry.number > self.admit_up_to:
                 break
             allowed = permitted(entry, seats)
             if seat := choose(entry, allowed):

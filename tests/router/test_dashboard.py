@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.models import make_reciter
 
 MARKUP = "<img src=x onerror=alert(1)>"
+PRECEDING = 2  # the DOM's bit for it
 NAME = f"a/{MARKUP}"
 
 
@@ -34,9 +35,10 @@ def page(browser, server):
 
 def tab_to(page, target):
     for _ in range(60):
-        if target.evaluate("element => element === document.activeElement"):
+        place = target.evaluate("e => document.activeElement.compareDocumentPosition(e)")
+        if not place:
             return
-        page.keyboard.press("Tab")
+        page.keyboard.press("Shift+Tab" if place & PRECEDING else "Tab")
     raise AssertionError("the keyboard does not reach it")
 
 
@@ -71,6 +73,7 @@ def test_it_shows_live_figures_and_a_crash_opens_its_report(page, server, faulty
 def test_the_keyboard_alone_drives_the_buttons_the_chat_and_the_theme(page, server, tmp_path):
     server.use(**{NAME: make_reciter(tmp_path, ["<b>", MARKUP])})
     page.goto(server.url)
+    expect(page.locator(".state")).to_have_text("ready")
     for verb, state in (("Unload", "unloaded"), ("Load", "ready")):
         press(page, f"{verb} {NAME}")
         expect(page.locator(".state")).to_have_text(state)

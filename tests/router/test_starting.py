@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -116,7 +117,7 @@ def test_init_writes_a_file_whose_every_suggestion_works_and_replaces_none(tmp_p
     path = tmp_path / "models.yaml"
     assert CliRunner().invoke(app, ["init"]).exit_code == 0
     assert list(load_config(path, DEVICES)[0].models) == ["chat", "embed"]
-    text = path.read_text().replace("    # ", "    ").replace("\n# a", "\na")
+    text = re.sub(r"(?m)^( *)# (\w+: )", r"\1\2", path.read_text())
     path.write_text(text)
     config = load_config(path, DEVICES)[0]
     assert (len(config.admin_keys), config.models["chat"].replicas) == (1, 2)

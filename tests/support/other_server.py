@@ -4,6 +4,7 @@ It answers with what it was sent and how it was started. The prompt may name a m
 file `jam` in its folder stops all generation while its health route goes on answering.
 """
 
+import ctypes
 import json
 import os
 import subprocess
@@ -27,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"detail": f"no model {body['model']}"})
         prompt = body.get("prompt")
         if prompt == "segfault":
-            os.kill(os.getpid(), 11)
+            ctypes.string_at(0)
         if prompt in ("400", "500"):
             return self.answer(int(prompt), {"error": {"message": "theirs", "code": "own_code"}})
         if prompt == "garbage":
