@@ -70,6 +70,9 @@ class Document:
                 self._lines[(*location, index)] = item.start_mark.line + 1
             return [self._convert(item, (*location, i)) for i, item in enumerate(node.value)]
         if isinstance(node, MappingNode):
+            is_argument = location[2:3] == ("command",) and len(location) == 4
+            if is_argument and [value.value for _, value in node.value] == [""]:
+                return f"{{{node.value[0][0].value}}}"  # YAML reads an unquoted {port} as a mapping
             mapping = {}
             for key, value in self._pairs(node, location, depth=0):
                 self._lines[(*location, key.value)] = key.start_mark.line + 1

@@ -65,8 +65,6 @@ def _devices(value: Any) -> str:
 def _command(value: Any) -> Any:
     if isinstance(value, str):
         raise ValueError("must be a list of arguments, such as [vllm, serve]; no shell reads it")
-    if isinstance(value, list):  # YAML reads an unquoted {port} as a mapping
-        return [f"{{{next(iter(w))}}}" if isinstance(w, dict) and len(w) == 1 else w for w in value]
     return value
 
 

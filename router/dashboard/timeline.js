@@ -26,7 +26,7 @@ function newItem({ time, model, kind, text, report }) {
 function heldLine(held) {
   const sizes = `${held.prompt_tokens ?? "?"} prompt tokens, ${held.generated_tokens} generated`;
   const prompt = held.prompt === null ? "" : `\n  ${JSON.stringify(held.prompt)}`;
-  return `${held.request_id ?? held.id}: ${sizes}, ${held.strikes} strikes${prompt}`;
+  return `${held.request_id ?? held.id}: ${sizes}, strikes: ${held.strikes}${prompt}`;
 }
 
 function describe(report) {

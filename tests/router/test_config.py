@@ -179,3 +179,11 @@ def test_auto_packs_stated_shares_over_the_gpus_and_refuses_what_cannot_fit(tmp_
     path.write_text("models:\n" + "".join(entries) + "  late: {model: x, memory_fraction: 0.5}")
     with pytest.raises(ConfigError, match=r"cuda:\d is oversubscribed"):
         load_config(path, DEVICES | gpus)
+
+
+@pytest.mark.parametrize(
+    "words", ["[x, --port, {port}, 1.10]", "\n    - x\n    - --port\n    - {port}\n    - 1.10"]
+)
+def test_a_commands_arguments_need_no_quotes(read, words):
+    command = read(f"{CLEAN}    command: {words}\n").models["chat"].command
+    assert command == ["x", "--port", "{port}", "1.10"]
