@@ -17,6 +17,13 @@ from router.engines.local_machine import LocalMachine
 
 log = structlog.get_logger()
 
+_RAY_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this stops Ray from finding its address by a route to the internet.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would report SIGTERM as a crash
+}
+
 
 @asynccontextmanager
 async def open_machines(
@@ -26,9 +33,7 @@ async def open_machines(
     if config.cluster:
         if not find_spec("ray"):
             raise ConfigError("cluster needs Ray: install Bulkhead with its extra, '.[ray]'")
-        # Ray reads these at import. The second, despite its name, is what stops Ray from finding
-        # this machine's address by a route to the internet: it takes its node's address instead.
-        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        os.environ.update(_RAY_SETTINGS)  # which Ray reads at import
         from router.engines.cluster.membership import Cluster
 
         cluster = Cluster(config.cluster, config, ledger)

@@ -31,7 +31,9 @@ class RayNode:
             *(f"--node-ip-address={self.host}", "--num-cpus=1", "--num-gpus=0"),
             *(f"--memory={gibibytes << 30}", f"--object-store-memory={100 << 20}", *flags),
         ]
-        env = os.environ | {"PYTHONUNBUFFERED": "1", "XDG_STATE_HOME": self._folder.name}
+        # Without this file, a head asks the clouds' metadata services where it is.
+        Path(self._folder.name, "ray_bootstrap_config.yaml").write_text("{}")
+        env = os.environ | {"PYTHONUNBUFFERED": "1", "HOME": self._folder.name}
         with self._log.open("w") as log:
             self._process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=env)
 
