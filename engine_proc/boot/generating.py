@@ -37,12 +37,12 @@ def load_generating(
     )
     kv_tokens = order.kv_tokens or _measure(spec, footprint, runner, eyes).fit(spec.budget)[0]
     context = min(footprint.context, kv_tokens)
+    blocks = kv_tokens // kernels.block_size
+    runner.allocate(blocks)
     notes = list(runner.notes)
     if context < footprint.context:
         notes.append(f"context lowered from {footprint.context} to {context} to fit the share")
 
-    blocks = kv_tokens // kernels.block_size
-    runner.allocate(blocks)
     scheduler = Scheduler(
         BlockPool(blocks, kernels.block_size, reuse=runner.paged),
         max_sequences=spec.max_num_seqs if runner.paged else 1,

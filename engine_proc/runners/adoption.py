@@ -1,28 +1,19 @@
 """Loads a transformers model, and moves its weights to the device and onto our linear kernel."""
 
 import inspect
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from bulkhead_kernels.operands import Matrix, Norm
+from bulkhead_kernels.operands import Matrix
 from bulkhead_kernels.reference import Kernels
 from engine_proc.checkpoint import Checkpoint, Unsupported, refusing
 from engine_proc.runners.base import total_bytes
-
-
-def _by_rows(kernels: Kernels, kernel: Callable[..., Tensor], weights: object, x: Tensor) -> Tensor:
-    """A torch call costs as much as a small kernel, so this makes none that it does not need."""
-    *leading, width = x.shape
-    if x.dtype is not kernels.activation_dtype or not x.is_contiguous():
-        x = x.to(kernels.activation_dtype).contiguous()
-    out = kernel(x.view(-1, width), weights)
-    return out.contiguous().view(*leading, out.shape[1])
 
 
 class PackedLinear(nn.Module):
@@ -34,7 +25,12 @@ class PackedLinear(nn.Module):
         self.bias = None if matrix.bias is None else matrix.bias[: matrix.outputs]
 
     def forward(self, x: Tensor) -> Tensor:
-        return _by_rows(self._kernels, self._kernels.linear, self.matrix, x)
+        """A torch call costs as much as a small kernel, so this makes none that it can avoid."""
+        *leading, width = x.shape
+        if x.dtype is not self._kernels.activation_dtype or not x.is_contiguous():
+            x = x.to(self._kernels.activation_dtype).contiguous()
+        out = self._kernels.linear(x.view(-1, width), self.matrix)
+        return out.contiguous().view(*leading, self.out_features)
 
     @cached_property
     def weight(self) -> Tensor:
@@ -72,7 +68,7 @@ def load_model(auto_class: Any, checkpoint: Checkpoint, kernels: Kernels) -> tup
         buffer.data = kernels.place(buffer) if narrow else buffer.clone()
     model.to(kernels.device).eval()
     if kernels.device.type == "cpu":
-        _adopt_norms(model, kernels)
+        _fuse_norms(model)
     return model, total_bytes([*matrices, *model.parameters(), *model.buffers()])
 
 
@@ -84,15 +80,15 @@ def _fuse_activations(model: nn.Module) -> None:
                 setattr(parent, name, nn.GELU(approximate="tanh"))
 
 
-def _adopt_norms(model: nn.Module, kernels: Kernels) -> None:
-    """Each family has its own RMSNorm class. Those that compute what our kernel does, use it."""
+def _fuse_norms(model: nn.Module) -> None:
+    """Each family writes RMSNorm as several operations. Where torch's one is the same, use it."""
     for module in model.modules():
         if not type(module).__name__.endswith("RMSNorm"):
             continue
         eps, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
         takes_one = len(inspect.signature(module.forward).parameters) == 1
         if takes_one and isinstance(eps, float) and isinstance(weight, Tensor) and weight.ndim == 1:
-            ours = partial(_by_rows, kernels, kernels.rms_norm, Norm(weight, eps))
+            ours = partial(F.rms_norm, normalized_shape=[len(weight)], weight=weight, eps=eps)
             probe = torch.linspace(-1, 2, len(weight))[None, None]
             if torch.allclose(ours(probe), module(probe), rtol=1e-4, atol=1e-6):
                 module.forward = ours

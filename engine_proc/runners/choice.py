@@ -1,6 +1,10 @@
 """Picks the fastest runner that gives a checkpoint's right answers."""
 
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from bulkhead_kernels.reference import Kernels
 from engine_proc.checkpoint import Checkpoint, Unsupported
@@ -23,7 +27,9 @@ def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, Eyes 
     if can_fuse(checkpoint):
         return FusedRunner(checkpoint, kernels), None
     config, family = checkpoint.config, checkpoint.config.model_type
-    if config.is_encoder_decoder or not getattr(config, "is_decoder", True):
+    # GPT-NeoX and others carry `is_decoder: false` too, but only BERT's kind obeys it.
+    masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True)
+    if config.is_encoder_decoder or masked:
         raise Unsupported(f"a {family} checkpoint is not a decoder-only language model")
     sees = family in (*SPLICING_FAMILIES, *CROSS_ATTENDING_FAMILIES)
     auto_class = AutoModelForImageTextToText if sees else AutoModelForCausalLM

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from bulkhead_kernels.operands import Attention, Paging, Span
+from bulkhead_kernels.operands import Attention, NotTraceable, Paging, Span
 from bulkhead_kernels.reference import Kernels
 from engine_proc.batching.sequence import Batch
 from engine_proc.runners.base import Runner, layer_window
+from engine_proc.runners.traced import TracedLayers
 
 _IMPLEMENTATION = "bulkhead"
 _UNSUPPORTED_TERMS = ("s_aux", "position_bias", "alibi")
@@ -46,6 +47,7 @@ class PagedRunner(Runner):
             raise NotPageable("its attention cannot be replaced")
         parameters = inspect.signature(model.forward).parameters
         self._selects_logits = "logits_to_keep" in parameters or "input_ids" not in parameters
+        self._layers = TracedLayers(model, self.config.num_hidden_layers, kernels)
         before, self.config._attn_implementation = self.config._attn_implementation, _IMPLEMENTATION
         try:
             self._probe()
@@ -55,10 +57,26 @@ class PagedRunner(Runner):
 
     def _probe(self) -> None:
         """Runs one token, from which `_attend` learns each layer's shape."""
-        paging = Paging.of([Span(0, 1, [0])], self.kernels.block_size, self.kernels.device)
-        self._run({"input_ids": self._indices([0])[None]}, [0], paging)
+        self._try_out(1)
         if len(self.attentions) != self.config.num_hidden_layers:
             raise NotPageable("not all of its layers use the replaced attention")
+
+    def allocate(self, blocks: int) -> None:
+        self._layers.forget()
+        super().allocate(blocks)
+        try:
+            self._layers.trace(self._try_out)
+        except NotTraceable as reason:
+            self.notes.append(
+                f"its layers run through Python, which is slower, because of {reason}"
+            )
+
+    def _try_out(self, tokens: int) -> Tensor:
+        """The logits after made-up prompts, which are short enough for any context and block."""
+        spans = [Span(0, min(3, tokens - first), [0]) for first in range(0, tokens, 3)]
+        paging = Paging.of(spans, self.kernels.block_size, self.kernels.device)
+        ids = self._indices([index % self.vocab_size for index in range(tokens)])
+        return self._run({"input_ids": ids[None]}, [tokens - 1], paging)
 
     def forward(self, batch: Batch) -> Tensor:
         ids = self._indices(batch.token_ids())[None]

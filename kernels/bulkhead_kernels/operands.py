@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 
+class NotTraceable(Exception):
+    """Names the work that a trace cannot repeat."""
+
+
 @dataclass(frozen=True, slots=True)
 class Matrix:
     """A linear layer's weights, in the layout of the kernels that packed them."""

@@ -1,12 +1,16 @@
 """The kernels in plain torch. They define the interface and the right answers."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from bulkhead_kernels.operands import Attention, Cache, Layer, Matrix, Norm, Paging
+
+if TYPE_CHECKING:
+    from bulkhead_kernels.cpu.tracing import Trace
 
 Decoder = Callable[[Tensor, Tensor, Paging], Tensor]
 """Runs all layers: (hidden [tokens, width], cos_sin [tokens, head_dim], paging) to hidden."""
@@ -156,6 +160,10 @@ class Kernels:
     def record(self, steps: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
         """For each step, a function that does the same work on the same tensors."""
         return list(steps)
+
+    def trace(self, tokens: int) -> "Trace | None":
+        """A recorder of torch calls on batches of up to `tokens`, if this backend has one."""
+        return None
 
     def set_threads(self, count: int) -> None:
         """Limits the host cores that a step uses."""

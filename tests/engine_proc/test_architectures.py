@@ -3,9 +3,11 @@
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from engine_proc.checkpoint import Unsupported
 from engine_proc.protocol import Generate, Sampling
+from engine_proc.runners.traced import TRACED_TOKENS
 from tests.support.engine import LocalModel
 from tests.support.models import edit_json, make_model
 
@@ -40,6 +42,7 @@ CASES = {
     ),
     "gemma3": ("gemma3_text", "transformers", {"head_dim": 16, **WINDOWS}),
     "phi3": ("phi3", "transformers", {"sliding_window": 9}),
+    "gpt-neox": ("gpt_neox", "transformers", {"rotary_pct": 0.4}),
     "mixtral": ("mixtral", "transformers", {"num_local_experts": 4}),
     "lfm2-hybrid": ("lfm2", "one-at-a-time", {"layer_types": ["conv", "full_attention"]}),
     "mamba": ("mamba", "one-at-a-time", {}),
@@ -51,6 +54,10 @@ DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 def prompts():
     generator = torch.Generator().manual_seed(0)
     return [torch.randint(256, (length,), generator=generator).tolist() for length in (70, 1, 33)]
+
+
+def is_untraced(model):
+    return any("through Python" in note for note in model.ready.notes)
 
 
 def expected_logprobs(model, tokens):
@@ -66,6 +73,7 @@ def test_logprobs_equal_transformers_in_a_chunked_mixed_batch(tmp_path, case, de
     folder = make_model(tmp_path, family, **options)
     ours = LocalModel(folder, device=device, dtype="float32", max_num_batched_tokens=24)
     assert ours.ready.runner == runner
+    assert is_untraced(ours) == (case == "mixtral" and device == "cpu")
     sampling = Sampling(temperature=1, max_tokens=10, ignore_eos=True, logprobs=0)
     answers, scores = ours.run([Generate(prompt, sampling, echo=True) for prompt in prompts()])
     theirs = AutoModelForCausalLM.from_pretrained(
@@ -75,6 +83,23 @@ def test_logprobs_equal_transformers_in_a_chunked_mixed_batch(tmp_path, case, de
         got = scores[ticket][1:] + [delta.logprob.chosen.logprob for delta in deltas]
         expected = expected_logprobs(theirs, prompt + [delta.token for delta in deltas])
         torch.testing.assert_close(torch.tensor(got), expected, atol=3e-4, rtol=1e-4)
+
+
+def test_a_batch_too_large_for_the_trace_gives_the_same_tokens(tmp_path):
+    folder, prompt = make_model(tmp_path, "gpt2"), prompts()[0] * 8
+    assert len(prompt) > TRACED_TOKENS
+    whole, chunked = (LocalModel(folder, max_num_batched_tokens=size) for size in (1024, 64))
+    assert whole.tokens([prompt]) == chunked.tokens([prompt])
+
+
+def test_a_layer_that_depends_on_the_batchs_size_is_not_traced(tmp_path, monkeypatch):
+    forward = GPT2MLP.forward
+    monkeypatch.setattr(GPT2MLP, "forward", lambda mlp, x: forward(mlp, x) * min(x.shape[1], 9))
+    assert is_untraced(LocalModel(make_model(tmp_path, "gpt2")))
+
+
+def test_a_model_with_few_positions_is_traced(tmp_path):
+    assert not is_untraced(LocalModel(make_model(tmp_path, "gpt2", max_position_embeddings=16)))
 
 
 @pytest.mark.parametrize("device", DEVICES)

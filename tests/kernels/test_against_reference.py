@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bulkhead_kernels.cpu.kernels import CpuKernels
+from bulkhead_kernels.cpu.layout import MULTIPLIES_PAIRS
 from bulkhead_kernels.cuda.kernels import CudaKernels
 from bulkhead_kernels.operands import Attention, Layer, Norm, Paging, Span
 from bulkhead_kernels.reference import Kernels
@@ -16,13 +17,12 @@ interpreted = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="r
 
 BACKENDS = [
     *(pytest.param(("cpu", dtype), id=f"cpu-{dtype}") for dtype in TOLERANCE),
-    # The interpreter's tl.dot is wrong for bfloat16.
-    *(
-        pytest.param(("interpreter", dtype), id=f"interpreter-{dtype}", marks=interpreted)
-        for dtype in (torch.float32, torch.float16)
-    ),
+    pytest.param(("interpreter", torch.float32), id="interpreter", marks=interpreted),
     *(pytest.param(("cuda", d), id=f"cuda-{d}", marks=pytest.mark.gpu) for d in TOLERANCE),
 ]
+# The interpreter is slow, so two tests cover its 16-bit casts. Its tl.dot is wrong for bfloat16.
+HALF = pytest.param(("interpreter", torch.float16), id="interpreter-half", marks=interpreted)
+also_in_half = pytest.mark.parametrize("kernels", [*BACKENDS, HALF], indirect=True)
 
 
 @pytest.fixture(params=BACKENDS)
@@ -63,6 +63,7 @@ def paging(kernels, ranges, blocks_each=12):
     return Paging.of(spans, kernels.block_size, kernels.device)
 
 
+@also_in_half
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (5, 70, 50), (37, 64, 131)])
 def test_linear(kernels, rows, outputs, inputs, int8):
@@ -82,6 +83,21 @@ def test_cpu_linear_is_float32_arithmetic_on_any_storage(rows, stored):
     assert matrix.data.dtype == stored
     expected = x @ weight.to(stored).float().T
     torch.testing.assert_close(kernels.linear(x, matrix), expected, atol=2e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [*range(1, 14), 700])
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("kernels", [("cpu", torch.bfloat16)], indirect=True)
+def test_cpu_bfloat16_linear_rounds_at_most_its_input_and_alike_in_any_batch(kernels, rows, int8):
+    weight, x = torch.randn(75, 700).bfloat16(), torch.randn(rows, 700)
+    matrix = kernels.pack(weight, int8=int8)
+    read = x.bfloat16().float() if MULTIPLIES_PAIRS else x
+    result = kernels.linear(x, matrix)
+    expected = read @ kernels.lookup(matrix, torch.arange(75)).T
+    torch.testing.assert_close(result, expected, atol=2e-4, rtol=1e-5)
+    assert torch.equal(kernels.linear(x[-1:], matrix), result[-1:])
+    x[-1, -1] = torch.nan
+    assert kernels.linear(x, matrix).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -141,6 +157,7 @@ def test_padding_rows_leave_the_cache_alone(kernels):
     assert not cache.values.any()
 
 
+@also_in_half
 def test_decoder_stack(kernels):
     shape = Attention(4, 2, 10, 0.3)
 

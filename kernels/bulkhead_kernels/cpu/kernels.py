@@ -3,9 +3,8 @@
 import contextlib
 import math
 import mmap
-import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numba
@@ -15,7 +14,9 @@ from torch import Tensor
 
 from bulkhead_kernels.cpu import build, layout
 from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, TILE_ROWS
+from bulkhead_kernels.cpu.program import Program, instruction
 from bulkhead_kernels.cpu.team import execute
+from bulkhead_kernels.cpu.tracing import Trace
 from bulkhead_kernels.operands import Attention, Cache, Layer, Matrix, Norm, Paging, Span
 from bulkhead_kernels.reference import Decoder, Kernels, quantize
 
@@ -25,10 +26,8 @@ _STORAGE = {
     torch.float16: layout.FLOAT16,
     torch.int8: layout.INT8,
 }
-_FIELDS = INSTRUCTION.names or ()
-_UNSET = dict.fromkeys(_FIELDS[_FIELDS.index("outputs") + 1 :], 0)
-# With numpy's structured arrays, making an instruction would take longer than running a small one.
-_RECORD = struct.Struct("".join(INSTRUCTION[name].char for name in _FIELDS) + "0q")
+_PAIRS = {torch.bfloat16: layout.BFLOAT16_PAIRS, torch.int8: layout.INT8_PAIRS}
+_PAIR_ITEM = {torch.bfloat16: torch.int32, torch.int8: torch.int16}
 _ARENA_BYTES = 64 << 20
 _CACHE_WAY = 1024  # floats. Rows this far apart compete for the same few lines of the L1 cache.
 
@@ -44,6 +43,7 @@ class CpuKernels(Kernels):
         self.activation_dtype = torch.float32
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         self._arena = torch.empty(0, dtype=torch.uint8)
+        self._program: Program | None = None
 
     def set_threads(self, count: int) -> None:
         self._threads = min(count, numba.config.NUMBA_NUM_THREADS)
@@ -57,15 +57,23 @@ class CpuKernels(Kernels):
             weight, scales = quantize(weight)
         elif self.cache_dtype != torch.float32:  # float32 arithmetic reads 16-bit weights exactly
             weight = weight.to(self.cache_dtype)
-        whole, rest = divmod(outputs, PANEL)
-        data = self._allocate((whole + bool(rest), inputs, PANEL), weight.dtype)
-        data[:whole] = weight[: whole * PANEL].unflatten(0, (whole, PANEL)).mT
-        data[whole:, :, :rest] = weight[whole * PANEL :].T
+        if layout.MULTIPLIES_PAIRS and self.cache_dtype == torch.bfloat16 and inputs % 2 == 0:
+            pairs = weight.contiguous().view(_PAIR_ITEM[weight.dtype])
+            data = self._panels(pairs)[..., None].view(weight.dtype)
+        else:
+            data = self._panels(weight)
         bias, scales = (
             None if vector is None else F.pad(vector.float(), (0, PANEL))
             for vector in (bias, scales)
         )
         return Matrix(data, bias, scales, outputs, inputs)
+
+    def _panels(self, weight: Tensor) -> Tensor:
+        whole, rest = divmod(len(weight), PANEL)
+        data = self._allocate((whole + bool(rest), weight.shape[1], PANEL), weight.dtype)
+        data[:whole] = weight[: whole * PANEL].unflatten(0, (whole, PANEL)).mT
+        data[whole:, :, :rest] = weight[whole * PANEL :].T
+        return data
 
     def _allocate(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Zeroed memory, cut from large mappings so that small matrices get huge pages too."""
@@ -83,7 +91,7 @@ class CpuKernels(Kernels):
         )
 
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
-        rows = matrix.data[ids // PANEL, :, ids % PANEL].float()
+        rows = matrix.data[ids // PANEL, :, ids % PANEL].flatten(ids.ndim).float()
         return rows if matrix.scales is None else rows * matrix.scales[ids, None]
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
@@ -97,7 +105,7 @@ class CpuKernels(Kernels):
             x,
             out,
             weight=matrix.data.data_ptr(),
-            storage=_STORAGE[matrix.data.dtype],
+            storage=(_PAIRS if matrix.data.ndim == 4 else _STORAGE)[matrix.data.dtype],
             bias=_address(matrix.bias),
             scales=_address(matrix.scales),
             accumulate=add_to is not None,
@@ -144,37 +152,56 @@ class CpuKernels(Kernels):
 
     def decoder(self, layers: Sequence[Layer], caches: Sequence[Cache], max_tokens: int) -> Decoder:
         """Records the layers once, so that a step is one native call."""
-        recorder = _Recorder(self.cache_dtype)
-        hidden_rows = self.new_rows(max_tokens, layers[0].qkv.inputs)
-        cos_sin_rows = self.new_rows(max_tokens, layers[0].attention.head_dim)
         unused = Paging.of([Span(0, 1, [0])], BLOCK, self.device)
-        for layer, cache in zip(layers, caches, strict=True):
-            recorder.layer(hidden_rows, cos_sin_rows, layer, cache, unused)
-        program = array("B", b"".join(recorder.instructions))
-        addressed = (recorder, layers, caches)  # the program holds only their addresses
+        with self.recording(Program(max_tokens)) as program:
+            hidden_rows = self.new_rows(max_tokens, layers[0].qkv.inputs)
+            cos_sin_rows = self.new_rows(max_tokens, layers[0].attention.head_dim)
+            for layer, cache in zip(layers, caches, strict=True):
+                self.layer(hidden_rows, cos_sin_rows, layer, cache, unused)
+        program.constants += (*layers, *caches)
 
-        def run(hidden: Tensor, cos_sin: Tensor, paging: Paging, _: object = addressed) -> Tensor:
+        def run(hidden: Tensor, cos_sin: Tensor, paging: Paging) -> Tensor:
             rows = len(hidden)
             hidden_rows[:rows] = hidden
             cos_sin_rows[:rows] = cos_sin
-            self._run(program, rows, paging)
+            self.run(program.instructions, rows, paging)
             return hidden_rows[:rows]
 
         return run
+
+    def trace(self, tokens: int) -> Trace:
+        return Trace(self, tokens)
+
+    @contextlib.contextmanager
+    def recording(self, program: Program) -> Iterator[Program]:
+        """Kernels called inside are added to `program`, and do not run."""
+        self._program = program
+        try:
+            yield program
+        finally:
+            self._program = None
 
     def new_rows(self, rows: int, width: int) -> Tensor:
         """Rows with room for a whole last panel."""
         stride = -(-width // PANEL) * PANEL
         stride += 16 * (stride % _CACHE_WAY == 0)
-        memory = torch.empty(rows, stride, dtype=torch.float32)
+        if self._program is None:
+            memory = torch.empty(rows, stride, dtype=torch.float32)
+        else:
+            memory = self._program.borrow_buffer(rows * stride).view(rows, stride)
         return memory if stride == width else memory[:, :width]
 
     def _issue(
         self, code: int, x: Tensor, out: Tensor, paging: Paging | None = None, **fields: float
     ) -> None:
-        self._run(array("B", _instruction(code, x, out, fields)), x.shape[0], paging)
+        if x.dtype is not torch.float32 or x.stride(1) != 1:
+            raise TypeError(f"CPU kernels take float32 rows, not {x.dtype} by {x.stride()}")
+        if self._program is None:
+            self.run(array("B", instruction(code, x, out, fields)), x.shape[0], paging)
+        else:
+            self._program.add(code, x, out, fields)
 
-    def _run(self, program: "array[int]", rows: int, paging: Paging | None) -> None:
+    def run(self, program: "array[int]", rows: int, paging: Paging | None) -> None:
         batch = (0, 0, 0, 0, 0, 0)
         if paging is not None:
             batch = (
@@ -192,39 +219,6 @@ class CpuKernels(Kernels):
         fields = (address, length // INSTRUCTION.itemsize, parts, counters.buffer_info()[0])
         step = array("q", (rows, *batch, *fields))  # as `STEP` lays it out
         execute(step.buffer_info()[0], self._threads)
-
-
-class _Recorder(CpuKernels):
-    """Lists instructions in place of running them. All layers share one set of buffers."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(dtype)
-        self.instructions: list[bytes] = []
-        self._buffers: dict[tuple[int, int], Tensor] = {}
-        self._handed_out = 0
-
-    def layer(
-        self, hidden: Tensor, cos_sin: Tensor, layer: Layer, cache: Cache, paging: Paging
-    ) -> None:
-        self._handed_out = 0
-        super().layer(hidden, cos_sin, layer, cache, paging)
-
-    def new_rows(self, rows: int, width: int) -> Tensor:
-        self._handed_out += 1
-        return self._buffers.setdefault((self._handed_out, width), super().new_rows(rows, width))
-
-    def _issue(
-        self, code: int, x: Tensor, out: Tensor, paging: Paging | None = None, **fields: float
-    ) -> None:
-        self.instructions.append(_instruction(code, x, out, fields))
-
-
-def _instruction(code: int, x: Tensor, out: Tensor, fields: dict[str, float]) -> bytes:
-    strides = x.stride()
-    if x.dtype is not torch.float32 or strides[1] != 1:
-        raise TypeError(f"CPU kernels take float32 rows, not {x.dtype} with strides {strides}")
-    places = (x.data_ptr(), strides[0] * 4, out.data_ptr(), out.stride(0) * 4)
-    return _RECORD.pack(code, *places, x.shape[1], out.shape[1], *(_UNSET | fields).values())
 
 
 def _attention_fields(shape: Attention, cache: Cache) -> dict[str, Any]:

@@ -3,7 +3,11 @@
 import numpy as np
 from numba.core.registry import cpu_target
 
-_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_AVX512 = "+avx512f" in _FEATURES
+
+MULTIPLIES_PAIRS = "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
+"""Whether a dot product of bfloat16 pairs beats two float32 ones: on AMD, whose mark is SSE4a."""
 
 LANES = 16 if _AVX512 else 8
 PANEL = 2 * LANES
@@ -18,21 +22,25 @@ BLOCK = PANEL
 Its values are panels too: [head_dim / PANEL][BLOCK][PANEL].
 """
 
-FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
-ITEM_BYTES = (4, 2, 2, 1)
+FLOAT32, BFLOAT16, FLOAT16, INT8, BFLOAT16_PAIRS, INT8_PAIRS = range(6)
+"""A pair is one output's weights for two neighbouring inputs, and is packed as one item."""
+
+ITEM_BYTES = (4, 2, 2, 1, 4, 2)
 
 LINEAR, RMS_NORM, SILU_MUL, ROTARY_WRITE, ATTENTION, SAMPLE = range(6)
+ADD, MULTIPLY, SWISH, GELU, RELU, RSQRT, MEAN, LAYER_NORM, GROUP_RMS_NORM = range(6, 15)
 
-# Addresses and strides are in bytes. An instruction sets what it uses, and the rest is zero.
+# Addresses and strides are in bytes, steps in floats. What an instruction does not use is zero.
 _INTEGERS = (
     *("code", "x", "x_stride", "out", "out_stride", "inputs", "outputs"),
     *("weight", "storage", "bias", "scales", "accumulate"),
     *("keys", "values", "heads", "kv_heads", "head_dim", "window"),
     *("cos_sin", "cos_sin_stride", "query_norm", "key_norm", "settings"),
+    *("y", "y_stride", "groups", "x_group", "y_group", "out_group", "x_step", "y_step", "out_step"),
 )
 INSTRUCTION = np.dtype(
     [(name, np.int64) for name in _INTEGERS]
-    + [(name, np.float32) for name in ("eps", "scale", "softcap")],
+    + [(name, np.float32) for name in ("eps", "scale", "softcap", "cubic")],
     align=True,
 )
 

@@ -26,6 +26,12 @@ def decay(x: Any) -> Any:
 
 
 @native
+def sigmoid(x: Any) -> Any:
+    tail = decay(-abs(x))
+    return (tail if x < _ZERO else _ONE) / (_ONE + tail)
+
+
+@native
 def _normalize(x: Any, weight: Any, out: Any, width: int, eps: Any) -> None:
     squares = _ZERO
     for i in range(width):
@@ -46,12 +52,12 @@ def silu_mul(op: Any, row: int) -> None:
     gate, out = floats(op.x + row * op.x_stride), floats(op.out + row * op.out_stride)
     up = floats(op.x + row * op.x_stride + op.outputs * 4)
     for i in range(op.outputs):
-        tail = decay(-abs(gate[i]))
-        out[i] = gate[i] * up[i] * (tail if gate[i] < _ZERO else _ONE) / (_ONE + tail)
+        out[i] = gate[i] * up[i] * sigmoid(gate[i])
 
 
 @native
-def _store(source: int, count: int, target: int, first: int, stride: Any, storage: int) -> None:
+def store(source: int, count: int, target: int, first: int, stride: Any, storage: int) -> None:
+    """Rounds `count` floats to the type of `storage`."""
     x = floats(source)
     if storage == FLOAT32:
         for i in range(count):
@@ -87,8 +93,8 @@ def rotary_write(op: Any, step: Any, row: int) -> None:
         page = slot // BLOCK * op.kv_heads + head
         key = start + (op.heads + head) * dim * 4
         value = key + op.kv_heads * dim * 4
-        _store(key, dim, op.keys, page * dim * BLOCK + offset, np.int64(BLOCK), op.storage)
+        store(key, dim, op.keys, page * dim * BLOCK + offset, np.int64(BLOCK), op.storage)
         for panel in range(panels):
             first = ((page * panels + panel) * BLOCK + offset) * PANEL
             count = min(PANEL, dim - panel * PANEL)
-            _store(value + panel * PANEL * 4, count, op.values, first, np.int64(1), op.storage)
+            store(value + panel * PANEL * 4, count, op.values, first, np.int64(1), op.storage)

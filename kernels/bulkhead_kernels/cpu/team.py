@@ -4,6 +4,7 @@ from numba import prange
 
 from bulkhead_kernels.cpu.attention import attention
 from bulkhead_kernels.cpu.compiler import entry_point
+from bulkhead_kernels.cpu.elementwise import elementwise
 from bulkhead_kernels.cpu.intrinsics import (
     atomic_increment,
     atomic_read,
@@ -18,6 +19,7 @@ from bulkhead_kernels.cpu.layout import (
     LINEAR,
     RMS_NORM,
     ROTARY_WRITE,
+    SAMPLE,
     SILU_MUL,
     STEP,
 )
@@ -71,7 +73,9 @@ def work(step_address: int) -> None:
                     silu_mul(op, row)
                 elif op.code == ROTARY_WRITE:
                     rotary_write(op, step, row)
-                else:
+                elif op.code == SAMPLE:
                     sample(op, row)
+                else:
+                    elementwise(op, row)
         atomic_increment(finished)
         ticket = atomic_increment(taken)

@@ -11,10 +11,13 @@ from bulkhead_kernels.cpu.compiler import intrinsic
 from bulkhead_kernels.cpu.intrinsics import F32, I32, I64, call
 from bulkhead_kernels.cpu.layout import (
     BFLOAT16,
+    BFLOAT16_PAIRS,
     FLOAT16,
     FLOAT32,
+    INT8,
     ITEM_BYTES,
     LANES,
+    MULTIPLIES_PAIRS,
     PANEL,
     TILE_ROWS,
 )
@@ -27,9 +30,10 @@ Tile = namedtuple(
 
 `scales` and `bias` may be 0, and `accumulate` adds to `out`. The loop prefetches from `ahead`,
 moving `ahead_step` bytes a turn, so that the next panel arrives while this one is multiplied.
+If the panel holds pairs, `x` holds bfloat16 pairs and `depth` counts pairs.
 """
 
-_VECTOR = ir.VectorType(F32, LANES)
+_VECTOR, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
 SYMBOL = "bulkhead_multiply"
@@ -65,7 +69,7 @@ def _emit(builder: Any, tile: Tile) -> None:
     """One unrolled loop for each storage type and number of rows."""
     done = builder.append_basic_block()
     variants = builder.switch(builder.add(builder.shl(tile.storage, I64(4)), tile.rows), done)
-    for storage in range(len(ITEM_BYTES)):
+    for storage in range(len(ITEM_BYTES) if MULTIPLIES_PAIRS else BFLOAT16_PAIRS):
         for rows in range(1, TILE_ROWS + 1):
             builder.position_at_end(builder.append_basic_block())
             variants.add_case(I64(storage << 4 | rows), builder.block)
@@ -87,18 +91,16 @@ def _sum_products(builder: Any, tile: Tile, storage: int, rows: int) -> list[lis
     ahead = builder.add(tile.ahead, builder.mul(k, tile.ahead_step))
     for line in range(0, PANEL * ITEM_BYTES[storage], 64):
         target = _at(builder, ahead, line, ir.IntType(8))
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(2), I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(3), I32(1))
     weights = builder.add(tile.panel, builder.mul(k, I64(PANEL * ITEM_BYTES[storage])))
-    halves = _widen(builder, weights, storage)
+    read, add_product = (_widen, _add_product) if storage < BFLOAT16_PAIRS else (_pairs, _add_dot)
+    halves = read(builder, weights, storage)
     updated = []
     for x_row, row_sums in zip(x_rows, sums, strict=True):
         x = builder.insert_element(_VECTOR(None), builder.load(builder.gep(x_row, [k])), I32(0))
         x = _shuffle(builder, x, x, [0] * LANES)
         updated.append(
-            [
-                call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, x, half, total)
-                for half, total in zip(halves, row_sums, strict=True)
-            ]
+            [add_product(builder, x, *each) for each in zip(halves, row_sums, strict=True)]
         )
         for total, value in zip(row_sums, updated[-1], strict=True):
             total.add_incoming(_VECTOR(None), before)
@@ -116,10 +118,9 @@ def _sum_products(builder: Any, tile: Tile, storage: int, rows: int) -> list[lis
 def _widen(builder: Any, address: Any, storage: int) -> list[Any]:
     """One row of a panel as two float32 vectors: its halves, or for bfloat16 evens and odds."""
     if storage == BFLOAT16:  # the upper half of a float32, so one shift and one mask widen it
-        words = ir.VectorType(I32, LANES)
-        pairs = builder.load(_at(builder, address, 0, words), align=1)
-        evens = builder.shl(pairs, words([16] * LANES))
-        odds = builder.and_(pairs, words([-65536] * LANES))
+        words = builder.load(_at(builder, address, 0, _WORDS), align=1)
+        evens = builder.shl(words, _WORDS([16] * LANES))
+        odds = builder.and_(words, _WORDS([-65536] * LANES))
         return [builder.bitcast(half, _VECTOR) for half in (evens, odds)]
     item = {FLOAT32: F32, FLOAT16: ir.HalfType()}.get(storage, ir.IntType(8))
     halves = [
@@ -130,6 +131,27 @@ def _widen(builder: Any, address: Any, storage: int) -> list[Any]:
         return halves
     convert = builder.fpext if storage == FLOAT16 else builder.sitofp
     return [convert(half, _VECTOR) for half in halves]
+
+
+def _add_product(builder: Any, x: Any, weights: Any, total: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, x, weights, total)
+
+
+def _pairs(builder: Any, address: Any, storage: int) -> list[Any]:
+    """One row of a panel as two vectors of bfloat16 pairs. bfloat16 holds any int8 exactly."""
+    if storage == BFLOAT16_PAIRS:
+        return [builder.load(_at(builder, address, i, _WORDS), align=1) for i in (0, LANES * 4)]
+    halves, shorts = [], ir.VectorType(ir.IntType(16), 2 * LANES)
+    for offset in (0, LANES * 2):
+        low, high = _widen(builder, builder.add(address, I64(offset)), INT8)
+        narrow = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", shorts, high, low)
+        halves.append(builder.bitcast(narrow, _WORDS))
+    return halves
+
+
+def _add_dot(builder: Any, x: Any, weights: Any, total: Any) -> Any:
+    pairs = builder.bitcast(x, _WORDS)
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _VECTOR, total, weights, pairs)
 
 
 def _store(builder: Any, tile: Tile, storage: int, sums: list[list[Any]]) -> None:
@@ -171,4 +193,4 @@ def _at(builder: Any, address: Any, offset: int, item: Any = _VECTOR) -> Any:
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(I32, LANES)(lanes))
+    return builder.shuffle_vector(first, second, _WORDS(lanes))

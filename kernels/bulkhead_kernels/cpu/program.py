@@ -1,0 +1,62 @@
+"""Instructions, and lists of them that are recorded once and run at every step."""
+
+import struct
+import weakref
+from array import array
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.cpu.layout import INSTRUCTION
+from bulkhead_kernels.operands import NotTraceable
+
+_FIELDS = INSTRUCTION.names or ()
+_UNSET = dict.fromkeys(_FIELDS[_FIELDS.index("outputs") + 1 :], 0)
+# With numpy's structured arrays, making an instruction would take longer than running a small one.
+_RECORD = struct.Struct("".join(INSTRUCTION[name].char for name in _FIELDS) + "0q")
+
+
+class Program:
+    """Instructions over buffers of `rows` rows. A run may use just the first few rows."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.instructions = array("B")
+        self.constants: list[object] = []  # kept alive here, for instructions hold only addresses
+        self._buffers: dict[int, Any] = {}  # by address
+        self._free: defaultdict[int, list[Any]] = defaultdict(list)  # by size
+
+    def new_buffer(self, floats: int) -> Tensor:
+        """Memory that no other tensor of this program has had or will have."""
+        tensor = torch.empty(floats, dtype=torch.float32)
+        self._buffers[tensor.data_ptr()] = tensor.numpy()
+        return tensor
+
+    def borrow_buffer(self, floats: int) -> Tensor:
+        """Memory that is lent again once the tensor and its views are gone.
+
+        A run repeats the recording's order, so this reuse is as safe there. It lets all layers
+        share a few buffers, which stay in the processor's cache.
+        """
+        free = self._free[floats]
+        buffer = free.pop() if free else self.new_buffer(floats).numpy()
+        loan = buffer[:]
+        weakref.finalize(loan, free.append, buffer)
+        return torch.from_numpy(loan)
+
+    def owns(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._buffers
+
+    def add(self, code: int, x: Tensor, out: Tensor, fields: dict[str, float]) -> None:
+        if len(x) != self.rows or not self.owns(out):
+            raise NotTraceable("a kernel whose rows are not the batch's tokens")
+        if not self.owns(x):
+            self.constants.append(x)
+        self.instructions.frombytes(instruction(code, x, out, fields))
+
+
+def instruction(code: int, x: Tensor, out: Tensor, fields: dict[str, float]) -> bytes:
+    places = (x.data_ptr(), x.stride(0) * 4, out.data_ptr(), out.stride(0) * 4)
+    return _RECORD.pack(code, *places, x.shape[-1], out.shape[-1], *(_UNSET | fields).values())
