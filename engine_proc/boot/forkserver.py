@@ -5,7 +5,6 @@ byte on the control socket, with five descriptors: the engine's channel, output,
 lifeline, and a status pipe. On that go two lines: the engine's pid, and later its exit code.
 """
 
-import contextlib
 import faulthandler
 import gc
 import os
@@ -19,21 +18,24 @@ import multiprocess
 from multiprocess.connection import Connection, wait
 
 from engine_proc.boot.lifeline import tie
+from engine_proc.boot.status import report
 
 
 def serve(control: socket.socket, lifeline: int) -> None:
     tie(lifeline)
+    gc.disable()  # imports make millions of objects and little garbage
     from engine_proc.boot.main import main, preload
 
     preload()
     gc.freeze()  # a collection in a child would copy every page that holds an object
+    gc.enable()
     engines: dict[int, tuple[Any, int]] = {}  # by sentinel: the process and its status pipe
     while True:
         for ready in wait([control, *engines]):
             if ready is not control:
                 process, status = engines.pop(ready)
                 process.join()
-                _report(status, process.exitcode)
+                report(status, process.exitcode)
                 os.close(status)
                 process.close()
                 continue
@@ -47,14 +49,9 @@ def serve(control: socket.socket, lifeline: int) -> None:
             )
             process.start()
             engines[process.sentinel] = (process, status)
-            _report(status, process.pid)
+            report(status, process.pid)
             for descriptor in own:
                 os.close(descriptor)
-
-
-def _report(status: int, number: int) -> None:
-    with contextlib.suppress(BrokenPipeError):  # the router has lost interest in this engine
-        os.write(status, b"%d\n" % number)
 
 
 def _become_engine(

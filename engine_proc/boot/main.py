@@ -7,6 +7,7 @@ import traceback
 
 import transformers
 from multiprocess.connection import Connection
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from engine_proc.boot.loading import load
 from engine_proc.channel import Channel
@@ -25,6 +26,7 @@ def preload() -> None:
     cpu_target.target_context.refresh()
     for family in (*FUSED_FAMILIES, "gpt2", "bert"):
         importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    get_checkpoint_conversion_mapping("bert")  # the first call compiles a thousand patterns
     transformers.logging.disable_progress_bar()
 
 

@@ -16,6 +16,7 @@ import time
 import psutil
 
 from engine_proc.boot.lifeline import arm
+from engine_proc.boot.status import report
 
 GRACE_SECONDS = 2.0  # after SIGTERM, for a server to remove its shared memory or its container
 _SET_CHILD_SUBREAPER = 36
@@ -34,13 +35,13 @@ def guard(lifeline: int, status: int, folder: str, command: list[str]) -> None:
     except OSError as error:
         sys.exit(f"cannot run {error.filename!r}: {error.strerror}")
     arm(own_lifeline, group=server.pid)
-    _report(status, server.pid)
+    report(status, server.pid)
     router = select.poll()
     router.register(lifeline, select.POLLIN)
     while server.poll() is None and not asked_to_stop and not router.poll(50):
         pass
     _end_tree(server)
-    _report(status, server.returncode)
+    report(status, server.returncode)
 
 
 def _end_tree(server: subprocess.Popen[bytes]) -> None:
@@ -67,11 +68,6 @@ def _signal_all(*numbers: int) -> None:
         for number in numbers:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
-
-
-def _report(status: int, number: int) -> None:
-    with contextlib.suppress(BrokenPipeError):  # the router is gone
-        os.write(status, b"%d\n" % number)
 
 
 if __name__ == "__main__":
