@@ -2,13 +2,15 @@
 no memory. Arguments: the lifeline, the hub id, the revision, and the file patterns.
 
 Prints JSON lines: {"done", "total"} in bytes as it goes, then {"folder"} or {"error"}. If the
-patterns leave out the weights, the last line also has "tensors", read from their headers.
+patterns leave out the weights and the cache lacks them, the last line also has "tensors", read
+from their headers on the hub.
 """
 
 import errno
 import os
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -16,6 +18,7 @@ from huggingface_hub import constants, errors, get_safetensors_metadata, snapsho
 from tqdm.auto import tqdm
 
 from engine_proc.boot.lifeline import tie
+from gpu_share.weight_files import weight_files
 
 
 def _say(**fields: object) -> None:
@@ -42,12 +45,19 @@ def fetch(model: str, revision: str, patterns: list[str]) -> None:
             model, revision=revision, allow_patterns=patterns, tqdm_class=_Progress
         )
         tensors: dict[str, object] = {}
-        if not any(pattern.endswith(".safetensors") for pattern in patterns):
+        wanted = any(pattern.endswith(".safetensors") for pattern in patterns)
+        if not wanted and not _has_weights(Path(folder)):
             for file in get_safetensors_metadata(model, revision=revision).files_metadata.values():
                 tensors |= {name: (info.dtype, info.shape) for name, info in file.tensors.items()}
         _say(folder=folder, tensors=tensors)
     except Exception as error:
         _say(error=_explain(error, revision))
+
+
+def _has_weights(folder: Path) -> bool:
+    cached = [path.name for path in folder.glob("*")]  # no folder is made if no file matched
+    names = weight_files(folder, cached, lambda path: orjson.loads(path.read_bytes()))
+    return bool(names) and all((folder / name).exists() for name in names)
 
 
 def _explain(error: BaseException, revision: str) -> str:

@@ -16,10 +16,10 @@ from structlog.typing import FilteringBoundLogger
 from engine_proc.protocol import Snapshot, stamp
 from gpu_share.footprint import Tensors
 from gpu_share.sizes import format_bytes
+from gpu_share.weight_files import WEIGHTS, weight_files
 from router.config.schema import ModelConfig
 from router.engines.helper import run_helper
 
-_WEIGHTS = "model*.safetensors"
 _DESCRIPTIONS = (
     *("*config*.json", "model.safetensors.index.json", "chat_template.j*", "modules.json"),
     *("tokenizer*.json", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
@@ -53,10 +53,10 @@ async def find_files(
     if not os.path.exists(folder):
         if entry.model.startswith((".", "/", "~")):
             raise LoadFailed(f"the folder {os.path.normpath(folder)} does not exist")
-        hub_id, wanted = entry.model, patterns + [_WEIGHTS, *_MODULES] * weights
+        hub_id, wanted = entry.model, patterns + [WEIGHTS, *_MODULES] * weights
         answer = await _fetch(hub_id, entry.revision or "main", wanted, env, log)
         folder, tensors = Path(answer["folder"]), answer["tensors"]
-    files = await anyio.to_thread.run_sync(_read, folder, [*patterns, _WEIGHTS], tensors)
+    files = await anyio.to_thread.run_sync(_read, folder, [*patterns, WEIGHTS], tensors)
     return replace(files, snapshot=replace(files.snapshot, hub_id=hub_id))
 
 
@@ -102,7 +102,7 @@ def _read(folder: Path, patterns: list[str], tensors: Tensors) -> Files:
         if not folder.is_dir():
             raise LoadFailed(f"{folder} is a file; name a folder with config.json and safetensors")
         names = sorted(n for n in os.listdir(folder) if any(fnmatch(n, p) for p in patterns))
-        weights = _weight_files(folder, names)
+        weights = weight_files(folder, names, _json_object)
         names = [name for name in names if not name.endswith(".safetensors")] + weights
         names += sorted(str(p.relative_to(folder)) for each in _MODULES for p in folder.glob(each))
         snapshot = Snapshot(str(folder), {name: stamp(folder / name) for name in names})
@@ -113,16 +113,6 @@ def _read(folder: Path, patterns: list[str], tensors: Tensors) -> Files:
     if not tensors:
         raise LoadFailed(f"{folder} has no model.safetensors; GGUF and .bin files are not read")
     return Files(snapshot, config, tensors)
-
-
-def _weight_files(folder: Path, names: list[str]) -> list[str]:
-    """As transformers chooses them: the single file, or else the shards that the index lists."""
-    if "model.safetensors" in names:
-        return ["model.safetensors"]
-    if "model.safetensors.index.json" not in names or not any(fnmatch(n, _WEIGHTS) for n in names):
-        return []
-    shards = _json_object(folder / "model.safetensors.index.json").get("weight_map", {})
-    return sorted(set(shards.values()))
 
 
 def _json_object(path: Path) -> dict[str, Any]:

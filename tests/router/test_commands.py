@@ -1,9 +1,11 @@
 """`check`, `crashes` and `drill`."""
 
 import json
+import shutil
 import subprocess
 
 import anyio
+import pytest
 
 from router.config.schema import ModelConfig
 from router.crashes import KEPT_REPORTS, CrashLog, report_paths
@@ -33,6 +35,22 @@ def test_check_plans_without_the_weights(tmp_path, tiny, monkeypatch):
     assert "257 MiB" in result.stdout
     assert "context lowered from 8192" in result.stdout
     assert not list(tmp_path.glob("hub/**/*.safetensors"))
+
+
+@pytest.mark.parametrize(("shards", "code"), [([], 0), (["1"], 0), (["1", "absent"], 2)])
+def test_check_needs_no_hub_if_all_weights_are_cached(tmp_path, tiny, monkeypatch, shards, code):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    commit = "a" * 40
+    folder = shutil.copytree(tiny, tmp_path / "models--org--tiny/snapshots" / commit)
+    if shards:
+        (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+        index = {"weight_map": {shard: f"model-{shard}.safetensors" for shard in shards}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    path = write_config(tmp_path, chat={"model": "org/tiny", "revision": commit})
+    result = bulkhead("check", path)
+    assert result.returncode == code, result.stderr
+    assert ("offline mode" in result.stderr) == bool(code)
 
 
 def test_check_says_what_to_change(tmp_path, tiny):
