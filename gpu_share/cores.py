@@ -12,7 +12,7 @@ class CoreShares:
 
     def threads(self, engine: object) -> int:
         """The engine's share now; for an idle engine, what it would get if it became busy."""
-        engines = list(dict.fromkeys([*self._busy, engine]))
+        engines = [*self._busy] if engine in self._busy else [*self._busy, engine]
         each, spare = divmod(self._cores, len(engines))
         return max(1, each + (engines.index(engine) < spare))
 

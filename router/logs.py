@@ -1,13 +1,19 @@
 """Log output: readable on a terminal, JSON lines anywhere else."""
 
+import json
 import logging
 import sys
 
 import structlog
 
+_ENCODER = json.JSONEncoder(default=repr, check_circular=False)  # made once, not for each line
+
 
 def configure_logging(level: int = logging.INFO, *, libraries: bool = True) -> None:
-    """With `libraries`, the standard library's logging gets the same form."""
+    """`libraries` is for a process of our own: the standard library's logging gets the same form.
+
+    Inside another program, which may replace `sys.stderr` and close the old one, nothing is cached.
+    """
     terminal = sys.stderr.isatty()
     processors: list[structlog.typing.Processor] = [
         structlog.processors.add_log_level,
@@ -15,13 +21,13 @@ def configure_logging(level: int = logging.INFO, *, libraries: bool = True) -> N
         structlog.processors.format_exc_info,
         structlog.dev.ConsoleRenderer(pad_event_to=24, sort_keys=False)
         if terminal
-        else structlog.processors.JSONRenderer(),
+        else lambda _, __, event: _ENCODER.encode(event),
     ]
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-        cache_logger_on_first_use=True,
+        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+        cache_logger_on_first_use=libraries,
     )
     if not libraries:
         return

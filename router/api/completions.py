@@ -49,6 +49,7 @@ async def _answer(
                 answer.chunks(),
                 lambda error: event(error_object(error)),
                 end=b"data: [DONE]\n\n",
+                is_complete=cursor.is_complete,
             )
         await cursor.finished()
         return respond(answer.whole())

@@ -18,6 +18,11 @@ MAX_BODY_BYTES = 32 << 20
 
 ROUTER = web.AppKey("router", Router)
 _BODY = web.RequestKey("body", object)
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
 
 log = structlog.get_logger()
 
@@ -49,24 +54,27 @@ async def stream_events(
     on_error: Callable[[RequestError], bytes],
     *,
     end: bytes,
+    is_complete: Callable[[], bool] = lambda: False,
 ) -> web.StreamResponse:
-    """Sends each batch in one write. A failure after the headers becomes an error event."""
-    response = web.StreamResponse(
-        headers={
-            "Content-Type": "text/event-stream; charset=utf-8",
-            "Cache-Control": "no-cache",
-            "X-Accel-Buffering": "no",
-        }
-    )
+    """Sends each batch in one write. A failure after the headers becomes an error event.
+
+    Once `is_complete`, the batches that remain need no waiting, and go in one write with `end`.
+    """
+    if is_complete():
+        events = [data async for batch in batches for data in batch]
+        return web.Response(body=b"".join([*events, end]), headers=_STREAM_HEADERS)
+    response, unsent = web.StreamResponse(headers=_STREAM_HEADERS), b""
     with suppress(ConnectionError):  # the client left
         await response.prepare(request)
         try:
             async for batch in batches:
-                if data := b"".join(batch):
-                    await response.write(data)
+                unsent += b"".join(batch)
+                if unsent and not is_complete():
+                    await response.write(unsent)
+                    unsent = b""
         except RequestError as error:
-            await response.write(on_error(error))
-        await response.write_eof(end)
+            unsent += on_error(error)
+        await response.write_eof(unsent + end)
     return response
 
 

@@ -1,6 +1,5 @@
 """The handle of an engine that is a process on this machine."""
 
-import asyncio
 import contextlib
 import os
 import signal
@@ -9,20 +8,13 @@ from collections.abc import Callable, Mapping
 
 import anyio
 import psutil
-from anyio.abc import UNIXSocketStream
 from multiprocess import Pipe
 from structlog.typing import FilteringBoundLogger
 
-from engine_proc.protocol import (
-    MAX_FRAME_BYTES,
-    Command,
-    Crashed,
-    ProtocolError,
-    decode_event,
-    encode,
-)
+from engine_proc.protocol import Command, Crashed
+from router.engines.channel import Channel
 from router.engines.forkservers import ForkServers
-from router.engines.handle import EngineEvent, Gone, Lost
+from router.engines.handle import EngineEvent, Gone
 from router.engines.pipes import OutputLog, read_chunks
 
 _DUMP_SECONDS = 1.0
@@ -35,8 +27,7 @@ class LocalEngine:
     def __init__(self, on_event: Callable[[EngineEvent], None], log: FilteringBoundLogger) -> None:
         self._on_event = on_event
         self._output = OutputLog(log)
-        self._outbox = bytearray()
-        self._has_mail = asyncio.Event()
+        self._channel = Channel(on_event)
         self._process: psutil.Process | None = None
         self._forking = anyio.CancelScope()
         self._doomed = anyio.Event()
@@ -48,9 +39,7 @@ class LocalEngine:
         return self._process.pid if self._process else None
 
     def send(self, command: Command) -> None:
-        frame = encode(command)
-        self._outbox += len(frame).to_bytes(4) + frame
-        self._has_mail.set()
+        self._channel.send(command)
 
     def kill(self, *, dump_stacks: bool = False) -> None:
         self._dump_stacks |= dump_stacks
@@ -86,16 +75,12 @@ class LocalEngine:
             return
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(int(self._status.split()[0]))
-        stream = await UNIXSocketStream.from_socket(channel)
-        async with stream, anyio.create_task_group() as readers:
-            readers.start_soon(self._receive, stream)
+        async with anyio.create_task_group() as readers:
+            readers.start_soon(self._channel.follow, channel)
             readers.start_soon(self._output.follow, read_chunks(output))
             readers.start_soon(self._read_stacks, stacks)
             readers.start_soon(self._read_status, status)
-            async with anyio.create_task_group() as writer:
-                writer.start_soon(self._write, stream)
-                await self._end()
-                writer.cancel_scope.cancel()
+            await self._end()
             # A stray grandchild could hold a pipe open for ever.
             readers.cancel_scope.deadline = anyio.current_time() + 0.5
 
@@ -130,33 +115,6 @@ class LocalEngine:
             if process and process.is_running():
                 return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
         return False
-
-    async def _write(self, stream: UNIXSocketStream) -> None:
-        """The only writer, so that no cancelled send can leave half a frame."""
-        with contextlib.suppress(anyio.BrokenResourceError):
-            while await self._has_mail.wait():
-                self._has_mail.clear()
-                frames, self._outbox = bytes(self._outbox), bytearray()
-                await stream.send(frames)
-
-    async def _receive(self, stream: UNIXSocketStream) -> None:
-        """Passes on all the frames that have come, so a router that lags writes them together."""
-        buffer = bytearray()
-        try:
-            while True:
-                buffer += await stream.receive(1 << 18)
-                while len(buffer) >= 4:
-                    size = int.from_bytes(buffer[:4])
-                    if size > MAX_FRAME_BYTES:
-                        raise ProtocolError(f"a frame of {size} bytes, which is past the limit")
-                    if len(buffer) < 4 + size:
-                        break
-                    self._on_event(decode_event(bytes(buffer[4 : 4 + size])))
-                    del buffer[: 4 + size]
-        except ProtocolError as error:
-            self._on_event(Crashed(f"it sent {error}", ""))
-        except (anyio.EndOfStream, anyio.BrokenResourceError):
-            self._on_event(Lost())
 
     async def _read_stacks(self, descriptor: int) -> None:
         async for chunk in read_chunks(descriptor):

@@ -1,6 +1,7 @@
 """Reading a child's pipes without blocking the event loop."""
 
 import os
+import time
 from collections.abc import AsyncIterator
 
 import anyio
@@ -46,7 +47,7 @@ class OutputLog:
         self._emit(partial)
 
     def _emit(self, line: bytes) -> None:
-        if (second := int(anyio.current_time())) != self._second:
+        if (second := int(time.monotonic())) != self._second:
             self._second, self._lines = second, 0
         self._lines += 1
         if line.strip() and self._lines <= _LINES_PER_SECOND:

@@ -1,7 +1,7 @@
 """The task that owns a model's state."""
 
 import asyncio
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 
 import anyio
@@ -13,6 +13,7 @@ from router.supervision.model import Model
 Message = Callable[[], object]
 
 _TICK_SECONDS = 0.2
+_CLIENTS_PER_TURN = 128
 
 
 class Actor:
@@ -21,9 +22,11 @@ class Actor:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.log = structlog.get_logger().bind(model=model.name)
+        self.now = asyncio.get_running_loop().time  # anyio's clock, without its search for the loop
         self._mailbox: deque[Message] = deque()
         self._has_mail = asyncio.Event()
         self._waiters: dict[anyio.Event, Callable[[], object]] = {}
+        self._news: OrderedDict[asyncio.Event, None] = OrderedDict()
         self._stopped = False
 
     def tell(self, message: Message) -> None:
@@ -34,6 +37,22 @@ class Actor:
     def wake(self) -> None:
         """Has the actor look again at things that others own, such as its share of the cores."""
         self.tell(lambda: None)
+
+    def notify(self, client: asyncio.Event) -> None:
+        """Sets the event soon, in turn with those of the model's other clients.
+
+        Only so many are woken in one turn of the event loop. Thousands of streams then cannot
+        stall another model's, and when the router lags, each write carries several tokens.
+        """
+        if not self._news:
+            asyncio.get_running_loop().call_soon(self._wake_clients)
+        self._news[client] = None
+
+    def _wake_clients(self) -> None:
+        for _ in range(min(len(self._news), _CLIENTS_PER_TURN)):
+            self._news.popitem(last=False)[0].set()
+        if self._news:
+            asyncio.get_running_loop().call_soon(self._wake_clients)
 
     def set(self, **fields: object) -> None:
         """Tells the actor to assign the model's fields."""
@@ -64,10 +83,10 @@ class Actor:
     async def _tick(self) -> None:
         while True:
             await anyio.sleep(_TICK_SECONDS)
-            self.tell(lambda: self.model.tick(anyio.current_time()))
+            self.tell(lambda: self.model.tick(self.now()))
 
     def _settle(self) -> None:
-        self.model.advance(anyio.current_time())
+        self.model.advance(self.now())
         for event, condition in self._waiters.items():
             if not event.is_set() and condition():
                 event.set()
@@ -81,5 +100,5 @@ class Actor:
             for seat in self.model.seats:
                 for entry in (*seat.running, *seat.backlog):
                     entry.fail(unavailable("The router met an internal error."))
-                seat.stop(anyio.current_time())
+                seat.stop(self.now())
             self.model.fail(f"an internal error: {error!r}")

@@ -7,8 +7,6 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
-import anyio
-
 from engine_proc.protocol import Delta, Relayed, Request
 from router.models.actor import Actor
 from router.results import Usage
@@ -30,12 +28,12 @@ class Cursor:
         self._changed = asyncio.Event()  # set for each token, and unlike anyio's it can be reused
         names = [id] if len(requests) == 1 else [f"{id}-{i}" for i in range(len(requests))]
         self.entries = [
-            Entry(*pair, self._changed.set, REQUEST_ID.get())
+            Entry(*pair, partial(actor.notify, self._changed), REQUEST_ID.get())
             for pair in zip(names, requests, strict=True)
         ]
 
     def __enter__(self) -> Self:
-        self._began = anyio.current_time()
+        self._began = self._actor.now()
         for entry in self.entries:
             self._actor.tell(partial(self._actor.model.submit, entry, self._began))
         return self
@@ -47,7 +45,7 @@ class Cursor:
         traceback: TracebackType | None,
     ) -> None:
         for entry in self.entries:
-            self._actor.model.tally.count(entry, anyio.current_time())
+            self._actor.model.tally.count(entry, self._actor.now())
             if not entry.ended:
                 self._actor.tell(partial(self._actor.model.abort, entry))
         self._log_end()
@@ -59,13 +57,17 @@ class Cursor:
             sum(entry.generated_tokens for entry in self.entries),
         )
 
+    def is_complete(self) -> bool:
+        """Whether every request has been answered to its end."""
+        return not any(entry.open_choices or entry.error for entry in self.entries)
+
     async def accepted(self) -> None:
         """Waits until an engine has found nothing wrong with any of the requests."""
         while not all(entry.accepted for entry in self.entries):
             await self._change()
 
     async def finished(self) -> None:
-        while any(entry.open_choices or entry.error for entry in self.entries):
+        while not self.is_complete():
             await self._change()
 
     async def batches(self) -> AsyncIterator[list[tuple[int, Delta]]]:
@@ -78,15 +80,15 @@ class Cursor:
                 read[index] = len(entry.deltas)
             if batch:
                 yield batch
-            elif any(entry.open_choices or entry.error for entry in self.entries):
-                await self._change()
-            else:
+            elif self.is_complete():
                 return
+            else:
+                await self._change()
 
     async def relayed(self) -> AsyncIterator[list[Relayed]]:
         """Likewise, for the one request that went to another server."""
         (entry,), read = self.entries, 0
-        while read < len(entry.relayed) or entry.open_choices or entry.error:
+        while read < len(entry.relayed) or not self.is_complete():
             if batch := entry.relayed[read:]:
                 read += len(batch)
                 yield batch
@@ -101,7 +103,7 @@ class Cursor:
             id=self.id,
             request_id=REQUEST_ID.get() or self.id,
             outcome=(errors[0].code or errors[0].status) if errors else outcome,
-            seconds=round(anyio.current_time() - self._began, 3),
+            seconds=round(self._actor.now() - self._began, 3),
             **vars(self.usage()),
         )
 

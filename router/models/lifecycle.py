@@ -140,14 +140,14 @@ class Lifecycle:
         if self._scope.cancelled_caught:
             job.error = "a later change took its place"
         self._interruptible = False
-        self._retry_at = anyio.current_time() + RETRY_SECONDS
+        self._retry_at = self.actor.now() + RETRY_SECONDS
         await self.actor.until()
         if not self._jobs and not self.wanted.loads_like(self.model.settings):
             self.wanted = self.model.settings  # refused or interrupted: the next edit tries again
         job.finish()
 
     def _chore(self) -> Work | None:
-        model, seats, now = self.model, self.model.replicas.values(), anyio.current_time()
+        model, seats, now = self.model, self.model.replicas.values(), self.actor.now()
         if model.failed:
             return self._retry if self._is_worth_retrying(now) else None
         if not seats:

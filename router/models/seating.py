@@ -78,7 +78,7 @@ class Seating:
         if not seat.has_been_ready:
             cause = seat.refusal.message if seat.refusal else "it was stopped"
             raise NodeLost(cause) if seat.displaced else LoadFailed(cause)
-        self.load_seconds = anyio.current_time() - self._holdings[seat].since
+        self.load_seconds = self._actor.now() - self._holdings[seat].since
 
     async def close(self, seat: Seat, deadline: float) -> None:
         """Gives a seat no new requests, lets it finish its own, and then stops its engine."""
@@ -89,7 +89,7 @@ class Seating:
         await self._actor.until(lambda: seat.engine is None or seat.stuck)
 
     def drain_deadline(self) -> float:
-        return anyio.current_time() + self._model.settings.drain_timeout
+        return self._actor.now() + self._model.settings.drain_timeout
 
     def is_wanted_back(self, seat: Seat) -> bool:
         return not seat.ended and any(x.wanted_back for x in self._holdings[seat].leases)
@@ -120,18 +120,18 @@ class Seating:
         seat = Seat(generation, self._model, self, RestartPolicy(starts), on_vacated=held.close)
         if (last := self._model.replicas.get(seat.replica)) and last.ended:
             seat.down_since = last.down_since
-        self._holdings[seat] = _Holding(machine, leases, anyio.current_time())
+        self._holdings[seat] = _Holding(machine, leases, self._actor.now())
         self._actor.tell(lambda: self._model.seats.append(seat))
         return seat
 
     def _stop(self, seat: Seat) -> None:
-        self._actor.tell(lambda: seat.stop(anyio.current_time()))
+        self._actor.tell(lambda: seat.stop(self._actor.now()))
 
     # The surroundings of a seat
 
     def start_engine(self, seat: Seat, incarnation: int) -> EngineHandle:
         def on_event(event: EngineEvent) -> None:
-            self._actor.tell(lambda: seat.on_event(incarnation, event, anyio.current_time()))
+            self._actor.tell(lambda: seat.on_event(incarnation, event, self._actor.now()))
             if isinstance(event, Ready):
                 self._log_ready(seat.generation, event, engine.pid)
 

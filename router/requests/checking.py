@@ -1,5 +1,6 @@
 """Checks a client's JSON against a schema, and names the field that is wrong."""
 
+from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
 import orjson
@@ -52,6 +53,10 @@ def parse(schema: type[Body], fields: object) -> Body:
 
 
 def check_nesting(value: object) -> None:
+    with suppress(TypeError):  # most bodies have too few brackets to need a closer look
+        text = orjson.dumps(value)
+        if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
+            return
     level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 1):
         # A long list of token ids is passed over without a loop in Python.

@@ -52,7 +52,12 @@ class StreamOptions(Strict):
     include_usage: bool | None = None
 
 
+_NO_OPTIONS, _PLAIN_TEXT = StreamOptions(), ResponseFormat()
+
+
 class SamplingBody(Strict):
+    """Defaults come from factories, for pydantic would deep-copy a plain one at every request."""
+
     unsupported = {
         "use_beam_search": (False,),
         "add_special_tokens": (),
@@ -68,7 +73,7 @@ class SamplingBody(Strict):
 
     model: str
     stream: bool = False
-    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    stream_options: StreamOptions = Field(default_factory=lambda: _NO_OPTIONS)
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Count | None = None
     min_tokens: Count = 0
@@ -81,12 +86,12 @@ class SamplingBody(Strict):
     frequency_penalty: Penalty = 0
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field(default={}, max_length=4096)
+    ] = Field(default_factory=dict, max_length=4096)
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] = []
-    stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=64)] = Field(default_factory=list)
+    stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = Field(default_factory=list)
     ignore_eos: bool = False
-    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+    response_format: ResponseFormat = Field(default_factory=lambda: _PLAIN_TEXT)
 
     def _sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -165,11 +170,13 @@ class ChatBody(SamplingBody):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = []
+    tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = Field(
+        default_factory=list
+    )
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 

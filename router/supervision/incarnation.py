@@ -65,7 +65,7 @@ class Incarnation:
 
     def submit(self, entry: Entry, now: float) -> None:
         assert self.watchdog is not None
-        ticket = next(self._tickets)
+        ticket = entry.ticket = next(self._tickets)
         self.held[ticket] = entry
         self.sequences += len(entry.open_choices)
         self.watchdog.entered_intake(ticket, now)
@@ -77,10 +77,9 @@ class Incarnation:
 
     def recall(self, entry: Entry) -> None:
         """Asks the engine to stop work on a request. It stays held until the engine confirms."""
-        for ticket, held in self.held.items():
-            if held is entry and ticket not in self._recalled:
-                self._recalled.add(ticket)
-                self.handle.send(Abort(ticket))
+        if self.held.get(entry.ticket) is entry and entry.ticket not in self._recalled:
+            self._recalled.add(entry.ticket)
+            self.handle.send(Abort(entry.ticket))
 
     def kill(self, fault: Fault | None, now: float) -> None:
         self.fault = self.fault or fault

@@ -39,7 +39,6 @@ class Entry:
             raise RequestError(f"The request is not valid JSON: {error}") from None
         if len(encoded) > MAX_FRAME_BYTES * 3 // 4:
             raise RequestError("The request is too large.", status=413)
-        self.fingerprint = sha256(encoded).digest()
         seed, choices = (
             (request.sampling.seed, request.n) if isinstance(request, Generate) else (0, 1)
         )
@@ -48,6 +47,7 @@ class Entry:
         self.request = request
         self.seed = secrets.randbits(63) if seed is None else seed
         self.number = 0  # in order of arrival at the model
+        self.ticket = -1  # in the engine that last held it
         self.arrived_at = self.waiting_since = 0.0
         self.first_token_at: float | None = None
         self.stage: Literal["new", "submitted", "interrupted"] = "new"
@@ -79,6 +79,10 @@ class Entry:
     @property
     def generated_tokens(self) -> int:
         return sum(map(len, self.tokens)) + sum(part.tokens for part in self.relayed)
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        return sha256(orjson.dumps(self.request)).digest()
 
     @cached_property
     def marks(self) -> list[int]:

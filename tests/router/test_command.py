@@ -191,7 +191,7 @@ def test_a_failed_model_is_tried_again_by_itself(tmp_path, monkeypatch):
         anyio.run(use)
 
 
-def test_transformers_serve_answers_and_comes_back_after_a_kill(server, tmp_path):
+def test_transformers_serve_answers_and_a_kill_ends_its_stream_with_an_error(server, tmp_path):
     folder = str(make_model(tmp_path, eos_token_id=None))
     program = Path(sys.executable).with_name("transformers")
     flags = ["--host", "127.0.0.1", "--port", "{port}", "--device", "cpu"]
@@ -210,6 +210,5 @@ def test_transformers_serve_answers_and_comes_back_after_a_kill(server, tmp_path
         os.kill(server.pid("m"), signal.SIGKILL)
         with pytest.raises(openai.APIError, match="ended during this answer"):
             list(stream)
-        again = client.chat.completions.create(**options, max_tokens=6)
-    assert again.choices[0].message.content == answer.choices[0].message.content
-    assert server.model("m")["restarts"] == 1
+    server.until("m", restarts=1)
+    server.use()

@@ -34,7 +34,7 @@ def page(browser, server):
 
 
 def tab_to(page, target):
-    for _ in range(60):
+    for _ in range(page.locator("button").count() + 10):  # each earlier crash has left a button
         place = target.evaluate("e => document.activeElement.compareDocumentPosition(e)")
         if not place:
             return

@@ -26,7 +26,7 @@ def test_streams_resume_unchanged_after_a_kill_and_the_neighbour_notices_nothing
     ]
     expected = [server.complete("m", max_tokens=200, **r).json["choices"] for r in requests]
     neighbour = server.pid("other")
-    with ThreadPoolExecutor() as pool, Traffic(server, "other"):
+    with ThreadPoolExecutor() as pool, Traffic(server, "other", pause=0.1):
         whole = pool.submit(server.complete, "m", max_tokens=200, **requests[1])
         streams = [server.stream("m", max_tokens=200, **request) for request in requests]
         for events in (5, 40):
@@ -237,7 +237,7 @@ def test_a_model_that_cannot_start_fails_alone_and_a_reload_revives_it(server, f
     server.use(m=faulty.entry(), other={"model": tiny})
     stream = server.stream("m", max_tokens=4000).started()
     faulty.plan(stage="load", form="exception")
-    with Traffic(server, "other"):
+    with Traffic(server, "other", pause=0.1):
         server.signal("m")
         assert "the planned fault" in server.until("m", state="failed")["last_error"]
     assert stream.join().error["code"] == "model_unavailable"

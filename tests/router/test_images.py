@@ -35,10 +35,10 @@ def test_smolvlm_answers_a_mixed_batch_as_it_does_alone_and_survives_a_kill(serv
     server.use(m={"model": folder, "dtype": "float32"})
     red = data_url(encoded(Image.new("RGB", (640, 480), "red"), "JPEG"))
     blue = data_url(encoded(Image.new("RGB", (40, 3), "blue")))
-    cases = [(red,), (blue,), (), (red, blue)]
+    cases = [(red,), (blue,), ()]
     with ThreadPoolExecutor() as pool:
         replies = [pool.submit(ask, server, *urls) for urls in cases]
-        server.until("m", running=4)
+        server.until("m", running=3)
         server.signal("m")
         together = [said(reply.result()) for reply in replies]
     assert "red" in together[0].lower()

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import subprocess
+import sys
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -114,3 +116,16 @@ def test_only_an_admin_sees_the_data_and_anyone_the_empty_page(server, path):
         assert [fetch(server, page)[0] for page in ("/", "/dashboard/main.js")] == [200, 200]
         assert fetch(server, "/dashboard/..%2Fcli.py")[0] == 404
     assert "-secret" not in as_admin[1] + json.dumps(server.logs())
+
+
+def test_inside_another_program_the_log_follows_its_stderr():
+    code = """
+import io, sys, structlog, router.logs
+log, sys.stderr = structlog.get_logger(), io.StringIO()
+router.logs.configure_logging(libraries=False)
+log.error("first")
+sys.stderr.close()
+sys.stderr = sys.stdout
+log.error("second")
+"""
+    assert json.loads(subprocess.check_output([sys.executable, "-c", code]))["event"] == "second"

@@ -109,7 +109,7 @@ def test_tokenize(server):
 def test_a_large_embedding_request_survives_a_kill(server):
     texts = [f"Sentence number {index} of the many." for index in range(600)]
     expected = embed(server, "embed", texts[::50])
-    with ThreadPoolExecutor() as pool, Traffic(server, "chat"):
+    with ThreadPoolExecutor() as pool, Traffic(server, "chat", pause=0.1):
         answer = pool.submit(embed, server, "embed", texts)
         server.until("embed", running=1)
         server.signal("embed")

@@ -145,16 +145,6 @@ class ReplicatedSupervision(single.Supervision):
             if entry.strikes and (replica := self.world.where(entry)) is not None:
                 assert self.faulted_at.setdefault(entry, replica) == replica
 
-    def teardown(self):
-        for _ in range(300):
-            if all(entry.ended for entry in self.world.entries):
-                break
-            for replica, seat in list(self.world.model.replicas.items()):
-                if seat.ended:
-                    self.world.open_seat(replica)
-            self.world.run(10)
-        super().teardown()
-
 
 TestReplicatedSupervision = ReplicatedSupervision.TestCase
 TestReplicatedSupervision.settings = settings(max_examples=150, stateful_step_count=40)

@@ -91,12 +91,13 @@ class World:
     def report(self, incident):
         pass
 
-    def open_seat(self):
+    def open_seat(self, replica=0):
         self.weights += 1
         spec = SimpleNamespace(
             weights=self.weights, max_num_seqs=3, budget=1, device=Device("cpu", 1)
         )
-        seat = Seat(Generation(spec, None), self.model, self, RestartPolicy(), on_vacated=list)
+        generation = Generation(spec, None, replica=replica)
+        seat = Seat(generation, self.model, self, RestartPolicy(), on_vacated=list)
         self.model.seats.append(seat)
         self.model.promote(seat, self.now)
         self.model.advance(self.now)
@@ -220,8 +221,9 @@ class Supervision(RuleBasedStateMachine):
         for _ in range(300):
             if all(entry.ended for entry in world.entries):
                 break
-            if world.model.serving.ended:
-                world.open_seat()
+            for replica, seat in list(world.model.replicas.items()):
+                if seat.ended:
+                    world.open_seat(replica)
             world.run(10)
         if any(engine.seat.refusal for engine in world.engines):
             self.excuses.add("model_unavailable")

@@ -114,7 +114,7 @@ class Server:
         self.settings = {"port": 0, "watch": False, "state_dir": "state"} | settings
         self.settings.setdefault("defaults", {"device": "cpu"})
         self.write(models)
-        self._log = folder / "log"
+        self._log, self._records, self._parsed_bytes = folder / "log", [], 0
         with self._log.open("w") as log, (folder / "out").open("w") as out:
             self.process = subprocess.Popen(
                 [*BULKHEAD, "serve", self.path],
@@ -164,9 +164,12 @@ class Server:
             self.post("/admin/reload", headers={"x-api-key": keys["admin_keys"][0]})
 
     def logs(self, event=None):
-        lines = self._log.read_text().split("\n")[:-1]
-        records = [json.loads(line) for line in lines if line.startswith("{")]
-        return [record for record in records if event in (None, record["event"])]
+        with self._log.open("rb") as log:
+            log.seek(self._parsed_bytes)
+            lines = log.read().split(b"\n")[:-1]
+        self._parsed_bytes += sum(map(len, lines)) + len(lines)
+        self._records += [json.loads(line) for line in lines if line.startswith(b"{")]
+        return [record for record in self._records if event in (None, record["event"])]
 
     def reports(self, model):
         """The crash reports of this model since it was last added."""
@@ -240,8 +243,8 @@ def completion(model, prompt, **fields):
 class Traffic:
     """Clients that send one request after another, and keep every reply."""
 
-    def __init__(self, server, *models, **fields):
-        self.replies = {model: [] for model in models}
+    def __init__(self, server, *models, pause=0, **fields):
+        self.replies, self._pause = {model: [] for model in models}, pause
         self._stop = threading.Event()
         self._threads = [
             threading.Thread(target=self._send, args=(server, model, fields)) for model in models
@@ -254,6 +257,7 @@ class Traffic:
             except (OSError, http.client.HTTPException) as error:
                 reply = Reply(0, None, {"error": repr(error)})
             self.replies[model].append(reply)
+            self._stop.wait(self._pause)
 
     def __enter__(self):
         for thread in self._threads:
