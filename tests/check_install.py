@@ -1,6 +1,6 @@
 """Installs Bulkhead as a user would, and has it serve from outside the checkout.
 
-Arguments: `wheel` or `git`, and optionally a folder for the new environment, which is then kept.
+The argument is `wheel` or `git`.
 """
 
 import json
@@ -51,7 +51,7 @@ def check_serving(environment, scratch):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        environment = Path(sys.argv[2]).absolute() if sys.argv[2:] else scratch / "env"
+        environment = scratch / "env"
         install(sys.argv[1], environment, scratch)
         check_serving(environment, scratch)
     print(f"Installed from {sys.argv[1]}, it serves.")
