@@ -12,10 +12,10 @@ from pathlib import Path
 import pynvml
 import torch
 import transformers
+from tokenizers import Tokenizer, models
 
 from benchmarks.harness import bulkhead, prompt
 from benchmarks.throughput import decode
-from tests.support.models import byte_tokenizer
 
 SHAPES = {  # width, inner width, layers, heads, key heads
     "8B": (4096, 14336, 32, 32, 8),
@@ -30,6 +30,12 @@ def build(shape):
     config = transformers.LlamaConfig(vocab_size=VOCABULARY, max_position_embeddings=4096, **sizes)
     with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def word_tokenizer():
+    """Every id has a text, so that each token of a stream is a chunk that can be timed."""
+    words = models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w0")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
 
 
 def peer_rate(model, jobs):
@@ -76,7 +82,7 @@ async def main(options, root):
         read = 2 * (model.num_parameters() - model.get_input_embeddings().weight.numel())
         limit = options.bandwidth / read
         model.save_pretrained(folder)
-        byte_tokenizer().save_pretrained(folder)
+        word_tokenizer().save_pretrained(folder)
         theirs = peer_rate(model, jobs)
         del model
         gc.collect()

@@ -107,6 +107,9 @@ async def launch(command, health=("/health",)):
                 yield client
         finally:
             process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # llama-server may hang here
+                process.wait(20)
+            process.kill()
             process.wait()
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import timeit
+from functools import partial
 
 import torch
 
@@ -11,9 +12,11 @@ def best(work):
 
 
 def main(parameters, embedding):
-    data, square = torch.ones(8, 1 << 24), torch.ones(2048, 2048)
+    data, square = torch.ones(8, 1 << 24), torch.ones(1024, 1024)
     bandwidth = data.nbytes / best(data.sum)
-    flops = 2 * len(square) ** 3 / best(lambda: square @ square)
+    forms = (square, square.to_mkldnn(), square.bfloat16())  # which is fastest depends on the CPU
+    seconds = min(best(partial(torch.nn.functional.linear, form, form)) for form in forms)
+    flops = 2 * len(square) ** 3 / seconds
     print(f"{bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s")
     prefill = flops / (2 * (parameters - embedding))  # only a prompt's last token needs the head
     for name, width in (("16-bit", 2), ("int8", 1)):

@@ -1,4 +1,4 @@
-"""Perplexity with and without `quantization: int8`, on the first 8,192 tokens of a text."""
+"""Perplexity in float32, in the checkpoint's type and in int8, on a text's first 8,192 tokens."""
 
 import argparse
 import asyncio
@@ -19,11 +19,12 @@ async def post(client, path, **body):
 async def main(options):
     text = options.text.read_text("utf-8-sig")[: 10 * TOKENS]
     entry, results = {"model": options.model}, {}
-    async with bulkhead(plain=entry, int8=entry | {"quantization": "int8"}) as client:
+    variants = {"float32": {"dtype": "float32"}, "plain": {}, "int8": {"quantization": "int8"}}
+    async with bulkhead(**{name: entry | keys for name, keys in variants.items()}) as client:
         ids = (await post(client, "/tokenize", model="plain", prompt=text))["tokens"][:TOKENS]
         windows = [ids[start : start + WINDOW] for start in range(0, len(ids), WINDOW)]
         scoring = {"prompt": windows, "echo": True, "logprobs": 0, "max_tokens": 0}
-        for name in ("plain", "int8"):
+        for name in variants:
             choices = (await post(client, "/v1/completions", model=name, **scoring))["choices"]
             logprobs = [value for c in choices for value in c["logprobs"]["token_logprobs"][1:]]
             results[name] = math.exp(-statistics.fmean(logprobs))

@@ -13,8 +13,13 @@ from benchmarks.harness import SMOL, Answer, bulkhead, prompt
 ROUNDS = 7
 
 
-async def pause(client):
-    while any(engine["state"] != "ready" for engine in (await client.model("m"))["engines"]):
+async def ready_engines(client):
+    """A replica that waits to be restarted has no engine in the list."""
+    return sum(engine["state"] == "ready" for engine in (await client.model("m"))["engines"])
+
+
+async def pause(client, replicas):
+    while await ready_engines(client) < replicas:
         await asyncio.sleep(0.1)
     answers = [Answer(time.perf_counter()) for _ in range(4)]
     streams = asyncio.gather(*(client.stream("m", prompt(32), 64, answer) for answer in answers))
@@ -30,7 +35,7 @@ async def pause(client):
 
 async def main(replicas):
     async with bulkhead(m={"model": SMOL, "replicas": replicas}) as client:
-        pauses = [await pause(client) for _ in range(ROUNDS)]
+        pauses = [await pause(client, replicas) for _ in range(ROUNDS)]
     print(f"median {statistics.median(pauses):.2f} s, worst {max(pauses):.2f} s, of {ROUNDS} kills")
 
 

@@ -43,7 +43,7 @@ async def main(folder):
     edit_json(folder / "config.json", auto_map=classes)
     entry = {"model": str(folder), "trust_remote_code": True, "max_num_seqs": 4096, "device": "cpu"}
     async with bulkhead(m=entry) as client:
-        for length in (16, 1000, 10_000):
+        for length in (16, 128, 1000, 10_000):
             times = []
             _, cpu, _ = await measured(client, one_by_one(client, prompt(length), 400, times))
             median = statistics.median(times) * 1e3
