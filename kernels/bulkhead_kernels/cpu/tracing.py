@@ -49,13 +49,12 @@ class Trace(TorchDispatchMode):
     ) -> Any:
         result = func(*args, **kwargs or {})
         inputs, results = _tensors(*args, *(kwargs or {}).values()), _tensors(result)
-        name, mutates = func.overloadpacket.__name__, False
-        if func._schema.is_mutable:
-            name, mutates = name.removesuffix("_"), True
-        elif inputs and results and all(_is_view(each, inputs[0]) for each in results):
-            return result
-        elif not any(map(self._varies, (*inputs, *results))):
-            return result  # made from weights alone, and so the same at every step
+        name, mutates = func.overloadpacket.__name__.removesuffix("_"), func._schema.is_mutable
+        if not mutates:
+            if inputs and results and all(_is_view(each, inputs[0]) for each in results):
+                return result
+            if not any(map(self._varies, (*inputs, *results))):
+                return result  # made from weights alone, and so the same at every step
         if name not in _OPERATIONS or not isinstance(result, Tensor):
             raise NotTraceable(f"the operation {func}")
         if not mutates and result.dtype is torch.float32:
@@ -168,7 +167,7 @@ _OPERATIONS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("clone", "contiguous"), _copy),
     **dict.fromkeys(("reshape", "flatten"), _reshape),
     **dict.fromkeys(("pow", "square"), _power),
-    "copy": lambda t, out, _, source: t.emit(layout.MULTIPLY, out, source, 1.0),
+    "copy": lambda t, out, _, source: _copy(t, out, source),
     "cat": _cat,
     "stack": _stack,
     "add": lambda t, out, x, y, alpha=1: t.emit(layout.ADD, out, x, y, scale=alpha),
