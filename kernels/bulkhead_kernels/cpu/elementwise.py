@@ -10,8 +10,17 @@ from numpy import float32
 
 from bulkhead_kernels.cpu.compiler import native
 from bulkhead_kernels.cpu.intrinsics import floats
-from bulkhead_kernels.cpu.layout import ADD, GELU, LAYER_NORM, MEAN, MULTIPLY, RELU, RSQRT, SWISH
-from bulkhead_kernels.cpu.rowwise import decay, sigmoid
+from bulkhead_kernels.cpu.layout import (
+    ADD,
+    GELU,
+    GROUP_RMS_NORM,
+    MEAN,
+    MULTIPLY,
+    RELU,
+    RSQRT,
+    SWISH,
+)
+from bulkhead_kernels.cpu.rowwise import decay, normalize, sigmoid
 
 _ZERO, _HALF, _ONE = float32(0), float32(0.5), float32(1)
 # erfc to 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
@@ -31,6 +40,8 @@ def elementwise(op: Any, row: int) -> None:
             _combine(op, x, y, out)
         elif op.code in (SWISH, GELU, RELU, RSQRT):
             _activate(op, x, out)
+        elif op.code == GROUP_RMS_NORM:
+            normalize(x, y, out, op.inputs, op.eps)
         else:
             _reduce(op, x, y, out)
 
@@ -73,7 +84,7 @@ def _activate(op: Any, x: Any, out: Any) -> None:
 
 @native
 def _reduce(op: Any, x: Any, weight: Any, out: Any) -> None:
-    """The mean of a group, or the group normalized with or without its mean."""
+    """The mean of a group, or its layer norm."""
     width, total, squares = op.inputs, _ZERO, _ZERO
     for i in range(width):
         total += x[i]
@@ -81,9 +92,8 @@ def _reduce(op: Any, x: Any, weight: Any, out: Any) -> None:
     if op.code == MEAN:
         out[0] = mean
         return
-    centre = mean if op.code == LAYER_NORM else _ZERO
     for i in range(width):
-        squares += (x[i] - centre) * (x[i] - centre)
+        squares += (x[i] - mean) * (x[i] - mean)
     factor, bias = _ONE / np.sqrt(squares / float32(width) + op.eps), floats(op.bias)
     for i in range(width):
-        out[i] = (x[i] - centre) * factor * weight[i] + bias[i]
+        out[i] = (x[i] - mean) * factor * weight[i] + bias[i]

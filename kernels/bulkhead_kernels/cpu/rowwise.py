@@ -32,7 +32,7 @@ def sigmoid(x: Any) -> Any:
 
 
 @native
-def _normalize(x: Any, weight: Any, out: Any, width: int, eps: Any) -> None:
+def normalize(x: Any, weight: Any, out: Any, width: int, eps: Any) -> None:
     squares = _ZERO
     for i in range(width):
         squares += x[i] * x[i]
@@ -44,7 +44,7 @@ def _normalize(x: Any, weight: Any, out: Any, width: int, eps: Any) -> None:
 @native
 def rms_norm(op: Any, row: int) -> None:
     x, out = floats(op.x + row * op.x_stride), floats(op.out + row * op.out_stride)
-    _normalize(x, floats(op.weight), out, op.outputs, op.eps)
+    normalize(x, floats(op.weight), out, op.outputs, op.eps)
 
 
 @native
@@ -79,7 +79,7 @@ def rotary_write(op: Any, step: Any, row: int) -> None:
     for head in range(op.heads + op.kv_heads):
         x = floats(start + head * dim * 4)
         if op.query_norm:
-            _normalize(x, floats(op.query_norm if head < op.heads else op.key_norm), x, dim, op.eps)
+            normalize(x, floats(op.query_norm if head < op.heads else op.key_norm), x, dim, op.eps)
         if op.cos_sin:
             for i in range(half):
                 low, high, cos, sin = x[i], x[half + i], cos_sin[i], cos_sin[half + i]
