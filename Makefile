@@ -4,7 +4,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 
-.PHONY: serve test test-gpu test-cluster test-install lint bench bench-gpu
+KIT := .gpu-kit
+# With a kit, the GPU targets use the machine's own Python and torch, and download nothing.
+ifneq ($(wildcard $(KIT)/wheels),)
+GPU_SETUP := $(KIT)/site
+GPU_PYTHON := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$(CURDIR)/$(KIT)/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+else
+GPU_SETUP := $(VENV)/dev
+GPU_PYTHON := $(BIN)/python
+endif
+# Time on a GPU is short: print at once, compile each Triton kernel once, and stop within 8 minutes.
+ON_GPU := timeout --signal INT --kill-after 10 450 env PYTHONUNBUFFERED=1 \
+	TRITON_CACHE_DIR=$${TRITON_CACHE_DIR:-$$HOME/.triton/cache} $(GPU_PYTHON)
+
+.PHONY: serve test test-gpu test-gpu-simulated test-lowest test-cluster test-install lint bench \
+	bench-gpu gpu-kit
 
 serve: $(VENV)/runtime
 	$(BIN)/bulkhead serve $(CONFIG)
@@ -12,8 +26,15 @@ serve: $(VENV)/runtime
 test: $(VENV)/dev
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
-test-gpu: $(VENV)/dev
-	$(BIN)/pytest -m gpu
+test-gpu: $(GPU_SETUP)
+	$(ON_GPU) -m pytest -m gpu --verbose --tb short --durations 10 \
+		--numprocesses auto --maxprocesses 6 --maxschedchunk 1 $(ARGS)
+
+test-gpu-simulated: $(VENV)/dev
+	PYTHONPATH=$(CURDIR)/tests/simulated_gpu/site $(BIN)/pytest -m gpu --numprocesses 2 $(ARGS)
+
+test-lowest:
+	$(PYTHON) tests/check_lowest.py $(ARGS)
 
 # In namespaces of its own: Ray can reach nothing but loopback, and no process outlives the run.
 test-cluster: $(VENV)/dev
@@ -34,9 +55,24 @@ lint: $(VENV)/dev
 bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
-bench-gpu: $(VENV)/dev
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
-	$(BIN)/pytest -m gpu -k cuda_fault
+bench-gpu: $(GPU_SETUP)
+	$(ON_GPU) -m benchmarks.gpu $(ARGS)
+
+# What a GPU machine with Python 3.12, torch and transformers is likely to lack. Bulkhead's own wheel
+# is there only for its metadata: the checkout comes first on the path.
+DOWNLOAD := $(PYTHON) -m pip download --quiet --dest $(KIT)/wheels --only-binary :all: \
+	--python-version 3.12 --platform manylinux_2_31_x86_64 --platform manylinux_2_28_x86_64 \
+	--platform manylinux2014_x86_64
+gpu-kit:
+	rm -rf $(KIT)
+	$(DOWNLOAD) llguidance multiprocess orjson pydantic ruamel.yaml structlog
+	$(DOWNLOAD) --no-deps aiohttp anyio
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(KIT)/wheels .
+	du -sh $(KIT)
+
+$(KIT)/site: $(KIT)/wheels
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-cache-dir --upgrade --target $@ $</*.whl
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

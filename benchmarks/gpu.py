@@ -1,47 +1,149 @@
-"""The CUDA rows, on random weights and with no network. Needs about 20 GB of disk."""
+"""The CUDA rows, on random weights and with no network. Needs about 20 GB of disk.
+
+Rows are printed as they end, most important first, and the peer comes last.
+"""
 
 import argparse
 import asyncio
-import gc
+import contextlib
+import os
 import random
+import signal
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+import traceback
+from itertools import pairwise
 from pathlib import Path
 
 import pynvml
 import torch
 import transformers
-from tokenizers import Tokenizer, models
+from safetensors.torch import save_file
 
-from benchmarks.harness import bulkhead, prompt
+from benchmarks.harness import Answer, bulkhead, prompt
 from benchmarks.throughput import decode
+from engine_proc.doctor.checkpoints import add_faults, word_tokenizer
+from gpu_share.devices import detect_devices
 
-SHAPES = {  # width, inner width, layers, heads, key heads
-    "8B": (4096, 14336, 32, 32, 8),
-    "1B": (2048, 8192, 16, 32, 8),
+SHAPES = {  # width, inner width, layers, heads, key heads, vocabulary
+    "8B": (4096, 14336, 32, 32, 8, 128256),
+    "1B": (2048, 8192, 16, 32, 8, 128256),
+    "tiny": (32, 64, 1, 2, 1, 30000),  # to rehearse on the simulated GPU
 }
-VOCABULARY = 128256
+SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 0.9}
+ILLEGAL_ACCESS = [5, 9, 5, 9, 0]  # see engine_proc/doctor/modeling_faulting.py
 
 
-def build(shape):
+def write_model(folder, shape):
+    """Returns the bytes of weights that one step reads."""
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    sizes = dict(zip((*names, "num_key_value_heads"), SHAPES[shape], strict=True))
-    config = transformers.LlamaConfig(vocab_size=VOCABULARY, max_position_embeddings=4096, **sizes)
-    with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    sizes = dict(zip((*names, "num_key_value_heads", "vocab_size"), SHAPES[shape], strict=True))
+    config = transformers.LlamaConfig(max_position_embeddings=4096, dtype="bfloat16", **sizes)
+    with torch.device("meta"):
+        parameters = dict(transformers.LlamaForCausalLM(config).named_parameters())
+    # Each weight is a stretch of the same random values, which is much quicker than drawing all.
+    values = (0.02 * torch.randn(1 << 24 | 1)).bfloat16()
+    weights = {
+        name: values.roll(index).repeat(-(-meta.numel() // len(values)))[: meta.numel()]
+        if meta.ndim > 1
+        else torch.ones(meta.shape, dtype=torch.bfloat16)
+        for index, (name, meta) in enumerate(parameters.items())
+    }
+    config.save_pretrained(folder)
+    word_tokenizer(config.vocab_size).save_pretrained(folder)
+    weights = {name: weight.view(parameters[name].shape) for name, weight in weights.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return sum(weight.nbytes for name, weight in weights.items() if "embed" not in name)
 
 
-def word_tokenizer():
-    """Every id has a text, so that each token of a stream is a chunk that can be timed."""
-    words = models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w0")
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
+def make_jobs(count, longest):
+    """Prompts and answer lengths, from a tenth of `longest` up to it. The same in every process."""
+    chance = random.Random(0)
+    lengths = [[chance.randint(longest * 100 // 1024, longest) for _ in "io"] for _ in range(count)]
+    return [(chance.choices(range(1000, 30000), k=given), made) for given, made in lengths]
 
 
-def peer_rate(model, jobs):
+def entry(folder, fraction, **settings):
+    return {"model": str(folder), "device": "cuda:0", "memory_fraction": fraction, **settings}
+
+
+async def batch_rate(client, name, jobs):
+    began = time.perf_counter()
+    await asyncio.gather(*(client.stream(name, ids, tokens, **SAMPLING) for ids, tokens in jobs))
+    return sum(tokens for _, tokens in jobs) / (time.perf_counter() - began)
+
+
+async def speed(shape, folder, limit, jobs):
+    began = time.perf_counter()
+    async with bulkhead(m=entry(folder, 0.85)) as client:
+        (engine,) = (await client.model("m"))["engines"]
+        print(
+            f"{shape}: ready in {time.perf_counter() - began:.0f} s", *engine["warnings"], sep="; "
+        )
+        alone = statistics.median([await decode(client, "m", [prompt(128)]) for _ in range(3)])
+        print(f"{shape}, one stream: {alone:.0f} tokens/s, {alone / limit:.0%} of the limit")
+        rate = await batch_rate(client, "m", jobs)
+        print(f"{shape}, {len(jobs)} sampled requests: {rate:.0f} tokens/s")
+        return rate
+
+
+async def shares(folder, jobs):
+    """Loads three engines in turn and fills each, so that the card's growth is that engine's.
+
+    In a container the driver shows no usable pids, so it is asked about the whole card.
+    """
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByUUID(detect_devices()["cuda:0"].uuid)
+    async with bulkhead(**dict.fromkeys("abc", entry(folder, 0.3, on_demand=True))) as client:
+        for name in "abc":
+            before = pynvml.nvmlDeviceGetMemoryInfo(card).used
+            await batch_rate(client, name, [(ids, 8) for ids, _ in jobs])
+            used = pynvml.nvmlDeviceGetMemoryInfo(card).used - before
+            budget = (await client.model(name))["engines"][0]["memory_budget_bytes"]
+            print(f"engine {name} of three: {used / budget:.1%} of its share")
+
+
+async def faults(shape, folder):
+    """Only a checkpoint's own code can be made to fault, and that runs without graphs."""
+    add_faults(folder, faulting := folder.with_name("faulting"))
+    models = {"fused": entry(folder, 0.4), "faulting": entry(faulting, 0.4, trust_remote_code=True)}
+    async with bulkhead(**models) as client:
+
+        async def kill():
+            os.kill((await client.model("fused"))["engines"][0]["pid"], signal.SIGKILL)
+
+        async def fault():
+            with contextlib.suppress(RuntimeError):  # it is convicted
+                await client.stream("faulting", ILLEGAL_ACCESS, 1)
+
+        for victim, strike, what in (
+            ("fused", kill, "SIGKILL"),
+            ("faulting", fault, "illegal access"),
+        ):
+            answers = {name: Answer(time.perf_counter()) for name in models}
+            streams = asyncio.gather(
+                *(client.stream(n, prompt(128), 256, answers[n]) for n in models)
+            )
+            while min(len(answer.times) for answer in answers.values()) < 4:
+                await asyncio.sleep(0.001)
+            await asyncio.gather(strike(), streams)  # which raise if a token is lost
+            gaps = {n: max(b - a for a, b in pairwise(each.times)) for n, each in answers.items()}
+            pause, (neighbour,) = gaps.pop(victim), gaps.values()
+            print(f"{shape}, {what}: a pause of {pause:.2f} s, and {neighbour:.2f} s beside it")
+
+
+def peer_rate(folder, jobs):
     """Output tokens a second from transformers' continuous batching, in this process."""
-    config = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=1024)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to("cuda").eval()
+    config = transformers.GenerationConfig(
+        do_sample=True, eos_token_id=-1, max_new_tokens=1024, **SAMPLING
+    )
     with model.continuous_batching_context_manager(generation_config=config) as manager:
+        manager.add_request(prompt(32), max_new_tokens=8)  # so that its start is not timed
+        manager.get_result(timeout=600)
         began = time.perf_counter()
         for ids, tokens in jobs:
             manager.add_request(ids, max_new_tokens=tokens)
@@ -49,55 +151,54 @@ def peer_rate(model, jobs):
         return sum(len(each.generated_tokens) for each in results) / (time.perf_counter() - began)
 
 
-async def our_rate(client, name, jobs):
-    began = time.perf_counter()
-    await asyncio.gather(*(client.stream(name, ids, tokens) for ids, tokens in jobs))
-    return sum(tokens for _, tokens in jobs) / (time.perf_counter() - began)
+async def peer(shape, folder, ours, seconds):
+    """In a process of its own, which can be stopped, and gives the card's memory back."""
+    command = [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--peer", folder]
+    try:
+        theirs = float(subprocess.check_output(command, timeout=max(1, seconds)).split()[-1])
+    except subprocess.TimeoutExpired:
+        print(f"{shape}, transformers' continuous batching: not done in the {seconds:.0f} s left")
+    else:
+        print(f"{shape}, transformers' continuous batching: {theirs:.0f} tokens/s")
+        print(f"{shape}, Bulkhead over it: {ours / theirs:.2f}")
 
 
-def used_bytes():
-    """By the driver's count, for the whole card: in a container it shows no usable pids."""
-    uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).used
+async def main(options, root, jobs):
+    deadline, failures = time.monotonic() + options.seconds, []
 
+    async def row(measure, *arguments):
+        """A row that fails does not cost the others their turn."""
+        try:
+            return await measure(*arguments)
+        except Exception:
+            traceback.print_exc()
+            failures.append(measure.__name__)
 
-async def shares(folder, jobs):
-    """Loads three engines in turn and fills each, so that the card's growth is that engine's."""
-    entry = {"model": str(folder), "memory_fraction": 0.3, "on_demand": True}
-    async with bulkhead(a=entry, b=entry, c=entry) as client:
-        for name in "abc":
-            before = used_bytes()
-            await our_rate(client, name, jobs)
-            budget = (await client.model(name))["engines"][0]["memory_budget_bytes"]
-            print(f"engine {name}: {(used_bytes() - before) / budget:.1%} of its share")
-
-
-async def main(options, root):
-    pynvml.nvmlInit()
-    chance = random.Random(0)
-    jobs = [(prompt(chance.randint(100, 1024)), chance.randint(100, 1024)) for _ in range(256)]
-    print(torch.cuda.get_device_name())
+    rates, first, last = {}, options.shapes[0], options.shapes[-1]
     for shape in options.shapes:
-        model, folder = build(shape), root / shape
-        read = 2 * (model.num_parameters() - model.get_input_embeddings().weight.numel())
-        limit = options.bandwidth / read
-        model.save_pretrained(folder)
-        word_tokenizer().save_pretrained(folder)
-        theirs = peer_rate(model, jobs)
-        del model
-        gc.collect()
-        torch.cuda.empty_cache()
-        async with bulkhead(m={"model": str(folder), "memory_fraction": 0.85}) as client:
-            alone = statistics.median([await decode(client, "m", [prompt(128)]) for _ in range(3)])
-            ours = await our_rate(client, "m", jobs)
-        print(f"{shape}, one stream: {alone:.0f} tokens/s, {alone / limit:.0%} of the limit")
-        print(f"{shape}, 256 requests: {ours:.0f} tokens/s, {ours / theirs:.2f} of transformers'")
-    await shares(folder, jobs)
+        limit = options.bandwidth / write_model(root / shape, shape)
+        rates[shape] = await row(speed, shape, root / shape, limit, jobs)
+    await row(shares, root / last, jobs)
+    await row(faults, first, root / first)
+    for shape, ours in rates.items():
+        if ours:
+            await row(peer, shape, root / shape, ours, deadline - time.monotonic())
+    return f"These rows failed: {', '.join(failures)}" if failures else 0
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["8B", "1B"])
     parser.add_argument("--bandwidth", type=float, default=3.0e12, help="bytes/s; an H100's")
-    with tempfile.TemporaryDirectory() as name:
-        asyncio.run(main(parser.parse_args(), Path(name)))
+    parser.add_argument("--requests", type=int, default=256)
+    parser.add_argument("--longest", type=int, default=1024, help="tokens, in and out")
+    parser.add_argument("--seconds", type=float, default=430, help="the peer is stopped after this")
+    parser.add_argument("--peer", metavar="FOLDER", help="only run the peer, on this model")
+    options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    jobs = make_jobs(options.requests, options.longest)
+    if options.peer:
+        print(peer_rate(options.peer, jobs))
+    else:
+        with tempfile.TemporaryDirectory() as name:
+            sys.exit(asyncio.run(main(options, Path(name), jobs)))

@@ -22,6 +22,7 @@ from engine_proc.protocol import (
 )
 from engine_proc.text.chat import ChatFormat
 from engine_proc.text.grammar import Grammars
+from engine_proc.text.penalties import Penalties
 from engine_proc.text.stream import Detokenizer, TextStream
 from engine_proc.text.vocabulary import Vocabulary
 from engine_proc.text.writer import Writer
@@ -92,7 +93,7 @@ class Intake:
             )
         if request.echo and sampling.logprobs is not None and not submit.scored:
             first = Candidate(*self._vocabulary.spell(prompt[0]), None)
-            sequences[0].prompt_logprobs = [Logprob(first, [])]
+            sequences[0].prompt_logprobs, sequences[0].scored = [Logprob(first, [])], 1
         news = [] if isinstance(request.prompt, list) else prompt
         return Accepted(submit.ticket, len(prompt), news, self._echo(request, prompt)), sequences
 
@@ -135,9 +136,13 @@ class Intake:
         )
         chat = request.prompt if isinstance(request.prompt, Conversation) else None
         decode = self._chat.decode if chat else self._vocabulary.decode
+        needs_context = self._vocabulary.needs_context
+        penalized = Penalties.apply_to(sampling)
+        # An image's placeholder may have no logit.
+        seen = {token for token in prompt if token < self._vocab_size} if penalized else set()
         return [
             Writer(
-                TextStream(Detokenizer(decode, prompt), sampling.stop),
+                TextStream(Detokenizer(decode, prompt, needs_context=needs_context), sampling.stop),
                 max_tokens,
                 sampling.min_tokens,
                 stop_ids,
@@ -145,6 +150,7 @@ class Intake:
                 if chat
                 else None,
                 grammar=grammar and grammar.deep_copy(),
+                penalties=Penalties(sampling, seen, stop_ids) if penalized else None,
                 one_call=chat is not None and not chat.parallel_calls,
             )
             for _ in range(count)

@@ -5,7 +5,7 @@ A frame is a 4-byte big-endian length and then the JSON array [message type, fie
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
 import orjson
 from pydantic import Discriminator, TypeAdapter
@@ -183,6 +183,7 @@ class Load:
     spec: EngineSpec
     tune: Tune
     kv_tokens: int | None  # what this generation's first engine found
+    fatal_parts: dict[str, str] = field(default_factory=dict)  # how each ended an earlier engine
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,6 +212,13 @@ class Ping:
 
 
 # Engine to router
+
+
+@dataclass(frozen=True, slots=True)
+class Checking:
+    """While loading: the kernel or other part that is being tried, or None once it has survived."""
+
+    part: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -299,13 +307,15 @@ class ToolCall:
     arguments: str  # a JSON object
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
-    """One token, and the text that it lets out. That may lag: a character can span tokens."""
+class Delta(NamedTuple):
+    """One token, and the text that it lets out. That may lag: a character can span tokens.
+
+    A tuple, and an array on the pipe, because a step sends hundreds.
+    """
 
     ticket: int
     choice: int
-    index: int  # among the choice's tokens
+    index: int  # type: ignore[assignment]  # among the choice's tokens
     token: int | None  # None when no token was asked for
     text: str
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
@@ -341,13 +351,13 @@ class Pong:
 
 Command = Load | Tune | Submit | Abort | Ping
 _Progress = Accepted | Answered | Rejected | Released | Scored | Stepped | Relayed
-Event = Ready | Refused | Crashed | Pong | _Progress
+Event = Checking | Ready | Refused | Crashed | Pong | _Progress
 
 Message = TypeVar("Message")
 
 
 def encode(message: Command | Event) -> bytes:
-    return orjson.dumps([type(message).__name__, message])
+    return orjson.dumps([type(message).__name__, message], default=tuple)
 
 
 class Decoder(Generic[Message]):

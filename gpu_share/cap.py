@@ -8,21 +8,30 @@ import sys
 import psutil
 import torch
 
-from gpu_share.devices import Device
 from gpu_share.footprint import CUDA_CONTEXT_BYTES
+from gpu_share.nvml import process_memory
+from gpu_share.sizes import MIB
+
+_context_bytes = CUDA_CONTEXT_BYTES  # as last measured. A process has one CUDA context.
 
 
-def apply_cap(device: Device, budget: int) -> torch.device:
-    """Selects the device and limits its allocator. Must come before any other CUDA call.
+def apply_cap(budget: int) -> None:
+    """Limits torch's CUDA allocator to what the context leaves of `budget`.
 
     Host memory has no such allocator: there the router watches the engine's resident size.
     """
-    if not device.is_cuda:
-        return torch.device("cpu")
-    os.environ["CUDA_VISIBLE_DEVICES"] = device.uuid or device.name.removeprefix("cuda:")
     total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(1, (budget - CUDA_CONTEXT_BYTES) / total), 0)
-    return torch.device("cuda", 0)
+    fraction = (budget - cuda_context_bytes()) / total
+    torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, fraction)), 0)
+
+
+def cuda_context_bytes() -> int:
+    """The allowance, or more if the driver counts more. Coarse, so that all starts agree."""
+    global _context_bytes
+    counted = process_memory(os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()) or 0
+    measured = -(-(counted - torch.cuda.memory_reserved()) // (128 * MIB)) * 128 * MIB
+    _context_bytes = max(CUDA_CONTEXT_BYTES, measured)
+    return _context_bytes
 
 
 def settled_memory(device: torch.device) -> int:
@@ -36,5 +45,5 @@ def settled_memory(device: torch.device) -> int:
 def memory_used(device: torch.device) -> int:
     """What counts against the share."""
     if device.type == "cuda":
-        return torch.cuda.memory_reserved(device) + CUDA_CONTEXT_BYTES
+        return torch.cuda.memory_reserved(device) + _context_bytes
     return psutil.Process().memory_info().rss

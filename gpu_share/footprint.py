@@ -9,7 +9,10 @@ from typing import Any, Literal
 from gpu_share.sizes import GIB, MIB, format_bytes
 
 CUDA_CONTEXT_BYTES = GIB
-"""The driver's context and loaded kernels, which lie outside the allocator."""
+"""The least allowance for the driver's context and kernels, which lie outside the allocator."""
+
+CUDA_SLACK_BYTES = 128 * MIB
+"""Kept free beside the largest step, because the allocator's memory fragments."""
 
 CPU_RUNTIME_BYTES = 512 * MIB
 """Python, torch and the compiled kernels, as resident in an engine."""
@@ -27,6 +30,10 @@ _BLOCK = 32  # the largest cache block of any backend
 _DEFAULT_CONTEXT, _DEFAULT_CACHE_TOKENS = 32768, 16384
 _HEADROOM = 256 * MIB  # in a computed share, for an engine that finds it needs more than estimated
 _IMAGE_BYTES = 640 * MIB  # an image being decoded, the pixels of two more, and one tile's encoding
+# In float32: the logits, a copy for logprobs, and a grammar's masks. On CUDA, also the head's own
+# result, once in the graphs' pool and once outside it.
+_LOGIT_COPIES = {False: 3, True: 4}
+_CUBLAS_BYTES = 64 * MIB  # its workspaces, for eager steps and for graphs
 _NOT_PACKED = re.compile("embed|wte|wpe|expert")
 
 Kind = Literal["generate", "embed", "rerank"]
@@ -151,16 +158,20 @@ def estimate(config: Mapping[str, Any], tensors: Tensors, needs: Needs) -> Footp
         weights += weight_bytes("lm_head", stored, (vocabulary, width))
 
     row = 6 * width + 3 * size("intermediate_size", "n_inner", default=4 * width)
-    activations = needs.max_num_batched_tokens * row * (1 if fused else 3)
-    logits = 3 * max(needs.max_num_seqs, LOGIT_ROWS) * vocabulary
+    # A model's own code makes more temporaries. On the CPU they are float32 for any weights.
+    row_bytes = row * (4 if fused else 3 * (item if needs.cuda else 4))
+    activations = needs.max_num_batched_tokens * row_bytes
+    logits = max(needs.max_num_seqs, LOGIT_ROWS) * vocabulary * _LOGIT_COPIES[needs.cuda]
     runtime = (
         CUDA_CONTEXT_BYTES if needs.cuda else CPU_RUNTIME_BYTES + vocabulary * _TOKENIZER_BYTES
     )
     own_context = size("max_position_embeddings", "n_positions", "max_seq_len", default=2048)
-    step = 4 * (activations + logits) + _IMAGE_BYTES * ("vision_config" in config)
+    step = activations + 4 * logits + _IMAGE_BYTES * ("vision_config" in config)
     per_token, sequences = layers * kv_width * item, needs.max_num_seqs
     if needs.kind != "generate":  # no cache, but a text is never split over steps
-        step, per_token, sequences = 4 * activations, 4 * 3 * row, 1
+        step, per_token, sequences = activations, 4 * 3 * row, 1
+    if needs.cuda:  # the allocator rounds each tensor up, and packs small ones into segments
+        step += CUDA_SLACK_BYTES + _CUBLAS_BYTES + weights // 50
     return Footprint(
         weights=weights,
         runtime=runtime,

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,8 @@ from router.commands import crashes as crashes_command
 from router.commands import drill as drill_command
 from router.commands import remote, starter
 from router.commands import serve as serve_command
+from router.commands.doctor import command as doctor_command
+from router.commands.doctor.machine import PACKAGE
 from router.commands.output import CommandError, plain
 from router.config.document import ConfigError
 from router.config.load import load_config
@@ -58,6 +61,21 @@ def _remote(url: str | None, key: str | None, file: Path | None) -> remote.Remot
     config = load_config(file)[0] if file else Config(models={})
     own_key = config.admin_keys[0].get_secret_value() if config.admin_keys else None
     return remote.Remote(url or serve_command.url_of(config.host, config.port), key or own_key)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"bulkhead {metadata.version(PACKAGE)}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -158,6 +176,17 @@ def drill(config: File) -> None:
     configure_logging(logging.CRITICAL)
     with _exit_codes():
         anyio.run(drill_command.drill, config)
+
+
+@app.command()
+def doctor(
+    device: Annotated[str, typer.Option(help="auto, cpu or cuda:N.")] = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
+) -> None:
+    """Check that this machine can serve, with no model and no network."""
+    configure_logging(logging.CRITICAL)
+    with _exit_codes():
+        anyio.run(doctor_command.doctor, device, as_json)
 
 
 @app.command()

@@ -119,9 +119,8 @@ class Router(Inference):
     def devices(self) -> list[DeviceStatus]:
         services = self._fleet.services
         models = [lifecycle.model for lifecycle in self._fleet.models.values()]
-        return [
-            device_status(d, models, services.arbiter.ledger) for d in services.devices.values()
-        ]
+        usable = (device for device in services.devices.values() if not device.problem)
+        return [device_status(device, models, services.arbiter.ledger) for device in usable]
 
     def tallies(self) -> dict[str, Tally]:
         return {name: lifecycle.model.tally for name, lifecycle in self._fleet.models.items()}

@@ -1,7 +1,7 @@
 """What the router says of its models."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from engine_proc.protocol import EngineSpec
@@ -29,6 +29,7 @@ class EngineStatus:
     kv_cache_usage: float | None = None
     replica: int = 0
     node: str | None = None
+    warnings: list[str] = field(default_factory=list)  # what makes it slower or smaller
 
 
 @dataclass(frozen=True)
@@ -145,4 +146,5 @@ def _engine_status(model: Model, seat: Seat) -> EngineStatus:
         kv_cache_usage=seat.engine.cache_used,
         replica=seat.replica,
         node=generation.spec.device.node,
+        warnings=seat.engine.warnings,
     )

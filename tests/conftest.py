@@ -1,8 +1,12 @@
+import gc
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.simulated_gpu import card
 
 if not torch.cuda.is_available():  # before anything has imported Triton
     os.environ["TRITON_INTERPRET"] = "1"
@@ -19,6 +23,89 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# The files that have GPU tests, most important first: time on a GPU is short. They import nothing
+# but what the product needs, so that they run on a machine with no network.
+GPU_FILES = [
+    "test_gpu_serving.py",
+    "test_gpu_engine.py",
+    "test_against_reference.py",
+    "test_doctor.py",
+    "test_architectures.py",
+    "test_sampling.py",
+    "test_vision.py",
+    "test_gpu_pooling.py",
+    "test_gpu_memory.py",
+    "test_gpu_self_check.py",
+    "test_gpu_costs.py",
+    "test_compiling.py",
+    "test_simulation.py",
+]
+
+
+def pytest_configure():
+    if card.is_installed():
+        from tests.simulated_gpu import runtime
+
+        card.start_afresh()
+        runtime.install()
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_test_file = collection_path.match("test_*.py")
+    if config.option.markexpr == "gpu" and is_test_file and collection_path.name not in GPU_FILES:
+        return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if unlisted := {item.path.name for item in on_gpu} - set(GPU_FILES):
+        raise pytest.UsageError(f"add {unlisted} to GPU_FILES in tests/conftest.py")
+    if config.option.markexpr == "gpu":
+        items.sort(key=lambda item: GPU_FILES.index(item.path.name))
+
+
+@pytest.fixture(autouse=True)
+def _gpu(request):
+    """Gives a GPU test its device, with no memory left over from the test before."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    if not card.is_installed():
+        yield
+        return
+    from tests.simulated_gpu import runtime
+
+    before, card.settings = card.settings, replace(card.settings)
+    with runtime.simulating():
+        yield
+    card.settings = before
+    runtime.stream.fault, runtime.stream.is_broken = None, False
+
+
+@pytest.fixture
+def simulated():
+    """The simulated card's settings, for a test that a real card cannot be made to run."""
+    if not card.is_installed():
+        pytest.skip("needs the simulated GPU")
+    return card.settings
+
+
+@pytest.fixture
+def triton_source():
+    """Has the simulated GPU run the kernels' own source, as a real one always does."""
+    if card.is_installed():
+        card.settings.arithmetic = "interpreter"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -37,9 +124,3 @@ def server(tmp_path_factory):
 @pytest.fixture
 def faulty(tmp_path):
     return FaultyModel(tmp_path / "faulty", delay=0.005)
-
-
-@pytest.fixture(scope="session")
-def gpu_server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("gpu"), {}, defaults={"device": "cuda:0"}) as one:
-        yield one

@@ -42,23 +42,25 @@ class BlockPool:
         for block in shared:
             self._idle.pop(block, None)
             self._users[block] += 1
-        sequence.blocks = shared
+        sequence.blocks = array("i", shared)
         sequence.computed = sequence.cached = len(shared) * self.block_size
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
         """Extends a sequence's blocks to cover its tokens, if there are enough."""
-        missing = self._blocks_for(sequence) - len(sequence.blocks)
-        if missing > self.available:
-            return False
-        sequence.blocks += [self._take() for _ in range(missing)]
+        if len(sequence.tokens) > len(sequence.blocks) * self.block_size:
+            missing = self._blocks_for(sequence) - len(sequence.blocks)
+            if missing > self.available:
+                return False
+            sequence.blocks.extend(self._take() for _ in range(missing))
         return True
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records progress, and offers the blocks that became full for reuse."""
-        full = range(sequence.computed // self.block_size, computed // self.block_size)
-        sequence.computed = computed
-        for index in full if self._reuse else ():
+        before, sequence.computed = sequence.computed // self.block_size, computed
+        if not self._reuse or computed // self.block_size == before:
+            return
+        for index in range(before, computed // self.block_size):
             digest, block = self._digest(sequence, index), sequence.blocks[index]
             if self._block_of.setdefault(digest, block) == block:
                 self._digest_of[block] = digest
@@ -72,7 +74,7 @@ class BlockPool:
                     self._idle[block] = None
                 else:
                     self._empty.append(block)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks, sequence.computed = array("i"), 0
 
     def _take(self) -> int:
         if self._empty:

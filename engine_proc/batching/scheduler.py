@@ -32,10 +32,14 @@ class Scheduler:
         """Every decoding sequence, and as much prefill as the allowance leaves room for."""
         limit = min(self._max_sequences, allowance.sequences)
         self._make_room(limit)
-        chunks = [_chunk(sequence, 1) for sequence in self.running if sequence.uncomputed == 1]
+        chunks, prefilling = [], deque[Sequence]()
+        for each in self.running:
+            if (uncomputed := each.uncomputed) > 1:
+                prefilling.append(each)
+            elif uncomputed:  # or it only waits for its last token
+                chunks.append(_chunk(each, 1))
         tokens = min(self._max_tokens - len(chunks), allowance.prefill_tokens)
         rows = self._max_logit_rows - len(chunks)
-        prefilling = deque(sequence for sequence in self.running if sequence.uncomputed > 1)
         while tokens > 0 and rows > 0:
             sequence = prefilling.popleft() if prefilling else self._admit(limit)
             if sequence is None:
@@ -47,22 +51,26 @@ class Scheduler:
         return Batch([chunk for chunk in chunks if chunk.stop > chunk.start])
 
     def record(self, chunk: Chunk) -> None:
-        self.pool.advance(chunk.sequence, chunk.stop)
-        for tile in chunk.sequence.tiles:
+        sequence = chunk.sequence
+        self.pool.advance(sequence, chunk.stop)
+        if sequence.scored is not None:
+            sequence.scored = None if chunk.is_last else max(sequence.scored, chunk.stop + 1)
+        for tile in sequence.tiles:
             if tile.positions[-1] < chunk.stop:
                 tile.features = None
 
     def finish(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        """It may be waiting: a sequence can be preempted while the device draws its last token."""
+        (self.running if sequence.blocks else self.waiting).remove(sequence)
         self.pool.release(sequence)
+        sequence.ended = True
 
     def abort(self, ticket: int) -> bool:
         """Drops a request's sequences. Says whether there were any."""
-        before = len(self.waiting) + len(self.running)
-        self.waiting = deque(sequence for sequence in self.waiting if sequence.ticket != ticket)
-        for sequence in [sequence for sequence in self.running if sequence.ticket == ticket]:
+        own = [sequence for sequence in (*self.running, *self.waiting) if sequence.ticket == ticket]
+        for sequence in own:
             self.finish(sequence)
-        return len(self.waiting) + len(self.running) < before
+        return bool(own)
 
     def preempt(self) -> None:
         """Sends the youngest running sequence back to the head of the queue."""
@@ -70,11 +78,10 @@ class Scheduler:
         self.pool.release(self.waiting[0])
 
     def _make_room(self, limit: int) -> None:
-        index = 0
-        while index < len(self.running):
-            if index < limit and self.pool.grow(self.running[index]):
-                index += 1
-            else:
+        while len(self.running) > limit:
+            self.preempt()
+        for sequence in self.running:  # which a preemption shortens from its end
+            while sequence.blocks and not self.pool.grow(sequence):
                 self.preempt()
 
     def _admit(self, limit: int) -> Sequence | None:
@@ -94,4 +101,5 @@ class Scheduler:
 
 def _chunk(sequence: Sequence, most: int) -> Chunk:
     start = sequence.computed
-    return Chunk(sequence, start, start + min(most, sequence.computable), sequence.first_logit)
+    stop = start + (most if most == 1 and not sequence.tiles else min(most, sequence.computable))
+    return Chunk(sequence, start, stop, sequence.first_logit)

@@ -1,9 +1,11 @@
 """One choice of one request, and the part of it that a step computes."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from bulkhead_kernels.operands import Span
 from engine_proc.protocol import Logprob, Sampling
 from engine_proc.text.writer import Writer
 
@@ -22,7 +24,7 @@ class Tile:
 class Sequence:
     ticket: int
     choice: int
-    tokens: list[int]  # the prompt, then what has been generated
+    tokens: list[int]  # the prompt, then the answer; the last is ~row while the device draws it
     prompt_length: int
     sampling: Sampling  # with the checkpoint's defaults filled in
     seed: int
@@ -30,10 +32,12 @@ class Sequence:
     tiles: list[Tile] = field(default_factory=list)
     image_inputs: Callable[[], dict[str, Any]] | None = None  # for a model that takes them whole
     prompt_logprobs: list[Logprob] | None = None  # so far, while the prompt is being scored
+    scored: int | None = None  # likewise their number, with those that are still on the device
 
+    ended: bool = False  # a step that is under way may still hold it
     computed: int = 0  # tokens whose keys and values are in the cache
     cached: int = 0  # tokens that were found there at admission
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)  # one for each full block
 
     @property
@@ -60,25 +64,19 @@ class Sequence:
     @property
     def first_logit(self) -> int:
         """The first position whose logits are still needed."""
-        return len(self.tokens if self.prompt_logprobs is None else self.prompt_logprobs) - 1
+        return (len(self.tokens) if self.scored is None else self.scored) - 1
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(Span):
     """Positions `start` to `stop` of a sequence, with logits from `first_logit` on."""
 
-    sequence: Sequence
-    start: int
-    stop: int
-    first_logit: int
+    __slots__ = ("first_logit", "is_last", "logit_rows", "sequence")
 
-    @property
-    def logit_rows(self) -> int:
-        return max(0, self.stop - self.first_logit)
-
-    @property
-    def is_last(self) -> bool:
-        return self.stop == len(self.sequence.tokens)
+    def __init__(self, sequence: Sequence, start: int, stop: int, first_logit: int) -> None:
+        self.start, self.stop, self.blocks = start, stop, sequence.blocks
+        self.sequence, self.first_logit = sequence, first_logit
+        self.logit_rows = stop - first_logit if stop > first_logit else 0
+        self.is_last = stop == len(sequence.tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,5 +93,8 @@ class Batch:
         end = 0
         for chunk in self.chunks:
             end += chunk.stop - chunk.start
-            rows += range(end - chunk.logit_rows, end)
+            if chunk.logit_rows == 1:
+                rows.append(end - 1)
+            else:
+                rows += range(end - chunk.logit_rows, end)
         return rows

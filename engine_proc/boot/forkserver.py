@@ -17,12 +17,14 @@ from typing import Any
 import multiprocess
 from multiprocess.connection import Connection, wait
 
-from engine_proc.boot.lifeline import tie
+from engine_proc.boot.lifeline import kernel_can_signal, tie
 from engine_proc.boot.status import report
 
 
 def serve(control: socket.socket, lifeline: int) -> None:
     tie(lifeline)
+    if not kernel_can_signal():
+        print("this system cannot signal a closed pipe, so a frozen engine can outlive the router")
     gc.disable()  # imports make millions of objects and little garbage
     from engine_proc.boot.main import main, preload
 

@@ -6,28 +6,54 @@ import select
 import signal
 import sys
 import threading
+import time
+from contextlib import suppress
+from functools import cache
 
 
 def tie(lifeline: int) -> None:
     """`lifeline` is the read end of a pipe that only the router holds open and never writes.
 
-    The caller must lead its own process group. On Linux the kernel sends the signal, so this
-    also works for a process that is stopped, or stuck with the GIL held.
+    The caller must lead its own process group. Where the kernel sends the signal, this also works
+    for a process that is stopped, or stuck with the GIL held. Elsewhere a thread sends it.
     """
     os.set_inheritable(lifeline, False)
-    if sys.platform == "linux":
-        arm(lifeline, group=os.getpid())
+    if arm(lifeline, group=os.getpid()):
         _die_when_cut(lifeline, timeout=0)  # the router may have gone before the line was tied
     else:
         threading.Thread(target=_die_when_cut, args=(lifeline, None), daemon=True).start()
 
 
-def arm(lifeline: int, group: int) -> None:
-    """On Linux, has the kernel kill a process group when the pipe's other end is closed."""
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+def arm(lifeline: int, group: int) -> bool:
+    """Has the kernel kill a process group when the pipe's other end is closed, if it can."""
+    if kernel_can_signal():
+        _signal_on_close(lifeline, -group, signal.SIGKILL)
+    return kernel_can_signal()
+
+
+@cache
+def kernel_can_signal() -> bool:
+    """Tries it, because a sandbox such as gVisor may accept the calls and send nothing."""
+    if sys.platform != "linux":
+        return False
+    arrived: list[int] = []
+    before = signal.signal(signal.SIGURG, lambda number, _: arrived.append(number))
+    read, write = os.pipe()
+    with suppress(OSError):
+        _signal_on_close(read, os.getpid(), signal.SIGURG)
+    os.close(write)
+    deadline = time.monotonic() + 0.1
+    while not arrived and time.monotonic() < deadline:
+        time.sleep(0.001)
+    os.close(read)
+    signal.signal(signal.SIGURG, before)
+    return bool(arrived)
+
+
+def _signal_on_close(pipe: int, owner: int, number: int) -> None:
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, owner)
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, number)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _die_when_cut(lifeline: int, timeout: int | None) -> None:

@@ -49,7 +49,7 @@ def _start(channel: Channel) -> EngineLoop | None:
     snapshot = order.spec.snapshot
     try:
         if not snapshot.changed_files():
-            engine, intake, ready = load(order)
+            engine, intake, ready = load(order, channel.send)
     except (Unsupported, DoesNotFit) as error:
         channel.send(Refused(str(error)))
         return None

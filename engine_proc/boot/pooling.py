@@ -2,19 +2,22 @@
 
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from bulkhead_kernels.reference import Kernels
+from bulkhead_kernels.reference import Capture, Kernels
+from engine_proc.boot.self_check import SelfCheck
 from engine_proc.checkpoint import Checkpoint, Unsupported
-from engine_proc.pooling.encoders import PackedEncoder, PaddedEncoder
+from engine_proc.pooling.encoders import Encoder, PackedEncoder
 from engine_proc.pooling.engine import PoolingEngine
+from engine_proc.pooling.graphs import EncoderGraphs
 from engine_proc.pooling.heads import embedding_head, rerank_head
 from engine_proc.pooling.intake import PoolingIntake
 from engine_proc.protocol import Load, Ready
 from engine_proc.runners.adoption import load_model
+from engine_proc.runners.graphs import require_library_code
 from engine_proc.text.vocabulary import Vocabulary
 
 
 def load_pooling(
-    order: Load, checkpoint: Checkpoint, vocabulary: Vocabulary, kernels: Kernels
+    order: Load, checkpoint: Checkpoint, vocabulary: Vocabulary, kernels: Kernels, check: SelfCheck
 ) -> tuple[PoolingEngine, PoolingIntake, Ready]:
     spec = order.spec
     if checkpoint.config.is_encoder_decoder:
@@ -41,10 +44,19 @@ def load_pooling(
     context = min(own, spec.footprint.fit(spec.budget)[1])
     notes = [f"context lowered from {own} to {context} to fit the share"] * (context < own)
 
-    encoder = (
-        PackedEncoder(model) if PackedEncoder.takes(model) else PaddedEncoder(model, pad_token)
-    )
+    encoder = (PackedEncoder if PackedEncoder.takes(model) else Encoder)(model, pad_token)
     engine = PoolingEngine(encoder, head, kernels, spec.max_num_batched_tokens)
+    if check.applies:
+        with check.comparing_kernels():
+            for count in (1, 12):  # the linear kernel has a variant for few rows and one for many
+                engine.forward([[1, 2, 3]] * count)
+    typed = "token_type_ids" in tokenizer.model_input_names
+
+    def use_graphs(capture: Capture) -> None:
+        require_library_code(model)
+        engine.encode = EncoderGraphs(kernels, capture, encoder, context=context, typed=typed)
+
+    check.try_graphs(use_graphs)
     engine.tune(order.tune)
     intake = PoolingIntake(
         checkpoint, vocabulary, model.get_input_embeddings().num_embeddings, context

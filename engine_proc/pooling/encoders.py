@@ -1,42 +1,62 @@
 """Runs a pooling model on texts of different lengths."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
+from bulkhead_kernels.transfers import upload
+
 _IMPLEMENTATION = "bulkhead_packed"
 _PACKABLE = ("bert", "roberta", "xlm-roberta")
 
+Encode = Callable[[list[list[int]], list[list[int]] | None], tuple[Tensor, Tensor]]
+"""Takes texts' token ids and token types.
 
-class PaddedEncoder:
+Returns hidden states [texts, tokens, width] or a reranker's logits, and the tokens' mask.
+"""
+
+
+def pad(
+    ids: list[list[int]], types: list[list[int]] | None, shape: tuple[int, int], pad_token: int
+) -> np.ndarray:
+    """The ids, the types and the mask, each of `shape`. A text that is all padding has one token
+    in its mask, because a softmax over none is not finite."""
+    padded = np.zeros((3, *shape), np.int64)
+    padded[0], padded[2, :, 0] = pad_token, 1
+    for index, row in enumerate(ids):
+        padded[0, index, : len(row)], padded[2, index, : len(row)] = row, 1
+        if types:
+            padded[1, index, : len(row)] = types[index]
+    return padded
+
+
+class Encoder:
     """Any model: the texts are padded to the longest."""
 
     pays_for_padding = True
 
     def __init__(self, model: Any, pad_token: int) -> None:
+        self.pad_token = pad_token
         self._model = model
-        self._pad_token = pad_token
 
     def __call__(
         self, ids: list[list[int]], types: list[list[int]] | None
     ) -> tuple[Tensor, Tensor]:
-        """Hidden states [texts, tokens, width] or a reranker's logits, and the tokens' mask."""
-        width = max(map(len, ids))
+        padded = pad(ids, types, (len(ids), max(map(len, ids))), self.pad_token)
+        tokens, token_types, mask = upload(padded, np.int64, self._model.device)
+        return self.encode_padded(tokens, token_types if types else None, mask), mask
 
-        def padded(rows: Iterable[list[int]], filler: int) -> Tensor:
-            rows = [row + [filler] * (width - len(row)) for row in rows]
-            return torch.tensor(rows, device=self._model.device)
-
-        mask = padded(([1] * len(row) for row in ids), 0)
-        extra = {"token_type_ids": padded(types, 0)} if types else {}
-        output = self._model(input_ids=padded(ids, self._pad_token), attention_mask=mask, **extra)
-        return output[0], mask
+    def encode_padded(self, ids: Tensor, types: Tensor | None, mask: Tensor) -> Tensor:
+        """Its work depends only on the arguments' shapes, so that a graph can capture it."""
+        extra = {} if types is None else {"token_type_ids": types}
+        output: Tensor = self._model(input_ids=ids, attention_mask=mask, **extra)[0]
+        return output
 
 
 @dataclass(frozen=True)
@@ -46,13 +66,13 @@ class _Packing:
     places: Tensor  # [rows]: each row's place among texts * tokens
 
 
-class PackedEncoder:
+class PackedEncoder(Encoder):
     """BERT and its kin: the texts lie end to end, and only attention sees any padding."""
 
     pays_for_padding = False
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, pad_token: int) -> None:
+        super().__init__(model, pad_token)
         self._first_position = getattr(model.embeddings, "padding_idx", -1) + 1  # as in RoBERTa
         model.config._attn_implementation = _IMPLEMENTATION
 
@@ -64,19 +84,26 @@ class PackedEncoder:
     def __call__(
         self, ids: list[list[int]], types: list[list[int]] | None
     ) -> tuple[Tensor, Tensor]:
-        device = self._model.device
-        lengths = torch.tensor([len(row) for row in ids], device=device)
-        positions = torch.arange(max(map(len, ids)), device=device).expand(len(ids), -1)
-        real = positions < lengths[:, None]
-        rows = (positions + (lengths.cumsum(0) - lengths)[:, None]) * real
-        tokens = torch.tensor([list(chain(*ids))], device=device)
-        hidden = self._model(
-            input_ids=tokens,
-            token_type_ids=tokens.new_tensor([list(chain(*types))]) if types else tokens * 0,
-            position_ids=positions[real][None] + self._first_position,
-            bulkhead_packing=_Packing(rows, real, real.flatten().nonzero()[:, 0]),
+        padded = pad(ids, types, (len(ids), max(map(len, ids))), self.pad_token)
+        places = upload(np.flatnonzero(padded[2]), np.int64, self._model.device)
+        tokens, token_types, mask = upload(padded, np.int64, self._model.device)
+        rows = mask.flatten().cumsum(0).view(mask.shape) - 1
+        return self._encode(tokens, token_types, _Packing(rows, mask > 0, places)), mask
+
+    def encode_padded(self, ids: Tensor, types: Tensor | None, mask: Tensor) -> Tensor:
+        places = torch.arange(ids.numel(), device=ids.device)
+        packing = _Packing(places.view(ids.shape), mask > 0, places)
+        return self._encode(ids, ids * 0 if types is None else types, packing)
+
+    def _encode(self, ids: Tensor, types: Tensor, packing: _Packing) -> Tensor:
+        places = packing.places[None]
+        hidden: Tensor = self._model(
+            input_ids=ids.flatten()[places],
+            token_type_ids=types.flatten()[places],
+            position_ids=places % ids.shape[1] + self._first_position,
+            bulkhead_packing=packing,
         ).last_hidden_state[0]
-        return hidden[rows], real.long()
+        return hidden[packing.rows]
 
 
 def _attend(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.reference import Kernels
-from engine_proc.pooling.encoders import PackedEncoder, PaddedEncoder
+from engine_proc.pooling.encoders import Encode, Encoder
 from engine_proc.pooling.heads import Head
 from engine_proc.pooling.intake import Job, Text
 from engine_proc.protocol import Answered, Event, Pong, Stepped, Tune
@@ -21,9 +21,8 @@ _CALL_COST = 48  # what one more forward call costs, in tokens
 
 
 class PoolingEngine:
-    def __init__(
-        self, encoder: PaddedEncoder | PackedEncoder, head: Head, kernels: Kernels, max_tokens: int
-    ) -> None:
+    def __init__(self, encoder: Encoder, head: Head, kernels: Kernels, max_tokens: int) -> None:
+        self.encode: Encode = encoder  # or graphs of it
         self._encoder = encoder
         self._head = head
         self._kernels = kernels
@@ -74,7 +73,7 @@ class PoolingEngine:
         return [_answer(job) for job in served if not job.waiting] or [Stepped([])]
 
     def forward(self, ids: list[list[int]], types: list[list[int]] | None = None) -> Tensor:
-        results = self._head(*self._encoder(ids, types)).cpu()
+        results = self._head(*self.encode(ids, types)).cpu()
         if not results.isfinite().all():
             raise FloatingPointError("the model's output is not finite")
         return results

@@ -25,7 +25,7 @@ _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "max": lambda hidden, mask: hidden.masked_fill(mask == 0, -torch.inf).amax(1),
     "mean": lambda hidden, mask: (hidden * mask).sum(1) / mask.sum(1),
     "mean_sqrt_len_tokens": lambda hidden, mask: (hidden * mask).sum(1) / mask.sum(1).sqrt(),
-    "lasttoken": lambda hidden, mask: hidden[range(len(hidden)), mask.sum((1, 2)) - 1],
+    "lasttoken": lambda hidden, mask: hidden.take_along_dim(mask.sum(1, True) - 1, 1)[:, 0],
 }
 _OLDER_NAMES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
 

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.operands import Attention, Cache, Matrix, Paging, Span
-from bulkhead_kernels.reference import Kernels
+from bulkhead_kernels.operands import Attention, Cache, Matrix, NotCapturable
+from bulkhead_kernels.reference import Capture, Kernels
+from bulkhead_kernels.transfers import upload
 from engine_proc.batching.sequence import Batch
 
 
@@ -20,31 +22,34 @@ class Runner(ABC):
         self.kernels = kernels
         self.vocab_size = vocab_size
         self.weight_bytes = 0
-        self.notes: list[str] = []  # for the log
+        self.notes: list[str] = []  # for the log and the status
         self.attentions: list[Attention] = []  # one for each layer that has a paged cache
         self.caches: list[Cache] = []
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Tensor:
-        """Float32 logits for `batch.logit_rows()`. Stores the batch's keys and values."""
+    def forward(self, batch: Batch, drawn: Tensor | None = None) -> Tensor:
+        """Float32 logits for `batch.logit_rows()`. Stores the batch's keys and values.
+
+        A paged runner also takes tokens that are still on the device: `~row` is `drawn[row]`.
+        """
+
+    def capture(self, capture: Capture, *, max_tokens: int, max_rows: int, context: int) -> None:
+        """Has small steps replay as graphs, until the next `allocate`. Raises `NotCapturable`."""
+        raise NotCapturable("it runs one sequence at a time")
 
     def allocate(self, blocks: int) -> None:
         """Replaces the KV cache."""
         self.caches.clear()
         torch.cuda.empty_cache()  # does nothing in an engine that has not used CUDA
-        self.caches.extend(self.kernels.new_cache(blocks, shape) for shape in self.attentions)
+        self.caches.extend(self.kernels.new_caches(blocks, self.attentions))
 
     def bytes_per_token(self) -> int:
         blocks = {shape: self.kernels.new_cache(1, shape) for shape in set(self.attentions)}
         total = sum(blocks[s].keys.nbytes + blocks[s].values.nbytes for s in self.attentions)
         return total // self.kernels.block_size
 
-    def _paging(self, batch: Batch, device: torch.device | None = None) -> Paging:
-        spans = [Span(chunk.start, chunk.stop, chunk.sequence.blocks) for chunk in batch.chunks]
-        return Paging.of(spans, self.kernels.block_size, device or self.kernels.device)
-
     def _indices(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64).to(self.kernels.device, non_blocking=True)
+        return upload(values, np.int64, self.kernels.device)
 
 
 def total_bytes(weights: Iterable[Matrix | Tensor]) -> int:

@@ -8,10 +8,9 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm, Paging
 from bulkhead_kernels.reference import Kernels
-from engine_proc.batching.sequence import Batch
 from engine_proc.checkpoint import Checkpoint, Unsupported
-from engine_proc.runners.base import Runner, layer_window, total_bytes
-from engine_proc.runners.graphs import DecodeGraphs
+from engine_proc.runners.base import layer_window, total_bytes
+from engine_proc.runners.batching import BatchingRunner
 from gpu_share.footprint import FUSED_FAMILIES
 
 
@@ -28,14 +27,13 @@ def can_fuse(checkpoint: Checkpoint) -> bool:
     )
 
 
-class FusedRunner(Runner):
+class FusedRunner(BatchingRunner):
     name = "fused"
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         config = checkpoint.config
         super().__init__(kernels, config.vocab_size)
-        self._spec, self._context = checkpoint.spec, checkpoint.context_length()
-        self._graphs: DecodeGraphs | None = None
+        self._max_tokens = checkpoint.spec.max_num_batched_tokens
         reader = _Reader(checkpoint, kernels)
         table = (config.vocab_size, config.hidden_size)
         self._embedding = self._head = reader.open("model.embed_tokens").matrix({"": table})
@@ -50,35 +48,18 @@ class FusedRunner(Runner):
         self.weight_bytes = total_bytes(reader.loaded)
 
     def allocate(self, blocks: int) -> None:
-        self._graphs = None
         super().allocate(blocks)
-        spec, kernels = self._spec, self.kernels
-        self._decoder = kernels.decoder(self._layers, self.caches, spec.max_num_batched_tokens)
-        if kernels.records:
-            self._graphs = DecodeGraphs(
-                kernels,
-                lambda ids, paging: self._logits(self._hidden(ids, paging)),
-                max_sequences=min(spec.max_num_seqs, spec.max_num_batched_tokens),
-                table_width=-(-self._context // kernels.block_size),
-                vocab_size=self.vocab_size,
-            )
+        self._decoder = self.kernels.decoder(self._layers, self.caches, self._max_tokens)
 
-    def forward(self, batch: Batch) -> Tensor:
-        ids, rows = batch.token_ids(), batch.logit_rows()
-        if self._graphs and len(ids) == len(rows) == len(batch.chunks) <= self._graphs.largest:
-            return self._graphs.run(ids, self._paging(batch, torch.device("cpu")))
-        hidden = self._hidden(self._indices(ids), self._paging(batch))
-        if not rows:
-            return hidden.new_empty(0, self.vocab_size, dtype=torch.float32)
-        return self._logits(hidden if len(rows) == len(ids) else hidden[self._indices(rows)])
-
-    def _hidden(self, ids: Tensor, paging: Paging) -> Tensor:
+    def logits(self, inputs: Tensor, rows: Tensor | None, paging: Paging) -> Tensor:
         angles = paging.positions[:, None] * self._frequencies
         cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1) * self._rotary_scale
-        return self._decoder(self.kernels.lookup(self._embedding, ids), cos_sin, paging)
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(self.kernels.rms_norm(hidden, self._norm), self._head).float()
+        hidden = self._decoder(self.kernels.lookup(self._embedding, inputs), cos_sin, paging)
+        if rows is not None:
+            if not len(rows):
+                return hidden.new_empty(0, self.vocab_size)
+            hidden = hidden[rows]
+        return self.kernels.linear(self.kernels.rms_norm(hidden, self._norm), self._head)
 
 
 class _Reader:

@@ -10,9 +10,11 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from bulkhead_kernels.operands import Attention, NotTraceable, Paging, Span
-from bulkhead_kernels.reference import Kernels
+from bulkhead_kernels.reference import Capture, Kernels
 from engine_proc.batching.sequence import Batch
-from engine_proc.runners.base import Runner, layer_window
+from engine_proc.runners.base import layer_window
+from engine_proc.runners.batching import BatchingRunner
+from engine_proc.runners.graphs import require_library_code
 from engine_proc.runners.traced import TracedLayers
 
 _IMPLEMENTATION = "bulkhead"
@@ -32,7 +34,7 @@ class _Step:
     layer: int = 0
 
 
-class PagedRunner(Runner):
+class PagedRunner(BatchingRunner):
     name = "transformers"
 
     def __init__(self, model: Any, kernels: Kernels) -> None:
@@ -76,38 +78,41 @@ class PagedRunner(Runner):
         spans = [Span(0, min(3, tokens - first), [0]) for first in range(0, tokens, 3)]
         paging = Paging.of(spans, self.kernels.block_size, self.kernels.device)
         ids = self._indices([index % self.vocab_size for index in range(tokens)])
-        return self._run({"input_ids": ids[None]}, [tokens - 1], paging)
+        return self.logits(ids, self._indices([tokens - 1]), paging).float()
 
-    def forward(self, batch: Batch) -> Tensor:
-        ids = self._indices(batch.token_ids())[None]
-        with_images = any(chunk.sequence.tiles for chunk in batch.chunks)
-        inputs = {"inputs_embeds": self._splice(ids, batch)} if with_images else {"input_ids": ids}
-        return self._run(inputs, batch.logit_rows(), self._paging(batch))
+    def capture(self, capture: Capture, *, max_tokens: int, max_rows: int, context: int) -> None:
+        require_library_code(self._model)
+        super().capture(capture, max_tokens=max_tokens, max_rows=max_rows, context=context)
 
-    def _splice(self, ids: Tensor, batch: Batch) -> Tensor:
-        """The tokens' embeddings, with image features in their placeholders' rows."""
-        embeddings: Tensor = self._model.get_input_embeddings()(ids)
-        first_row = 0
+    def _inputs(self, batch: Batch, drawn: Tensor | None) -> Tensor:
+        """A batch with images is embedded here, with their features in the placeholders' rows."""
+        ids = super()._inputs(batch, drawn)
+        embeddings, first_row = None, 0
         for chunk in batch.chunks:
             for tile in chunk.sequence.tiles:
                 low, high = (bisect_left(tile.positions, end) for end in (chunk.start, chunk.stop))
                 if rows := [first_row + p - chunk.start for p in tile.positions[low:high]]:
-                    embeddings[0, rows] = tile.features[low:high].to(embeddings.dtype)
+                    if embeddings is None:
+                        embeddings = self._model.get_input_embeddings()(ids)
+                    embeddings[self._indices(rows)] = tile.features[low:high].to(embeddings.dtype)
             first_row += chunk.stop - chunk.start
-        return embeddings
+        return ids if embeddings is None else embeddings
 
-    def _run(self, inputs: dict[str, Tensor], rows: list[int], paging: Paging) -> Tensor:
-        wanted = self._indices(rows or [0])
+    def logits(self, inputs: Tensor, rows: Tensor | None, paging: Paging) -> Tensor:
+        options: dict[str, Any] = {
+            "inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs[None]
+        }
+        if self._selects_logits and rows is not None:
+            options["logits_to_keep"] = rows if len(rows) else 1
         logits: Tensor = self._model(
-            **inputs,
+            **options,
             position_ids=paging.positions[None].long(),
             use_cache=False,
             bulkhead_step=_Step(self, paging),
-            **({"logits_to_keep": wanted} if self._selects_logits else {}),
         ).logits[0]
-        if len(logits) != len(wanted):
-            logits = logits[wanted]
-        return logits[: len(rows)].float().contiguous()
+        if rows is not None and (not self._selects_logits or len(logits) != len(rows)):
+            logits = logits[rows]
+        return logits.contiguous()
 
 
 def _attend(

@@ -1,6 +1,7 @@
 """Any other decoder: one sequence at a time, with the model's own attention and cache."""
 
 import inspect
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ class SerialRunner(Runner):
         self._images: dict[str, Tensor] = {}
         self._continues_in_chunks = self._chunks_agree()
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, drawn: Tensor | None = None) -> Tensor:
         (chunk,) = batch.chunks
         tokens, start, rows = chunk.sequence.tokens, chunk.start, chunk.logit_rows
         if start == 0 or not self._cache:  # a model that returns no cache reads everything again
@@ -58,14 +59,23 @@ class SerialRunner(Runner):
         return logits[len(logits) - rows :].float().contiguous()
 
     def _chunks_agree(self) -> bool:
-        """Some state-space layers continue from their cache correctly only a token at a time."""
+        """Some state-space layers continue from their cache correctly only a token at a time.
+
+        In 16 bits, any two orders of the same work differ. So the yardstick is how far the sure
+        way, a token at a time, is from reading the whole text at once.
+        """
         tokens = [token % self.vocab_size for token in range(10, 22)]
-        whole = self._run(tokens, 0, 12, 6)
-        self._cache = {}
-        self._run(tokens, 0, 6, 0)
+
+        def logits(*stops: int) -> Tensor:
+            self._cache = {}
+            parts = [self._run(tokens, a, b, b - a) for a, b in pairwise((0, *stops))]
+            return torch.cat(parts)[6:]
+
+        whole = logits(12)
         try:
-            return torch.allclose(
-                self._run(tokens, 6, 12, 6), whole, atol=1e-4 * whole.std().item()
-            )
+            error = (logits(6, 12) - whole).std()
         except RuntimeError:  # shapes that only fit one token
             return False
+        if error <= max(1e-4, torch.finfo(self.kernels.activation_dtype).eps) * whole.std():
+            return True
+        return bool(self._cache and error <= 3 * (logits(*range(6, 13)) - whole).std())

@@ -100,10 +100,14 @@ class TracedLayers:
         return self._output[:, :tokens]
 
 
-def _layers_of(model: Any, count: int) -> list[nn.Module]:
-    """A checkpoint's own code may do anything at any step, so it is always run."""
+def has_own_code(model: Any) -> bool:
+    """A checkpoint's own code may do anything at any step, so it is neither traced nor captured."""
     homes = {type(module).__module__.partition(".")[0] for module in model.modules()}
-    if homes - {"transformers", "torch", "engine_proc"}:
+    return bool(homes - {"transformers", "torch", "engine_proc"})
+
+
+def _layers_of(model: Any, count: int) -> list[nn.Module]:
+    if has_own_code(model):
         raise NotTraceable("the checkpoint's own code")
     lists = [each for each in model.get_decoder().children() if isinstance(each, nn.ModuleList)]
     if [len(each) for each in lists] != [count]:

@@ -13,9 +13,12 @@ _LONGEST_WAIT = 8  # tokens to wait for a character to become whole
 class Detokenizer:
     """Decodes each token beside those before it, and holds back half a character."""
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
+    def __init__(
+        self, decode: Callable[[list[int]], str], prompt: list[int], *, needs_context: bool
+    ) -> None:
         self._decode = decode
-        self._known = prompt[-_CONTEXT:]
+        self._needs_context = needs_context
+        self._known = prompt[-_CONTEXT:] if needs_context else []
         self._known_text = decode(self._known)
         if self._known_text.endswith("\ufffd"):
             self._known, self._known_text = [], ""
@@ -23,10 +26,10 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         self._pending.append(token)
-        text = self._pending_text()
+        text = self._pending_text() if self._known else self._decode(self._pending)
         if text.endswith("\ufffd") and len(self._pending) < _LONGEST_WAIT:
             return ""
-        if text:
+        if text and self._needs_context:
             self._known, self._known_text = self._pending, self._decode(self._pending)
         self._pending = []
         return text
@@ -53,6 +56,8 @@ class TextStream:
     def push(self, token: int, *, may_stop: bool = True) -> str:
         """The text that may be sent now."""
         text = self._held + self._detokenizer.push(token)
+        if not self._stops:
+            return text
         text, self.stop, self._held = split_at(text, self._stops if may_stop else [])
         return text
 

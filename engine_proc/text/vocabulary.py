@@ -1,9 +1,10 @@
 """A tokenizer, reduced to what the engine asks of it."""
 
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
+from tokenizers.decoders import ByteLevel
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from engine_proc.protocol import RequestError
@@ -21,6 +22,9 @@ class Vocabulary:
         # transformers' own `decode` costs several times what the tokenizer under it does.
         plain = tokenizer.is_fast and type(tokenizer).__module__.startswith("transformers.")
         self._decoder = tokenizer.backend_tokenizer if plain else tokenizer
+        # Byte-level tokens read the same after any text. Others, such as SentencePiece's, do not.
+        self.needs_context = not (plain and isinstance(self._decoder.decoder, ByteLevel))
+        self._decode_one = cache(lambda token, skip: self._decode([token], skip))
         self.spell = lru_cache(maxsize=8192)(self._spell)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -30,6 +34,11 @@ class Vocabulary:
         return ids
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool = True) -> str:
+        if len(ids) == 1:
+            return self._decode_one(ids[0], skip_special_tokens)
+        return self._decode(ids, skip_special_tokens)
+
+    def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         text: str = self._decoder.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 

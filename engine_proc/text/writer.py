@@ -6,6 +6,7 @@ from typing import Literal
 from llguidance import LLMatcher
 
 from engine_proc.protocol import RequestError
+from engine_proc.text.penalties import Penalties
 from engine_proc.text.readers import Reader, Reading
 from engine_proc.text.stream import TextStream
 
@@ -20,21 +21,20 @@ class Writer:
     stop_ids: frozenset[int] = frozenset()
     reader: Reader | None = None
     grammar: LLMatcher | None = None
+    penalties: Penalties | None = None
     one_call: bool = False
     _count: int = field(default=0, init=False)
     _called: bool = field(default=False, init=False)
-
-    @property
-    def may_stop(self) -> bool:
-        return self._count >= self.min_tokens
 
     def push(self, token: int) -> tuple[Reading, Literal["stop", "length", "tool_calls"] | None]:
         """Raises `RequestError` if the grammar has met one of its limits."""
         if self.grammar is not None and not self.grammar.consume_token(token):
             cause = self.grammar.get_error().partition("\n")[0]
             raise RequestError(f"The schema could not be followed: {cause[:300]}")
+        if self.penalties:
+            self.penalties.push(token)
         stopped = token in self.stop_ids
-        text = "" if stopped else self.stream.push(token, may_stop=self.may_stop)
+        text = "" if stopped else self.stream.push(token, may_stop=self._count >= self.min_tokens)
         self._count += 1
         stopped |= self.stream.stop is not None
         stopped |= self.grammar is not None and self.grammar.is_stopped()

@@ -10,7 +10,7 @@ def kernels_for(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cuda":
         from bulkhead_kernels.cuda.kernels import CudaKernels
 
-        return CudaKernels(device, dtype)
+        return CudaKernels(device, dtype, torch.cuda.get_device_capability(device)[0])
     from bulkhead_kernels.cpu.kernels import CpuKernels
 
     return CpuKernels(dtype)

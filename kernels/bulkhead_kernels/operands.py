@@ -1,17 +1,25 @@
 """What the kernels take besides plain tensors."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import partial
+from operator import eq
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bulkhead_kernels.transfers import upload
+
 
 class NotTraceable(Exception):
     """Names the work that a trace cannot repeat."""
+
+
+class NotCapturable(Exception):
+    """Says why a step cannot be replayed as a graph. The device is left in working order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +73,7 @@ class Cache:
     values: Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen: a step makes hundreds, and frozen ones are slow to make
 class Span:
     """The positions `start` to `stop` of a sequence whose cache lives in `blocks`."""
 
@@ -76,36 +84,50 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Paging:
-    """Where each token of a flat batch stands in its sequence and in the cache. All int32."""
+    """Where each token of a flat batch stands in its sequence and in the cache. All int32.
+
+    A CUDA graph's batch is padded. Its extra tokens have the slot -1 and belong to no sequence,
+    and its extra sequences have no tokens. What the kernels give for those tokens is undefined.
+    """
 
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]: block * block_size + offset, or -1 for padding
+    slots: Tensor  # [tokens]: block * block_size + offset
     query_starts: Tensor  # [sequences + 1]: each sequence's first row in the batch
     context_lens: Tensor  # [sequences]: cached tokens, this batch's included
     block_tables: Tensor  # [sequences, blocks]
-    longest_query: int
+    counts: Tensor  # [2]: the sequences of one token that lead the batch, and those after them
+    most_counts: tuple[int, int]  # upper bounds on `counts`, from which the host sizes its grids
 
     @classmethod
     def of(cls, spans: Sequence[Span], block_size: int, device: torch.device) -> Self:
-        lengths = [span.stop - span.start for span in spans]
-        tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
         positions: list[int] = []
         slots: list[int] = []
-        for table, span in zip(tables, spans, strict=True):
-            table[: len(span.blocks)] = span.blocks
-            for position in range(span.start, span.stop):
-                block, offset = divmod(position, block_size)
-                positions.append(position)
-                slots.append(span.blocks[block] * block_size + offset)
-
-        def tensor(values: object) -> Tensor:
-            return torch.from_numpy(np.asarray(values, np.int32)).to(device, non_blocking=True)
-
+        starts = [0]
+        width = max([len(span.blocks) for span in spans])
+        tables = np.zeros((len(spans), width), np.int32)
+        cells = tables.data.cast("B").cast("i")  # takes a row several times faster than NumPy
+        for first, span in zip(range(0, tables.size, width), spans, strict=True):
+            blocks, start, stop = span.blocks, span.start, span.stop
+            cells[first : first + len(blocks)] = array("i", blocks)
+            if stop - start == 1:
+                positions.append(start)
+                slots.append(blocks[start // block_size] * block_size + start % block_size)
+            else:
+                own = np.arange(start, stop)
+                positions += range(start, stop)
+                slots += (
+                    np.take(blocks, own // block_size) * block_size + own % block_size
+                ).tolist()
+            starts.append(len(positions))
+        decoding = sum(map(eq, starts, range(len(starts)))) - 1
+        counts = (decoding, len(spans) - decoding)
+        tensor = partial(upload, dtype=np.int32, device=device)
         return cls(
             positions=tensor(positions),
             slots=tensor(slots),
-            query_starts=tensor([0, *accumulate(lengths)]),
+            query_starts=tensor(starts),
             context_lens=tensor([span.stop for span in spans]),
             block_tables=tensor(tables),
-            longest_query=max(lengths),
+            counts=tensor(counts),
+            most_counts=counts,
         )

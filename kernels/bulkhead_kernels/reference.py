@@ -15,13 +15,23 @@ if TYPE_CHECKING:
 Decoder = Callable[[Tensor, Tensor, Paging], Tensor]
 """Runs all layers: (hidden [tokens, width], cos_sin [tokens, head_dim], paging) to hidden."""
 
+Step = Callable[[], None]
+Capture = Callable[[Step], Step]
+"""Takes a step that has run before, and returns its replay: the same work on the same tensors.
+
+Raises `NotCapturable`.
+"""
+
+_SLICE = 1 << 22
+"""The most elements in a temporary. These kernels serve where ours fail, so they must fit too."""
+
 
 class Kernels:
     """Activations are [tokens, width] in `activation_dtype`, and their rows may be strided."""
 
     block_size = 16
-    records = False
-    """Whether a step that has been through `record` runs faster."""
+    asynchronous = False
+    """Whether a call only queues its work, so that the host can prepare more meanwhile."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -30,7 +40,7 @@ class Kernels:
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
         """Copies `weight` [outputs, inputs] into the layout that `linear` reads."""
-        data, scales = quantize(weight.to(self.device)) if int8 else (self.place(weight), None)
+        data, scales = quantize(weight, self.device) if int8 else (self.place(weight), None)
         return Matrix(data, None if bias is None else self.place(bias), scales, *weight.shape)
 
     def place(self, tensor: Tensor) -> Tensor:
@@ -42,6 +52,9 @@ class Kernels:
         keys = torch.zeros(size, dtype=self.cache_dtype, device=self.device)
         return Cache(keys, torch.zeros_like(keys))
 
+    def new_caches(self, blocks: int, shapes: Sequence[Attention]) -> list[Cache]:
+        return [self.new_cache(blocks, shape) for shape in shapes]
+
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
         """Rows of the weight, so that tied embeddings are stored once."""
         rows = matrix.data[ids]
@@ -51,12 +64,16 @@ class Kernels:
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`, added in place to `add_to` if that is given."""
-        weight = matrix.data
-        if matrix.scales is not None:
-            weight = (weight * matrix.scales[:, None]).to(x.dtype)
+        if matrix.scales is None and add_to is None:
+            return F.linear(x, matrix.data, matrix.bias)
         if add_to is None:
-            return F.linear(x, weight, matrix.bias)
-        add_to.addmm_(x, weight.T)
+            add_to = x.new_zeros(len(x), matrix.outputs)
+        if matrix.scales is None:
+            add_to.addmm_(x, matrix.data.T)
+        else:
+            for rows in _slices(matrix.outputs, matrix.inputs):
+                weight = (matrix.data[rows] * matrix.scales[rows, None]).to(x.dtype)
+                add_to[:, rows].add_(F.linear(x, weight))
         return add_to if matrix.bias is None else add_to.add_(matrix.bias)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -84,7 +101,7 @@ class Kernels:
         )
         for index, heads in enumerate((query, key)):
             if qk_norms is not None:
-                heads.copy_(self.rms_norm(heads, qk_norms[index]))
+                heads.copy_(Kernels.rms_norm(self, heads, qk_norms[index]))  # ours take only rows
             if cos_sin is not None:
                 cos, sin = cos_sin[:, None].chunk(2, dim=-1)
                 low, high = heads.chunk(2, dim=-1)
@@ -97,26 +114,22 @@ class Kernels:
 
     def attention(self, qkv: Tensor, shape: Attention, cache: Cache, paging: Paging) -> Tensor:
         """Causal attention of the queries that lead each row of `qkv` over the cache."""
-        queries = qkv[:, : shape.heads * shape.head_dim].unflatten(1, (shape.heads, -1))
-        out = torch.zeros_like(queries)
+        queries = qkv[:, : shape.heads * shape.head_dim]
+        queries = queries.unflatten(1, (shape.kv_heads, -1, shape.head_dim))
+        out = qkv.new_zeros(queries.shape)  # [tokens, key heads, heads of each, head_dim]
         starts = paging.query_starts.tolist()
         for index, length in enumerate(paging.context_lens.tolist()):
-            rows = slice(starts[index], starts[index + 1])
-            keys, values = (  # [heads, length, head_dim]
-                pages[paging.block_tables[index]]
-                .transpose(0, 1)
-                .flatten(1, 2)[:, :length]
-                .repeat_interleave(shape.heads // shape.kv_heads, dim=0)
-                .float()
-                for pages in (cache.keys, cache.values)
-            )
-            scores = torch.einsum("qhd,hkd->hqk", queries[rows].float(), keys) * shape.scale
-            if shape.softcap:
-                scores = torch.tanh(scores / shape.softcap) * shape.softcap
-            distance = paging.positions[rows, None] - torch.arange(length, device=self.device)
-            hidden = (distance < 0) | (distance >= (shape.window or length))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            out[rows] = torch.einsum("hqk,hkd->qhd", weights, values).to(out.dtype)
+            own = slice(starts[index], starts[index + 1])
+            blocks = paging.block_tables[index, : -(-length // self.block_size)]
+            for heads in _slices(shape.kv_heads, length * shape.head_dim):
+                keys, values = (  # [key heads, length, head_dim]
+                    pages[:, heads][blocks].transpose(0, 1).flatten(1, 2)[:, :length].float()
+                    for pages in (cache.keys, cache.values)
+                )
+                for rows in _slices(own.stop - own.start, length * len(keys) * out.shape[2]):
+                    positions = paging.positions[own][rows]
+                    result = _attend(queries[own][rows, heads], keys, values, positions, shape)
+                    out[own][rows, heads] = result
         return out.flatten(1)
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
@@ -125,17 +138,7 @@ class Kernels:
         A row of `settings` is float32 (temperature, top_k, top_p, min_p, noise). Temperature 0
         is greedy, top_k 0 is off, and noise in [0, 1) picks a point of the cumulative weights.
         """
-        temperature, top_k, top_p, min_p, noise = settings.T[..., None]
-        peak, best = logits.max(dim=-1, keepdim=True)
-        weights = ((logits - peak) / temperature.clamp(min=1e-6)).exp().double()
-        ranked = weights.sort(dim=-1, descending=True).values
-        last = logits.shape[1] - 1
-        k_floor = ranked.gather(1, torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long())
-        mass = (ranked * (ranked >= k_floor)).cumsum(-1)
-        p_floor = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True))
-        total = (weights * (weights >= p_floor.maximum(min_p))).cumsum(-1)
-        drawn = (total <= noise * total[:, -1:]).sum(-1, keepdim=True)
-        return torch.where(peak.isfinite(), torch.where(temperature > 0, drawn, best), -1)[:, 0]
+        return torch.cat([_draw(logits[rows], settings[rows]) for rows in _slices(*logits.shape)])
 
     def layer(
         self, hidden: Tensor, cos_sin: Tensor, layer: Layer, cache: Cache, paging: Paging
@@ -157,9 +160,9 @@ class Kernels:
 
         return run
 
-    def record(self, steps: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
-        """For each step, a function that does the same work on the same tensors."""
-        return list(steps)
+    def graph_pool(self) -> Capture | None:
+        """Captures graphs that share their memory, if this backend has graphs."""
+        return None
 
     def trace(self, tokens: int) -> "Trace | None":
         """A recorder of torch calls on batches of up to `tokens`, if this backend has one."""
@@ -170,11 +173,45 @@ class Kernels:
         torch.set_num_threads(count)
 
 
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric int8 values and one float32 scale per output."""
-    scales = weight.abs().amax(dim=1).float().clamp(min=1e-30) / 127
-    data = torch.empty_like(weight, dtype=torch.int8)
-    for start in range(0, len(weight), 1024):  # in slices, so that no float32 copy is ever whole
-        rows = slice(start, start + 1024)
-        data[rows] = (weight[rows] / scales[rows, None]).round_()
+def quantize(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Symmetric int8 values, row after row whatever the strides, and a float32 scale for each."""
+    data = torch.empty(weight.shape, dtype=torch.int8, device=device)
+    scales = torch.empty(len(weight), dtype=torch.float32, device=device)
+    for rows in _slices(*weight.shape):
+        part = weight[rows].to(device)
+        scales[rows] = part.abs().amax(dim=1).float().clamp(min=1e-30) / 127
+        data[rows] = (part / scales[rows, None]).round_()
     return data, scales
+
+
+def _slices(count: int, width: int) -> list[slice]:
+    """Cuts `count` rows of `width` elements into parts of at most `_SLICE` elements, or one row."""
+    step = max(1, _SLICE // max(1, width))
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, shape: Attention
+) -> Tensor:
+    length = keys.shape[1]
+    scores = torch.einsum("qhgd,hkd->hgqk", queries.float(), keys) * shape.scale
+    if shape.softcap:
+        scores = torch.tanh(scores / shape.softcap) * shape.softcap
+    distance = positions[:, None] - torch.arange(length, device=positions.device)
+    hidden = (distance < 0) | (distance >= (shape.window or length))
+    weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+    return torch.einsum("hgqk,hkd->qhgd", weights, values)
+
+
+def _draw(logits: Tensor, settings: Tensor) -> Tensor:
+    temperature, top_k, top_p, min_p, noise = settings.T[..., None]
+    peak, best = logits.max(dim=-1, keepdim=True)
+    weights = ((logits - peak) / temperature.clamp(min=1e-6)).exp().double()
+    ranked = weights.sort(dim=-1, descending=True).values
+    last = logits.shape[1] - 1
+    k_floor = ranked.gather(1, torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long())
+    mass = (ranked * (ranked >= k_floor)).cumsum(-1)
+    p_floor = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True))
+    total = (weights * (weights >= p_floor.maximum(min_p))).cumsum(-1)
+    drawn = (total <= noise * total[:, -1:]).sum(-1, keepdim=True)
+    return torch.where(peak.isfinite(), torch.where(temperature > 0, drawn, best), -1)[:, 0]

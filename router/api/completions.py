@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
-from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -94,7 +93,7 @@ class _Answer:
         ):
             return self._rendered(form, delta)
         if form not in self._templates:
-            marked = self._rendered(form, replace(delta, text=self._cursor.id))
+            marked = self._rendered(form, delta._replace(text=self._cursor.id))
             before, _, after = marked.rpartition(orjson.dumps(self._cursor.id))
             self._templates[form] = (before, after)
         return orjson.dumps(delta.text).join(self._templates[form])

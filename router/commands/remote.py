@@ -42,6 +42,8 @@ async def show_status(remote: Remote) -> None:
     for model in models:
         if model["last_error"]:
             print(plain(f"\n{model['name']}: last error: {model['last_error']}"))
+        for warning in dict.fromkeys(w for e in model["engines"] for w in e.get("warnings", ())):
+            print(plain(f"\n{model['name']}: warning: {warning}"))
 
 
 def _engine_cells(engines: list[dict[str, Any]]) -> list[str | None]:

@@ -22,7 +22,14 @@ from router.config.schema import (
     DeviceConfig,
     ModelConfig,
 )
-from router.config.shares import candidates, place_stated, placing_order, shares_on, with_stated
+from router.config.shares import (
+    candidates,
+    place_stated,
+    placing_order,
+    shares_on,
+    why_no_candidate,
+    with_stated,
+)
 
 _EXAMPLE = "models:\n  chat:\n    model: HuggingFaceTB/SmolLM2-360M-Instruct"
 _KEYS_ELSEWHERE = {  # as vLLM, llama.cpp and Ollama call them
@@ -147,11 +154,8 @@ def _resolve_device(
     """`auto` stays only where there is a choice, which is made when the model loads."""
     groups = candidates(entry, devices)
     if devices and not groups:
-        missing = next(each for each in entry.device.split(",") if each not in devices)
-        raise document.error(
-            _origin(document, name, "device"),
-            f"{name}: there is no {missing} that torch can use, only {', '.join(devices)}",
-        )
+        reason = why_no_candidate(entry, devices)
+        raise document.error(_origin(document, name, "device"), f"{name}: {reason}")
     if entry.device == "auto" and len(groups) == 1:
         return entry.model_copy(update={"device": groups[0][0].name})
     return entry

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gpu_share.devices import Device, device_key
+from gpu_share.devices import Device, device_key, why_no_gpu
 from gpu_share.ledger import Ledger, Share
 from gpu_share.placement import Place, place
 from router.config.schema import DeviceConfig, ModelConfig
@@ -18,20 +18,39 @@ def with_stated(
 ) -> dict[str, Device]:
     """One machine's devices, with the totals that the file gives them."""
     return dict(detected) | {
-        name: replace(detected.get(name, Device(name, 0)), memory=each.memory)
+        name: replace(detected.get(name, Device(name, 0)), memory=each.memory, problem=None)
         for name, each in stated.items()
     }
 
 
 def candidates(entry: ModelConfig, devices: Mapping[str, Device]) -> list[Group]:
-    """Where an engine of this entry could run. `auto` is any GPU, or else any CPU."""
+    """Where an engine of this entry could run. `auto` is any GPU, or any CPU if there is no GPU.
+
+    A GPU that has a problem is no candidate, and does not make a CPU one either.
+    """
     if entry.device == "auto":
         # A GPU that the file declares and torch cannot use is of use only to another server.
-        gpus = [d for d in devices.values() if d.uuid or (d.is_cuda and entry.command)]
-        return [(d,) for d in gpus or [d for d in devices.values() if not d.is_cuda]]
-    nodes = dict.fromkeys(device.node for device in devices.values())
-    groups = ([device_key(node, name) for name in entry.device.split(",")] for node in nodes)
-    return [tuple(map(devices.__getitem__, g)) for g in groups if devices.keys() >= set(g)]
+        gpus = [d for d in devices.values() if d.uuid or d.problem or (d.is_cuda and entry.command)]
+        groups: list[Group] = [(d,) for d in gpus or [d for d in devices.values() if not d.is_cuda]]
+    else:
+        nodes = dict.fromkeys(device.node for device in devices.values())
+        keys = ([device_key(node, name) for name in entry.device.split(",")] for node in nodes)
+        groups = [tuple(map(devices.__getitem__, k)) for k in keys if devices.keys() >= set(k)]
+    return [group for group in groups if not any(device.problem for device in group)]
+
+
+def why_no_candidate(entry: ModelConfig, devices: Mapping[str, Device]) -> str:
+    wanted = entry.device.split(",")
+    for device in devices.values():
+        if device.problem and (entry.device == "auto" or device.name in wanted):
+            return f"{device.key} cannot be used: {device.problem}. For the CPU, set device: cpu"
+    if not devices or any(device.node for device in devices.values()):
+        return f"no node of the cluster has a device for it (device: {entry.device})"
+    missing = next(name for name in wanted if name not in devices)
+    reason = why_no_gpu()
+    return f"there is no {missing} that torch can use, only {', '.join(devices)}" + (
+        f": {reason}" if reason else ""
+    )
 
 
 def stated_size(entry: ModelConfig, device: Device) -> int | None:

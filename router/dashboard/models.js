@@ -62,6 +62,7 @@ function updateRow(row, model, clock) {
   const cells = {
     name: model.name,
     error: model.last_error ? `Last error: ${model.last_error}` : "",
+    warning: [...new Set(model.engines.flatMap((engine) => engine.warnings))].map((text) => `Warning: ${text}`).join("\n"),
     state: model.state,
     engines: ready === model.engines.length ? ready : `${ready} of ${model.engines.length}`,
     running: model.running,

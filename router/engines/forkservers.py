@@ -29,7 +29,12 @@ class ForkServers:
         self._tasks = tasks
         # An idle OpenMP thread spins for milliseconds by default. On a machine with any other
         # load, that takes the core from the very thread that it waits for.
-        defaults = {"NUMBA_CACHE_DIR": str(cache_dir), "GOMP_SPINCOUNT": "8000"}
+        defaults = {
+            "GOMP_SPINCOUNT": "8000",
+            "NUMBA_CACHE_DIR": str(cache_dir),
+            "TRITON_CACHE_DIR": str(cache_dir / "triton"),  # a service may have no home folder
+            "TRITON_DEFAULT_FP_FUSION": "1",  # Triton 3.9 warns if this is not set
+        }
         self._base_env = {name: value for name, value in defaults.items() if name not in os.environ}
         self._servers: dict[_Key, _Server] = {}
         self._users: Counter[_Key] = Counter()

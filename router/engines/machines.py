@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import anyio
 import structlog
 
-from gpu_share.devices import Device, mps_is_running, usable_cores
+from gpu_share.devices import Device, mps_is_running, usable_cores, why_no_gpu
 from gpu_share.ledger import Ledger
 from router.config.document import ConfigError
 from router.config.schema import Config
@@ -43,6 +43,8 @@ async def open_machines(
     entries = config.models.values()
     if mps_is_running() and any(entry.device != "cpu" for entry in entries):
         log.warning("MPS is on: one engine's memory fault can reach the others on its GPU")
+    if any(entry.device == "cpu" for entry in entries) and (reason := why_no_gpu()):
+        log.warning("models run on the CPU", cause=reason)
     async with anyio.create_task_group() as tasks:
         machine = LocalMachine(tasks, config.state_dir, usable_cores())
         if not entries or not all(entry.command for entry in entries):

@@ -10,7 +10,7 @@ from engine_proc.protocol import EngineSpec
 from gpu_share.devices import Device
 from gpu_share.footprint import DoesNotFit, Needs, detect_kind, estimate, resolve_dtype
 from router.config.schema import ModelConfig
-from router.config.shares import candidates, shares_on, stated_size
+from router.config.shares import candidates, shares_on, stated_size, why_no_candidate
 from router.engines.handle import CommandSpec
 from router.models.files import Files, LoadFailed, find_files
 from router.supervision.generation import Generation
@@ -31,7 +31,7 @@ async def prepare(
     env = {name: value.get_secret_value() for name, value in entry.env.items()}
     files = None if entry.command else await find_files(entry, base, env, log, weights=weights)
     if not (groups := candidates(entry, devices)):
-        raise LoadFailed(f"no node of the cluster has a device for it (device: {entry.device})")
+        raise LoadFailed(why_no_candidate(entry, devices))
     group = max(groups, key=lambda group: group[0].memory)
     device = group[0]
     sequences = entry.max_num_seqs or (256 if device.is_cuda else 32)

@@ -19,6 +19,7 @@ class Generation:
     ready: Ready | None = None  # what its first engine reported
     replica: int = 0
     further_shares: Place = ()  # for a command that spans devices
+    fatal_parts: dict[str, str] = field(default_factory=dict)  # how each has ended an engine
 
     @property
     def place(self) -> Place:

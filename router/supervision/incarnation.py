@@ -39,6 +39,8 @@ class Incarnation:
         self.watchdog: Watchdog | None = None  # from when it is ready
         self.killed_at: float | None = None
         self.fault: Fault | None = None  # the first thing that went wrong
+        self.checking: str | None = None  # the part that it is trying, while it loads
+        self.warnings: list[str] = []
         self.reported_memory = 0
         self.cache_used: float | None = None
         self.prefixes = Prefixes(0)

@@ -4,7 +4,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from engine_proc.protocol import Crashed, Load, ProtocolError, Ready, Refused, Stepped, Tune
+from engine_proc.protocol import (
+    Checking,
+    Crashed,
+    Load,
+    ProtocolError,
+    Ready,
+    Refused,
+    Stepped,
+    Tune,
+)
 from gpu_share.sizes import format_bytes
 from router.config.schema import ModelConfig
 from router.engines.handle import CommandSpec, EngineEvent, EngineHandle, Gone, Lost
@@ -176,10 +185,13 @@ class Seat:
         elif isinstance(event, Crashed):
             engine.kill(Fault("exception", event.message, event.traceback), now)
         elif isinstance(event, Refused) and not engine.is_ready:
+            engine.checking = None  # a refusal is about the model or its memory, not about a kernel
             if self.has_been_ready and not event.files_changed:  # these very files have loaded
                 engine.kill(Fault("exception", event.message), now)
             else:
                 self.stop(now, event)
+        elif isinstance(event, Checking) and not engine.is_ready:
+            engine.checking = event.part
         elif isinstance(event, Ready) and not engine.is_ready:
             self._after_canary(engine, event, now)
         else:
@@ -198,7 +210,8 @@ class Seat:
         spec, tune, first = self.generation.spec, self._tune(busy=True), self.generation.ready
         self.engine = Incarnation(self._incarnations, handle, tune, now, self._owner.tally)
         kv_tokens = first.kv_tokens if first else None
-        handle.send(tune if isinstance(spec, CommandSpec) else Load(spec, tune, kv_tokens))
+        fatal = dict(self.generation.fatal_parts)
+        handle.send(tune if isinstance(spec, CommandSpec) else Load(spec, tune, kv_tokens, fatal))
 
     def _tune(self, *, busy: bool) -> Tune:
         threads = self._surroundings.threads(self, busy=busy)
@@ -225,6 +238,7 @@ class Seat:
 
     def _after_canary(self, engine: Incarnation, ready: Ready, now: float) -> None:
         engine.become_ready(now, ready.kv_tokens)
+        engine.warnings = ready.notes
         if self.down_since is not None:
             self._owner.tally.recovery.observe(now - self.down_since)
             self.down_since = None
@@ -256,7 +270,10 @@ class Seat:
             f"the engine {'did not start' if loading else 'died'}: {fault.cause}"
         )
         delay: float | None
-        if loading:
+        if loading and self._rules_out_part(engine, fault):
+            incident.verdict = f"no request: the next engine does without {engine.checking}"
+            delay = 0.0
+        elif loading:
             incident.verdict = "no request: the engine was still loading"
             self._blame.after_failed_start()
             delay = self._policy.after_failed_start(now, own_fault=not fault.from_outside)
@@ -278,6 +295,15 @@ class Seat:
             self.stop(now, Refused(self._owner.last_error))
         else:
             self._start_at = now + delay
+
+    def _rules_out_part(self, engine: Incarnation, fault: Fault) -> bool:
+        """Notes that the kernel or other part that the engine was trying has brought it down."""
+        part, fatal = engine.checking, self.generation.fatal_parts
+        # A load that is only slow runs out of time at whatever part it has reached.
+        if fault.kind not in ("exception", "signal", "exit") or part is None or part in fatal:
+            return False
+        fatal[part] = fault.cause.partition("\n")[0]
+        return True
 
     def _take_back(self, engine: Incarnation, now: float) -> list[Entry]:
         """Returns what the engine held, including requests whose clients have left."""

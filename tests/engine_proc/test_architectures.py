@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Lfm2ForCausalLM
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from engine_proc.checkpoint import Unsupported
 from engine_proc.protocol import Generate, Sampling
 from engine_proc.runners.traced import TRACED_TOKENS
 from tests.support.engine import LocalModel
-from tests.support.models import edit_json, make_model
+from tests.support.models import edit_json, expected_logprobs, make_model
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -48,7 +48,6 @@ CASES = {
     "mamba": ("mamba", "one-at-a-time", {}),
     "bloom-alibi": ("bloom", "one-at-a-time", {}),
 }
-DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
 def prompts():
@@ -60,13 +59,6 @@ def is_untraced(model):
     return any("through Python" in note for note in model.ready.notes)
 
 
-def expected_logprobs(model, tokens):
-    with torch.inference_mode():
-        logprobs = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
-    return logprobs[range(len(tokens) - 1), tokens[1:]]
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", CASES)
 def test_logprobs_equal_transformers_in_a_chunked_mixed_batch(tmp_path, case, device):
     family, runner, options = CASES[case]
@@ -74,6 +66,8 @@ def test_logprobs_equal_transformers_in_a_chunked_mixed_batch(tmp_path, case, de
     ours = LocalModel(folder, device=device, dtype="float32", max_num_batched_tokens=24)
     assert ours.ready.runner == runner
     assert is_untraced(ours) == (case == "mixtral" and device == "cpu")
+    assert not any("kernel" in note for note in ours.ready.notes)
+    assert case == "mixtral" or not any("graphs" in note for note in ours.ready.notes)
     sampling = Sampling(temperature=1, max_tokens=10, ignore_eos=True, logprobs=0)
     answers, scores = ours.run([Generate(prompt, sampling, echo=True) for prompt in prompts()])
     theirs = AutoModelForCausalLM.from_pretrained(
@@ -102,7 +96,6 @@ def test_a_model_with_few_positions_is_traced(tmp_path):
     assert not is_untraced(LocalModel(make_model(tmp_path, "gpt2", max_position_embeddings=16)))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize(
     "settings", [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantization": "int8"}], ids=str
@@ -110,9 +103,27 @@ def test_a_model_with_few_positions_is_traced(tmp_path):
 def test_narrow_types_stay_close_to_float32(tmp_path, family, settings, device):
     folder, prompt = make_model(tmp_path, family), prompts()[0]
     request = Generate(prompt, Sampling(max_tokens=0, logprobs=0), echo=True)
-    _, scores = LocalModel(folder, device=device, **settings).run([request])
+    ours = LocalModel(folder, device=device, max_num_batched_tokens=64, **settings)
+    assert ours.ready.notes == []
+    _, scores = ours.run([request])
     expected = expected_logprobs(AutoModelForCausalLM.from_pretrained(folder), prompt)
     assert 0 < (torch.tensor(scores[0][1:]) - expected).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_hybrid_reads_a_prompt_in_chunks_whatever_its_type(tmp_path, dtype, device, monkeypatch):
+    family, _, options = CASES["lfm2-hybrid"]
+    ours = LocalModel(make_model(tmp_path, family, **options), device=device, dtype=dtype)
+    lengths, forward = [], Lfm2ForCausalLM.forward
+
+    def counting(model, input_ids, **options):
+        lengths.append(input_ids.shape[1])
+        return forward(model, input_ids, **options)
+
+    monkeypatch.setattr(Lfm2ForCausalLM, "forward", counting)
+    ours.allow_prefill(40)
+    ours.tokens([prompts()[0]], max_tokens=1)
+    assert lengths == [40, 30]
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from tests.support.models import EOS, edit_json, make_model
 PROMPT = list(range(40, 110))
 
 
-@pytest.fixture(scope="module")
-def model(tiny):
-    return LocalModel(tiny)
+@pytest.fixture
+def model(tiny, device):
+    return LocalModel(tiny, device=device, max_num_batched_tokens=64)
 
 
 def test_repetition_penalty_equals_transformers(model, tiny):
@@ -40,13 +40,35 @@ def test_min_tokens_holds_off_the_end_and_stop_token_ids_bring_it(model):
 
 def test_each_request_in_a_batch_answers_as_it_does_alone(model):
     options = [{"temperature": 0}, {"top_k": 5}, {"top_p": 0.8, "temperature": 2}, {"min_p": 0.2}]
+    options += [
+        {"repetition_penalty": 1.5, "logit_bias": [(7, 3.0)], "logprobs": 2},
+        {"frequency_penalty": 1, "presence_penalty": -0.5, "min_tokens": 3, "logprobs": 5},
+    ]
     requests = [Generate(PROMPT[i:], Sampling(**each), n=2) for i, each in enumerate(options)]
+    requests.append(Generate(PROMPT, Sampling(max_tokens=30), json_schema={"enum": ["a", "bc"]}))
 
     def tokens(deltas):
-        return sorted((delta.choice, delta.index, delta.token) for delta in deltas)
+        return sorted(
+            (delta.choice, delta.index, delta.token, delta.logprob and len(delta.logprob.top))
+            for delta in deltas
+        )
 
     together = [tokens(deltas) for deltas in model.run(requests)[0]]
     assert together == [tokens(model.run([request])[0][0]) for request in requests]
+
+
+def test_logprobs_are_the_models_own_whatever_changes_the_choice(model, tiny):
+    sampling = Sampling(
+        temperature=0.5, max_tokens=9, repetition_penalty=3, logit_bias=[(7, 4.0)], logprobs=3
+    )
+    (deltas,), _ = model.run([Generate(PROMPT, sampling, json_schema={"type": "string"})])
+    tokens = [delta.token for delta in deltas]
+    theirs = AutoModelForCausalLM.from_pretrained(tiny)(torch.tensor([PROMPT + tokens[:-1]]))
+    logprobs = theirs.logits[0, len(PROMPT) - 1 :].log_softmax(-1)
+    expected = torch.cat([logprobs[range(len(tokens)), tokens, None], logprobs.topk(3).values], 1)
+    got = [[each.logprob for each in (d.logprob.chosen, *d.logprob.top)] for d in deltas]
+    torch.testing.assert_close(torch.tensor(got), expected, atol=3e-4, rtol=1e-4)
+    assert deltas[0].text == '"'
 
 
 def test_a_checkpoints_generation_config_gives_the_defaults(tmp_path):

@@ -29,7 +29,8 @@ texts = st.text("ab é語🙂\n", max_size=30)
 @VOCABULARIES
 @given(text=texts, stops=st.lists(st.text("ab é🙂", min_size=1, max_size=3), max_size=3))
 def test_streamed_text_is_the_text_up_to_its_first_stop(vocabulary, text, stops):
-    stream = TextStream(Detokenizer(vocabulary.decode, vocabulary.encode("b")), stops)
+    prompt, needs_context = vocabulary.encode("b"), vocabulary.needs_context
+    stream = TextStream(Detokenizer(vocabulary.decode, prompt, needs_context=needs_context), stops)
     sent = ""
     for token in vocabulary.encode(text):
         sent += stream.push(token)

@@ -26,23 +26,6 @@ def test_a_context_that_was_asked_for_is_never_lowered_and_the_advice_works():
     assert fixed.fit(advised * MIB)[1] == 8192
 
 
-@pytest.mark.parametrize(
-    ("visible", "uuids"),
-    [
-        (None, ["GPU-a", "GPU-b"]),
-        ("1,0", ["GPU-b", "GPU-a"]),
-        ("GPU-b", ["GPU-b"]),
-        ("", []),
-        ("0,-1,1", ["GPU-a"]),
-    ],
-)
-def test_gpus_are_numbered_as_cuda_numbers_them(visible, uuids):
-    found = devices.visible_gpus([("GPU-a", 1), ("GPU-b", 2)], visible)
-    assert [(gpu.name, gpu.uuid) for gpu in found] == [
-        (f"cuda:{i}", u) for i, u in enumerate(uuids)
-    ]
-
-
 def test_a_containers_limits_replace_the_machines(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
     (tmp_path / "memory.max").write_text("max\n")

@@ -1,48 +1,74 @@
-"""Compiles each Triton launch that the backend makes, for GPUs that need not be present.
+"""Compiles the backend's launches for a GPU that need not be present, as Triton would there.
 
-A program of its own, because the tests' process has the interpreter switched on.
+The argument is a compute capability, such as 89. Prints each kernel's name, its shared memory, and
+the bytes that each thread spills from its registers.
+
+This is a program of its own, because the tests' process has the interpreter switched on.
 """
 
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
 from bulkhead_kernels.cuda.kernels import CudaKernels
 from bulkhead_kernels.operands import Attention, Norm, Paging, Span
 
-SHARED_MEMORY = 99 * 1024  # the least among sm_80 and later
+# Each size of tile is tried at the widest head that gets it, which needs the most shared memory.
+ATTENTIONS = [
+    (torch.bfloat16, Attention(32, 8, 128, 0.1)),
+    (torch.float16, Attention(8, 4, 256, 0.1, window=100, softcap=30.0)),
+    (torch.bfloat16, Attention(8, 2, 512, 0.1)),
+    (torch.float32, Attention(9, 3, 64, 0.1)),
+    (torch.float32, Attention(16, 8, 128, 0.1)),
+    (torch.float32, Attention(4, 1, 256, 0.1)),
+    (torch.float32, Attention(4, 1, 512, 0.1)),
+]
 
 
-def compile_launch(kernel, *arguments, grid, warmup, **keywords):
-    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
-    given = dict(zip(kernel.arg_names, arguments, strict=False))
-    constants = keywords | {name: None for name, value in given.items() if value is None}
-    signature = {
-        name: "constexpr" if name in constants else mangle_type(given[name])
-        for name in kernel.arg_names
-    }
+def compile_only(kernel, *arguments, run=JITFunction.run, **keywords):
+    compiled = run(kernel, *arguments, **keywords | {"warmup": True})
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        )
+    spilled = int(re.search(rb"STACK:(\d+)", usage)[1])
+    print(kernel.__name__, compiled.metadata.shared, spilled, flush=True)
+
+
+def launch_all():
+    spans = [Span(9, 10, [0]), Span(0, 40, [1, 2, 3])]
+    for dtype, shape in ATTENTIONS:
+        kernels = CudaKernels(torch.device("cpu"), dtype, int(sys.argv[1]) // 10)
+        cache, paging = kernels.new_cache(4, shape), Paging.of(spans, 16, kernels.device)
+        qkv = torch.ones(41, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, dtype=dtype)
+        kernels.attention(qkv, shape, cache, paging)
+        if shape.head_dim == 128:
+            norm = Norm(qkv[0, :128], 1e-5)
+            kernels.rotary_write(qkv, torch.ones(41, 128), (norm, norm), shape, cache, paging)
+            kernels.rms_norm(qkv, Norm(qkv[0], 1e-5))
+            kernels.silu_mul(qkv)
+            matrix = kernels.pack(torch.ones(256, qkv.shape[1]), torch.ones(256), int8=True)
+            kernels.linear(qkv[:1], matrix)
+            kernels.linear(qkv, matrix, add_to=qkv.new_zeros(41, 256))
+    kernels.sample(torch.ones(2, 151936), torch.ones(2, 5))
+
+
+if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    compiled = triton.compile(ASTSource(kernel, signature, constants), target, options)
-    assert compiled.asm["cubin"]
-    assert compiled.metadata.shared <= SHARED_MEMORY
-    print(kernel.__name__)
-
-
-JITFunction.run = compile_launch
-kernels = CudaKernels(torch.device("cpu"), torch.bfloat16)
-shape = Attention(32, 8, 128, 0.1, window=100, softcap=30.0)
-cache = kernels.new_cache(4, shape)
-norm = Norm(kernels.place(torch.ones(128)), 1e-5)
-for tokens in (1, 40):
-    paging = Paging.of([Span(0, tokens, [0, 1, 2])], kernels.block_size, kernels.device)
-    qkv = kernels.place(torch.ones(tokens, 48 * 128))
-    kernels.rotary_write(qkv, torch.ones(tokens, 128), (norm, norm), shape, cache, paging)
-    kernels.attention(qkv, shape, cache, paging)
-    kernels.linear(qkv, kernels.pack(torch.ones(64, 48 * 128), torch.ones(64), int8=True))
-kernels.rms_norm(qkv[:, :128], norm)
-kernels.silu_mul(qkv)
-kernels.sample(torch.ones(2, 128256), torch.ones(2, 5))
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    JITFunction.run = compile_only
+    launch_all()

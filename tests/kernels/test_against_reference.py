@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from bulkhead_kernels.backends import kernels_for
 from bulkhead_kernels.cpu.kernels import CpuKernels
 from bulkhead_kernels.cpu.layout import MULTIPLIES_PAIRS
 from bulkhead_kernels.cuda.kernels import CudaKernels
@@ -35,7 +36,9 @@ def kernels(request):
         yield backend
         backend.set_threads(1)
     else:
-        yield CudaKernels(torch.device("cuda") if name == "cuda" else CPU, dtype)
+        if name == "cuda" and dtype != torch.bfloat16:
+            request.getfixturevalue("triton_source")
+        yield kernels_for(torch.device(name), dtype) if name == "cuda" else CudaKernels(CPU, dtype)
 
 
 def agree(kernels, compute):
@@ -73,6 +76,13 @@ def test_linear(kernels, rows, outputs, inputs, int8):
         return k.linear(k.place(noise(rows, inputs)), matrix, add_to=first)
 
     agree(kernels, compute)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_linear_takes_a_transposed_weight(kernels, int8):
+    agree(
+        kernels, lambda k: k.linear(k.place(noise(3, 50)), k.pack(noise(50, 70).T / 8, int8=int8))
+    )
 
 
 @pytest.mark.parametrize("rows", [*range(1, 14), 300])
@@ -120,6 +130,7 @@ def test_silu_mul(kernels):
         (Attention(6, 2, 64, 0.125), False),
         (Attention(2, 2, 20, 0.2, window=7), True),
         (Attention(7, 1, 80, 0.1, window=70, softcap=2.0), False),
+        (Attention(18, 1, 256, 0.06), False),
     ],
 )
 def test_rotary_and_paged_attention_through_prefill_mixed_and_decode_steps(kernels, shape, normed):
@@ -127,6 +138,7 @@ def test_rotary_and_paged_attention_through_prefill_mixed_and_decode_steps(kerne
         [(0, 33), (0, 1), None],
         [(33, 34), (1, 75), (0, 5)],
         [(34, 35), (75, 76), (5, 6)],
+        [(35, 40), (76, 77), (6, 24)],
     ]
 
     def compute(k):
@@ -200,6 +212,32 @@ def test_sampling_picks_the_reference_token(kernels):
     expected = Kernels(CPU, torch.float32).sample(logits, settings)
     chosen = kernels.sample(logits.to(kernels.device), settings.to(kernels.device))
     assert chosen.tolist() == expected.tolist()
+
+
+def test_sampling_filters_a_row_whose_tokens_nearly_all_tie(kernels):
+    logits = torch.zeros(3, 20000)
+    logits[:, 1::2], logits[:, 7] = -1e30, 1
+    logits[2, 1::2] = 0
+    settings = torch.tensor([[1, 5, 1, 0, 0.5], [1, 0, 0.5, 0, 0.25], [1, 5000, 0.99, 0, 0.75]])
+    expected = Kernels(CPU, torch.float32).sample(logits, settings)
+    chosen = kernels.sample(logits.to(kernels.device), settings.to(kernels.device))
+    assert chosen.tolist() == expected.tolist()
+
+
+def test_the_reference_gives_the_same_in_any_slices(monkeypatch):
+    shape, reference = Attention(6, 3, 8, 0.3, window=20), Kernels(CPU, torch.float32)
+    batch, cache = paging(reference, [(30, 31), (5, 40)]), reference.new_cache(24, shape)
+    qkv, weight = torch.randn(36, 96), torch.randn(70, 48)
+    cache.keys.normal_(), cache.values.normal_()
+
+    def compute():
+        out = reference.attention(qkv, shape, cache, batch)
+        out = reference.linear(out, reference.pack(weight, weight[:, 0], int8=True))
+        return out, reference.sample(out, torch.tensor([[1, 9, 0.9, 0, 0.5]] * 36))
+
+    whole = compute()
+    monkeypatch.setattr("bulkhead_kernels.reference._SLICE", 400)
+    torch.testing.assert_close(compute(), whole)
 
 
 def test_sampling_reports_broken_logits(kernels):

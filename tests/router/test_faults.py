@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.models import FaultyModel, make_model
+from tests.support.models import make_model
 from tests.support.server import Traffic, is_gone, wait_for
 
 POISON = "a <poison> b"
@@ -284,20 +284,3 @@ def test_a_megabyte_of_output_with_no_newline_disturbs_nothing(server, faulty):
     faulty.plan(stage="prefill", form="flood")
     assert [server.complete("m").status for _ in range(3)] == [200] * 3
     assert server.model("m")["restarts"] == 0
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("form", ["illegal_access", "device_assert"])
-def test_a_cuda_fault_in_one_engine_costs_its_neighbour_no_token(gpu_server, tmp_path, form):
-    server = gpu_server
-    bad, good = FaultyModel(tmp_path / "bad"), FaultyModel(tmp_path / "good")
-    server.use(bad=bad.entry(memory="3GiB"), good=good.entry(memory="3GiB"))
-    expected = server.complete("good", max_tokens=600).text
-    bad.plan(stage="prefill", form=form, poison=True)
-    good.plan(delay=0.02)
-    stream = server.stream("good", max_tokens=600).started()
-    assert server.complete("bad", POISON).status == 422
-    assert server.complete("bad").status == 200
-    assert stream.text() == expected
-    assert [server.model(name)["restarts"] for name in ("bad", "good")] == [2, 0]
-    assert "CUDA" in server.reports("bad")[0]["cause"]

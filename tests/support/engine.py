@@ -6,6 +6,7 @@ from pathlib import Path
 import anyio
 import structlog
 
+from engine_proc.batching.scheduler import Allowance
 from engine_proc.boot.loading import load
 from engine_proc.protocol import Generate, Load, Sampling, Scored, Stepped, Submit, Tune
 from gpu_share.devices import detect_devices
@@ -14,17 +15,31 @@ from router.models.prepare import prepare
 
 
 class LocalModel:
-    def __init__(self, model, kv_tokens=4096, device="cpu", **settings):
-        memory = "64GiB" if device == "cpu" else "4GiB"  # the tests' own memory counts on the CPU
-        entry = ModelConfig(model=str(model), device=device, memory=memory, **settings)
-        plan = anyio.run(prepare, entry, Path(), detect_devices(), structlog.get_logger())
-        self.engine, self.intake, self.ready = load(Load(plan.spec, Tune(1, 32, 60), kv_tokens))
+    def __init__(self, model, kv_tokens=None, device="cpu", **settings):
+        """Without `kv_tokens`, a GPU's engine sizes its own cache."""
+        if device == "cpu":  # the tests' own memory counts there
+            settings.setdefault("memory", "64GiB")
+            kv_tokens = kv_tokens or 4096
+        else:
+            settings.setdefault("memory", "2GiB")
+            settings.setdefault("max_num_seqs", 32)
+        entry = ModelConfig(model=str(model), device=device, **settings)
+        self.spec = anyio.run(prepare, entry, Path(), detect_devices(), structlog.get_logger()).spec
+        tune = Tune(1, self.spec.max_num_seqs, 60)
+        self.engine, self.intake, self.ready = load(Load(self.spec, tune, kv_tokens))
+
+    def submit(self, ticket, request):
+        choices = [(choice, []) for choice in range(getattr(request, "n", 1))]
+        self.engine.add(self.intake.admit(Submit(ticket, request, 7, None, choices, False))[1])
+
+    def allow_prefill(self, tokens):
+        """Sizes the steps from now on, so that no clock does."""
+        self.engine._pacer.allowance = lambda **_: Allowance(self.spec.max_num_seqs, tokens)
 
     def run(self, requests):
         """Runs them together. Returns each one's deltas, and each one's prompt logprobs."""
         for ticket, request in enumerate(requests):
-            choices = [(choice, []) for choice in range(request.n)]
-            self.engine.add(self.intake.admit(Submit(ticket, request, 7, None, choices, False))[1])
+            self.submit(ticket, request)
         deltas, scores = defaultdict(list), {}
         while self.engine.has_work:
             for event in self.engine.step():

@@ -55,6 +55,13 @@ def make_model(folder, family="llama", *, seed=0, dtype=torch.float32, shard="1G
     return Path(folder)
 
 
+def expected_logprobs(model, tokens):
+    """Of each token but the first, by a transformers model."""
+    with torch.inference_mode():
+        logprobs = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    return logprobs[range(len(tokens) - 1), tokens[1:]]
+
+
 def edit_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 

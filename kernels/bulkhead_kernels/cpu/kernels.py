@@ -54,7 +54,7 @@ class CpuKernels(Kernels):
         outputs, inputs = weight.shape
         scales = None
         if int8:
-            weight, scales = quantize(weight)
+            weight, scales = quantize(weight, self.device)
         elif self.cache_dtype != torch.float32:  # float32 arithmetic reads 16-bit weights exactly
             weight = weight.to(self.cache_dtype)
         if layout.MULTIPLIES_PAIRS and self.cache_dtype == torch.bfloat16 and inputs % 2 == 0:

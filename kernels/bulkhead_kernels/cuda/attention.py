@@ -5,7 +5,7 @@ import triton.language as tl
 from bulkhead_kernels.cuda.jit import jit
 
 
-@jit("table_stride", "splits")
+@jit("table_stride")
 def attend(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -15,9 +15,9 @@ def attend(
     query_starts: tl.tensor,
     context_lens: tl.tensor,
     block_tables: tl.tensor,
+    counts: tl.tensor,
     qkv_stride: tl.tensor,
     table_stride: tl.tensor,
-    splits: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -28,15 +28,31 @@ def attend(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """The grid is (tiles * splits, sequences, key heads), and `out` [tokens, heads, splits, DIM].
+    """Serves either the decoding sequences or the others. The grid is (programs, key heads, ...).
 
-    A split covers one part of the context, so that a few long sequences still fill the device.
-    With `log_totals`, each writes the log of its softmax denominator for `merge`.
+    With `log_totals` it decodes, and the grid's third axis is the tile. The programs are shared
+    out among the sequences, and each covers one split of a context, so that a few long sequences
+    still fill the device. `out` is then [programs, heads, DIM], and `log_totals` gets the log of
+    each softmax denominator, for `merge`. Without it, a program is one tile of one prompt, and
+    `out` is [tokens, heads, DIM].
+
+    The counts are read on the device, so that one CUDA graph serves any mix of the two kinds.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
-    sequence, kv_head = tl.program_id(1), tl.program_id(2)
+    program, kv_head = tl.program_id(0), tl.program_id(1)
+    decoding, prefilling = tl.load(counts), tl.load(counts + 1)
+    if log_totals is not None:
+        splits = _splits(tl.num_programs(0), decoding, MAX_SPLITS)
+        sequence, split, tile = program // splits, program % splits, tl.program_id(2)
+        idle = sequence >= decoding
+    else:
+        splits, split = 1, 0
+        sequence, tile = _find_tile(program, query_starts, decoding, prefilling, GROUP, ROWS)
+        idle = prefilling == 0
+    if idle:
+        return
     start = tl.load(query_starts + sequence)
     tokens = tl.load(query_starts + sequence + 1) - start
     if tile * ROWS >= tokens * GROUP:
@@ -88,28 +104,66 @@ def attend(
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)  # a split may be empty
-    place = (token * HEADS + head) * splits + split
-    tl.store(out + place[:, None] * DIM + dims[None, :], result / total[:, None], real)
     if log_totals is not None:
+        place = program.to(tl.int64) * HEADS + head
         tl.store(log_totals + place, peak + tl.log(total), real_rows)
+    else:
+        place = token * HEADS + head
+    tl.store(out + place[:, None] * DIM + dims[None, :], result / total[:, None], real)
 
 
-@jit("splits")
+@jit()
+def _splits(programs: tl.tensor, decoding: tl.tensor, MAX_SPLITS: tl.constexpr) -> tl.tensor:
+    return tl.minimum(programs // tl.maximum(decoding, 1), MAX_SPLITS)
+
+
+@jit()
+def _find_tile(
+    program: tl.tensor,
+    query_starts: tl.tensor,
+    decoding: tl.tensor,
+    prefilling: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A program's sequence and its tile in it, by bisection.
+
+    A prompt's programs start after the whole tiles of the prompts before it, and one more for
+    each of those, which is enough for their partial tiles.
+    """
+    low, high, first = prefilling * 0, prefilling - 1, prefilling * 0
+    while low < high:
+        middle = (low + high + 1) // 2
+        begins = (tl.load(query_starts + decoding + middle) - decoding) * GROUP // ROWS + middle
+        reached = begins <= program
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
+        first = tl.where(reached, begins, first)
+    return decoding + low, program - first
+
+
+@jit("programs")
 def merge(
     parts: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
-    splits: tl.tensor,
+    counts: tl.tensor,
+    programs: tl.tensor,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
     """Joins the splits of one token's head, each weighted by its part of the denominator."""
-    head = tl.program_id(0).to(tl.int64)
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    decoding = tl.load(counts)
+    if token >= decoding:
+        return
+    splits = _splits(programs, decoding, MAX_SPLITS)
     split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
-    logs = tl.load(log_totals + head * splits + split, split < splits, -float("inf"))
+    places = (token * splits + split) * HEADS + head
+    logs = tl.load(log_totals + places, split < splits, -float("inf"))
     weights = tl.exp(logs - tl.max(logs))
     real = (split < splits)[:, None] & (dims < DIM)[None, :]
-    results = tl.load(parts + (head * splits + split)[:, None] * DIM + dims[None, :], real, 0.0)
+    results = tl.load(parts + places[:, None] * DIM + dims[None, :], real, 0.0)
     merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + head * DIM + dims, merged, dims < DIM)
+    tl.store(out + (token * HEADS + head) * DIM + dims, merged, dims < DIM)

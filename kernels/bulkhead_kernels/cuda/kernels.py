@@ -1,39 +1,51 @@
 """The Triton kernels behind the common interface: grids and tile sizes."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from bulkhead_kernels.cuda import attention, linear, rowwise, sampling
+from bulkhead_kernels.cuda.graphs import capture
 from bulkhead_kernels.operands import Attention, Cache, Matrix, Norm, Paging
-from bulkhead_kernels.reference import Kernels
+from bulkhead_kernels.reference import Capture, Kernels
 
 _MAX_SPLITS = 32
 _BUSY_PROGRAMS = 512  # enough to occupy the largest devices
+_TILE_BYTES = 16 << 10  # of the keys that attention reads at once
+_CANDIDATES = 16384  # for each row, the tokens that sampling can set aside for top-k and top-p
 
 
 class CudaKernels(Kernels):
-    records = True
+    asynchronous = True
 
-    def record(self, steps: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
-        """As CUDA graphs that share one pool of memory, so only one may run at a time."""
-        pool = torch.cuda.graph_pool_handle()
-        replays: list[Callable[[], None]] = []
-        for step in steps:
-            step()  # compiles its kernels, which cannot happen inside a capture
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=pool):
-                step()
-            replays.append(graph.replay)
-        return replays
+    def __init__(self, device: torch.device, dtype: torch.dtype, generation: int = 8) -> None:
+        """`generation` is the major part of the card's compute capability."""
+        super().__init__(device, dtype)
+        # Without tensor cores, a large tile spills from the registers. That is slow, and the
+        # driver sets aside spill space for every thread of the card, outside the allocator's cap.
+        self._has_tensor_cores = generation >= 8 and dtype != torch.float32
+
+    def graph_pool(self) -> Capture:
+        return partial(capture, pool=torch.cuda.graph_pool_handle())
+
+    def new_caches(self, blocks: int, shapes: Sequence[Attention]) -> list[Cache]:
+        """In one allocation, because the allocator would round each of many up by megabytes."""
+        sizes = [(2, blocks, shape.kv_heads, self.block_size, shape.head_dim) for shape in shapes]
+        counts = [math.prod(size) for size in sizes]
+        parts = torch.zeros(sum(counts), dtype=self.cache_dtype, device=self.device).split(counts)
+        return [Cache(*part.view(size)) for part, size in zip(parts, sizes, strict=False)]
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
         if matrix.scales is None:
             return super().linear(x, matrix, add_to)
         out = x.new_empty(len(x), matrix.outputs) if add_to is None else add_to
         rows, columns, depth = (16, 32, 128) if len(x) <= 32 else (64, 128, 32)
+        if not self._has_tensor_cores:
+            rows, columns, depth = (16, 32, 32) if len(x) <= 32 else (32, 64, 16)
         linear.linear_int8[cdiv(len(x), rows), cdiv(matrix.outputs, columns)](
             *(x, matrix.data, matrix.scales, matrix.bias, out, len(x), x.stride(0), out.stride(0)),
             OUTPUTS=matrix.outputs,
@@ -82,45 +94,52 @@ class CudaKernels(Kernels):
         )
 
     def attention(self, qkv: Tensor, shape: Attention, cache: Cache, paging: Paging) -> Tensor:
-        sequences, dim = len(paging.context_lens), shape.head_dim
+        decoding, prefilling = paging.most_counts
+        dim, group = shape.head_dim, shape.heads // shape.kv_heads
         padded_dim = max(16, next_power_of_2(dim))
-        wide = padded_dim * qkv.element_size() > 256  # smaller tiles, to fit in shared memory
+        # Wider heads get smaller tiles, to fit in the 99 KiB of shared memory of consumer cards.
+        tile = min(64, max(16, _TILE_BYTES // (padded_dim * qkv.element_size())))
+        tile = tile if self._has_tensor_cores else 16
+        sizes = {"HEADS": shape.heads, "DIM": dim, "PADDED_DIM": padded_dim}
         out = qkv.new_empty(len(qkv), shape.heads * dim)
-        rows, splits, parts, log_totals = 32 if wide else 64, 1, out, None
-        if paging.longest_query == 1:
-            rows, splits = 16, min(_MAX_SPLITS, cdiv(_BUSY_PROGRAMS, sequences * shape.kv_heads))
-            log_totals = qkv.new_empty(len(qkv) * shape.heads, splits, dtype=torch.float32)
-            parts = log_totals.new_empty(*log_totals.shape, dim)
-        tiles = cdiv(paging.longest_query * shape.heads // shape.kv_heads, rows)
-        attention.attend[tiles * splits, sequences, shape.kv_heads](
-            *(qkv, cache.keys, cache.values, parts, log_totals),
-            *(paging.query_starts, paging.context_lens, paging.block_tables),
-            *(qkv.stride(0), paging.block_tables.stride(0), splits, shape.scale),
-            HEADS=shape.heads,
-            KV_HEADS=shape.kv_heads,
-            DIM=dim,
-            PADDED_DIM=padded_dim,
-            WINDOW=shape.window,
-            SOFTCAP=shape.softcap,
-            BLOCK=self.block_size,
-            ROWS=rows,
-            COLUMNS=32 if wide else 64,
-            num_stages=2,
-        )
-        if log_totals is not None:
-            attention.merge[(len(log_totals),)](
-                *(parts, log_totals, out, splits),
-                DIM=dim,
-                PADDED_DIM=padded_dim,
+
+        def attend(grid: tuple[int, ...], rows: int, into: Tensor, totals: Tensor | None) -> None:
+            attention.attend[grid](
+                *(qkv, cache.keys, cache.values, into, totals),
+                *(paging.query_starts, paging.context_lens, paging.block_tables, paging.counts),
+                *(qkv.stride(0), paging.block_tables.stride(0), shape.scale),
+                **sizes,
+                KV_HEADS=shape.kv_heads,
+                WINDOW=shape.window,
+                SOFTCAP=shape.softcap,
+                BLOCK=self.block_size,
+                ROWS=rows,
+                COLUMNS=tile,
                 MAX_SPLITS=_MAX_SPLITS,
+                num_warps=4 if self._has_tensor_cores or padded_dim < 256 else 8,
+                num_stages=2 if padded_dim * qkv.element_size() * tile <= _TILE_BYTES else 1,
             )
+
+        if decoding:
+            busy = min(decoding * _MAX_SPLITS, cdiv(_BUSY_PROGRAMS, shape.kv_heads))
+            programs = max(decoding, busy)
+            log_totals = qkv.new_empty(programs, shape.heads, dtype=torch.float32)
+            parts = log_totals.new_empty(programs, shape.heads, dim)
+            attend((programs, shape.kv_heads, cdiv(group, 16)), 16, parts, log_totals)
+            attention.merge[decoding, shape.heads](
+                parts, log_totals, out, paging.counts, programs, **sizes, MAX_SPLITS=_MAX_SPLITS
+            )
+        if prefilling:
+            attend((len(qkv) * group // tile + prefilling, shape.kv_heads), tile, out, None)
         return out
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         out = logits.new_empty(len(logits), dtype=torch.int64)
+        candidates = logits.new_empty(len(logits), _CANDIDATES)
         sampling.sample[(len(logits),)](
-            *(logits, settings.contiguous(), logits.new_empty(logits.shape), out, logits.stride(0)),
+            *(logits, settings.contiguous(), candidates, out, logits.stride(0)),
             COUNT=logits.shape[1],
+            CAPACITY=_CANDIDATES,
             TILE=4096,
             num_warps=8,
         )

@@ -1,4 +1,9 @@
-"""Sampling without a sort: top-k and top-p are thresholds, found by bisection."""
+"""Sampling without a sort.
+
+A token's gap is how far its logit lies below the row's peak. Top-k and top-p each keep the tokens
+within some gap, the reach, which bisection finds. Bisection makes 31 passes, so it runs on a short
+list of candidates, and the whole row is read only three or four times.
+"""
 
 import triton.language as tl
 
@@ -9,94 +14,158 @@ from bulkhead_kernels.cuda.jit import jit
 def sample(
     logits: tl.tensor,
     settings: tl.tensor,
-    scratch: tl.tensor,
+    candidates: tl.tensor,
     out: tl.tensor,
     logits_stride: tl.tensor,
     COUNT: tl.constexpr,
+    CAPACITY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One program for each row. `scratch` is float32 [rows, COUNT]."""
+    """One program for each row. `candidates` is scratch: float32 [rows, CAPACITY]."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * logits_stride
     settings += row * 5
-    weights = scratch + row * COUNT
+    candidates += row * CAPACITY
     temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
 
-    peak = tl.full([], -float("inf"), tl.float32)
-    chosen = tl.full([], 0, tl.int32)
+    lanes = tl.arange(0, TILE)
+    leaders = tl.full([TILE], -float("inf"), tl.float32)  # the best logit that each lane has seen
+    leader_ids = lanes
     for first in range(0, COUNT, TILE):
-        ids = first + tl.arange(0, TILE)
-        values = tl.load(logits + ids, ids < COUNT, -float("inf"))
-        best, index = tl.max(tl.where(values == values, values, float("inf")), 0, True)
-        chosen = tl.where(best > peak, first + index, chosen)
-        peak = tl.maximum(peak, best)
+        values = tl.load(logits + first + lanes, first + lanes < COUNT, -float("inf"))
+        values = tl.where(values == values, values, float("inf"))
+        leader_ids = tl.where(values > leaders, first + lanes, leader_ids)
+        leaders = tl.maximum(leaders, values)
+    peak = tl.max(leaders)
+    chosen = tl.min(tl.where(leaders == peak, leader_ids, COUNT))
 
     if tl.abs(peak) == float("inf"):
         chosen = tl.full([], -1, tl.int32)
     elif temperature > 0:
-        for first in range(0, COUNT, TILE):
-            ids = first + tl.arange(0, TILE)
-            values = tl.load(logits + ids, ids < COUNT, 0.0)
-            tl.store(weights + ids, tl.exp((values - peak) / temperature), ids < COUNT)
-        tl.debug_barrier()
-        floor = tl.full([], 0, tl.float32)
-        if (top_k > 0) & (top_k < COUNT):
-            floor = _highest_floor(weights, top_k, 1.0, COUNT, TILE)
-        if top_p < 1:
-            wanted = top_p * _mass(weights, floor, 0.0, COUNT, TILE)
-            floor = tl.maximum(floor, _highest_floor(weights, wanted, 0.0, COUNT, TILE))
-        floor = tl.maximum(floor, tl.load(settings + 3))
-        chosen = _draw(weights, floor, tl.load(settings + 4), COUNT, TILE)
+        reach = 104 * temperature  # past this, a weight is 0 in float32
+        by_count = (top_k > 0) & (top_k < COUNT)
+        pool, size = logits, tl.full([], COUNT, tl.int32)
+        if by_count | (top_p < 1):
+            # The leaders are some of the tokens, so a reach that suffices among them is enough.
+            wanted = top_k
+            if not by_count:
+                wanted = top_p * _mass(pool, size, peak, temperature, reach, 0.0, TILE)
+            least = tl.where(by_count, 1.0, 0.0)
+            gaps = peak - leaders
+            weights = tl.maximum(tl.exp(-gaps / temperature), least)
+            low, high = tl.full([], 0, tl.int32), reach.to(tl.int32, bitcast=True)
+            for _ in range(31):
+                middle = low + (high - low) // 2
+                mass = tl.sum(tl.where(gaps <= middle.to(tl.float32, bitcast=True), weights, 0.0))
+                low, high = _halve(low, middle, high, mass >= wanted)
+            reach = high.to(tl.float32, bitcast=True)
+
+            found = _gather(logits, candidates, peak, reach, COUNT, CAPACITY, TILE)
+            if found <= CAPACITY:  # if not, the row is very flat, and bisection reads all of it
+                pool, size = candidates, found
+            if by_count:
+                reach = _shortest_reach(pool, size, peak, temperature, reach, top_k, 1.0, TILE)
+                wanted = top_p * _mass(pool, size, peak, temperature, reach, 0.0, TILE)
+            if top_p < 1:
+                reach = _shortest_reach(pool, size, peak, temperature, reach, wanted, 0.0, TILE)
+        min_p = tl.load(settings + 3)
+        if min_p > 0:
+            reach = tl.minimum(reach, -temperature * tl.minimum(tl.log(min_p), 0.0))
+        point = tl.load(settings + 4) * _mass(pool, size, peak, temperature, reach, 0.0, TILE)
+        chosen = _draw(logits, peak, temperature, reach, point, COUNT, TILE)
     tl.store(out + row, chosen)
 
 
 @jit()
+def _halve(
+    low: tl.tensor, middle: tl.tensor, high: tl.tensor, enough: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """One step of a bisection over the bits of positive floats, which sort as the floats do."""
+    return tl.where(enough, low, tl.minimum(middle + 1, high)), tl.where(enough, middle, high)
+
+
+@jit()
 def _mass(
-    weights: tl.tensor,
-    floor: tl.tensor,
+    pool: tl.tensor,
+    size: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    reach: tl.tensor,
     LEAST: tl.constexpr,
-    COUNT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The sum of the weights that reach `floor`; with `LEAST` 1, their number."""
+    """The sum of the weights of the logits within `reach`; with `LEAST` 1, their number."""
     totals = tl.zeros([TILE], tl.float32)
-    for first in range(0, COUNT, TILE):
+    for first in range(0, size, TILE):
         ids = first + tl.arange(0, TILE)
-        values = tl.load(weights + ids, ids < COUNT, -1.0)
-        totals += tl.where(values >= floor, tl.maximum(values, LEAST), 0.0)
+        gaps = peak - tl.load(pool + ids, ids < size, -float("inf"))
+        totals += tl.where(gaps <= reach, tl.maximum(tl.exp(-gaps / temperature), LEAST), 0.0)
     return tl.sum(totals)
 
 
 @jit()
-def _highest_floor(
-    weights: tl.tensor,
+def _shortest_reach(
+    pool: tl.tensor,
+    size: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    longest: tl.tensor,
     wanted: tl.tensor,
     LEAST: tl.constexpr,
-    COUNT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor that keeps `wanted` mass. Positive floats sort as their bits do."""
-    low = tl.full([], 0, tl.int32)
-    high = tl.full([], 0x3F800000, tl.int32)
-    for _ in range(30):
-        middle = (low + high + 1) // 2
-        enough = _mass(weights, middle.to(tl.float32, bitcast=True), LEAST, COUNT, TILE) >= wanted
-        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
-    return low.to(tl.float32, bitcast=True)
+    """The shortest reach that keeps `wanted` mass, or else `longest`."""
+    low, high = tl.full([], 0, tl.int32), longest.to(tl.int32, bitcast=True)
+    for _ in range(31):
+        middle = low + (high - low) // 2
+        mass = _mass(
+            pool, size, peak, temperature, middle.to(tl.float32, bitcast=True), LEAST, TILE
+        )
+        low, high = _halve(low, middle, high, mass >= wanted)
+    return high.to(tl.float32, bitcast=True)
+
+
+@jit()
+def _gather(
+    logits: tl.tensor,
+    candidates: tl.tensor,
+    peak: tl.tensor,
+    reach: tl.tensor,
+    COUNT: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Copies as many of the logits within `reach` as fit. Returns how many there are."""
+    found = tl.full([], 0, tl.int32)
+    for first in range(0, COUNT, TILE):
+        ids = first + tl.arange(0, TILE)
+        values = tl.load(logits + ids, ids < COUNT, -float("inf"))
+        kept = peak - values <= reach
+        places = found + tl.cumsum(kept.to(tl.int32), 0) - 1
+        tl.store(candidates + places, values, kept & (places < CAPACITY))
+        found += tl.sum(kept.to(tl.int32))
+    tl.debug_barrier()  # other threads of this program read what each has stored
+    return found
 
 
 @jit()
 def _draw(
-    weights: tl.tensor, floor: tl.tensor, noise: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr
+    logits: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    reach: tl.tensor,
+    point: tl.tensor,
+    COUNT: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The last token that is kept and that starts at or before the drawn point."""
-    left = noise * _mass(weights, floor, 0.0, COUNT, TILE)
+    """The last token that is kept and whose weight starts at or before `point`."""
     chosen = tl.full([], 0, tl.int32)
     for first in range(0, COUNT, TILE):
-        ids = first + tl.arange(0, TILE)
-        values = tl.load(weights + ids, ids < COUNT, 0.0)
-        values = tl.where(values >= floor, values, 0.0)
-        begun = (values > 0) & (tl.cumsum(values, 0) - values <= left)
-        chosen = tl.maximum(chosen, tl.max(tl.where(begun, ids, 0)))
-        left -= tl.sum(values)
+        if point >= 0:
+            ids = first + tl.arange(0, TILE)
+            gaps = peak - tl.load(logits + ids, ids < COUNT, -float("inf"))
+            weights = tl.where(gaps <= reach, tl.exp(-gaps / temperature), 0.0)
+            begun = (weights > 0) & (tl.cumsum(weights, 0) - weights <= point)
+            chosen = tl.maximum(chosen, tl.max(tl.where(begun, ids, 0)))
+            point -= tl.sum(weights)
     return chosen

@@ -10,6 +10,8 @@ import anyio
 import psutil
 from anyio.abc import Process
 
+from gpu_share.devices import Device
+from gpu_share.nvml import installed_gpus
 from router.engines.handle import CommandSpec
 from router.engines.helper import run_helper
 from router.engines.pipes import OutputLog, read_chunks
@@ -104,7 +106,13 @@ def _free_port(held: contextlib.ExitStack) -> int:
 
 def _visible_devices(spec: CommandSpec) -> dict[str, str]:
     """Shows the server only the GPUs on which it has a share."""
-    indices = [int(each.name.removeprefix("cuda:")) for each in spec.devices if each.is_cuda]
     ours = dict(enumerate(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
-    visible = ",".join(ours.get(index, str(index)).strip() for index in indices)
+    has_mig = any((gpu.uuid or "").startswith("MIG-") for gpu in installed_gpus())
+
+    def name(gpu: Device) -> str:
+        """By number where it can be, because not every server takes a UUID."""
+        index = int(gpu.name.removeprefix("cuda:"))
+        return gpu.uuid if has_mig and gpu.uuid else ours.get(index, str(index)).strip()
+
+    visible = ",".join(name(each) for each in spec.devices if each.is_cuda)
     return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

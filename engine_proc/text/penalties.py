@@ -1,0 +1,59 @@
+"""What a request's penalties, biases and `min_tokens` do to single logits."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+
+from engine_proc.protocol import Sampling
+
+_BAN = -1e9  # finite, so that a token can be chosen even if the bans leave none
+
+
+class Penalties:
+    """One entry for each token that is affected, kept up to date as tokens are generated.
+
+    A token's logit is divided by its factor if it is positive and multiplied if not, and then its
+    offset is added. The entries are arrays, so that a whole batch's are joined by one copy.
+    """
+
+    def __init__(self, sampling: Sampling, prompt: Iterable[int], stop_ids: frozenset[int]) -> None:
+        self.ids, self.factors, self.offsets = array("i"), array("f"), array("f")
+        self._sampling = sampling
+        self._factor = sampling.repetition_penalty or 1.0
+        self._biases = dict(sampling.logit_bias)
+        self._banned = stop_ids if sampling.min_tokens else frozenset()
+        self._counts: Counter[int] = Counter()
+        self._generated = 0
+        self._entries: dict[int, int] = {}
+        for token in (*self._biases, *self._banned):
+            self._update(token)
+        for token in set(prompt) if self._factor != 1 else ():
+            self.factors[self._update(token)] = self._factor
+
+    @staticmethod
+    def apply_to(sampling: Sampling) -> bool:
+        counted = sampling.presence_penalty or sampling.frequency_penalty
+        repeated = (sampling.repetition_penalty or 1) != 1
+        return bool(counted or repeated or sampling.logit_bias or sampling.min_tokens)
+
+    def push(self, token: int) -> None:
+        self._counts[token] += 1
+        self._generated += 1
+        self.factors[self._update(token)] = self._factor
+        if self._banned and self._generated >= self._sampling.min_tokens:
+            lifted, self._banned = self._banned, frozenset()
+            for each in lifted:
+                self._update(each)
+
+    def _update(self, token: int) -> int:
+        """Works out a token's offset, and returns the index of its entry."""
+        index = self._entries.setdefault(token, len(self.ids))
+        if index == len(self.ids):
+            self.ids.append(token)
+            self.factors.append(1.0)
+            self.offsets.append(0.0)
+        offset = self._biases.get(token, 0.0) + _BAN * (token in self._banned)
+        if count := self._counts.get(token):
+            offset -= count * self._sampling.frequency_penalty + self._sampling.presence_penalty
+        self.offsets[index] = offset
+        return index

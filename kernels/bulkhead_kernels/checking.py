@@ -1,0 +1,117 @@
+"""Compares a backend's kernels with the reference, on the very calls that a model makes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.operands import Attention, Cache, Matrix, Paging
+from bulkhead_kernels.reference import Kernels
+
+KERNELS = ("linear", "rms_norm", "silu_mul", "rotary_write", "attention", "sample")
+_TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+
+
+def disagreement(got: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:
+    """Says how far the worst row is off, if that is more than rounding in `dtype` explains."""
+    if not expected.is_floating_point():
+        return None if torch.equal(got, expected) else "chooses other tokens"
+    got, expected = got.flatten(1).float(), expected.flatten(1).float()
+    sizes = expected.norm(dim=1)
+    errors = (got - expected).norm(dim=1) / (sizes + 0.01 * sizes.mean() + 1e-12)
+    worst = errors.max().item()  # NaN if any is
+    return None if worst <= _TOLERANCE[dtype] else f"is off by {worst:.1%}"
+
+
+class KernelCheck:
+    """Replaces each kernel that fails with the reference, for the rest of the process's life.
+
+    The backend must lay out weights and caches as the reference does.
+    """
+
+    def __init__(
+        self, kernels: Kernels, attempt: Callable[[str], AbstractContextManager[None]]
+    ) -> None:
+        """`attempt(name)` surrounds each run of a kernel that is not yet proven."""
+        self.replaced: dict[str, str] = {}  # the reason, by kernel
+        self.compared: set[str] = set()
+        self._kernels = kernels
+        self._attempt = attempt
+        self._proven: set[object] = set()
+
+    def replace(self, name: str, reason: str) -> None:
+        self.replaced[name] = reason
+        setattr(self._kernels, name, partial(getattr(Kernels, name), self._kernels))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Inside, the first call of each kernel with each layout of arguments runs both ways."""
+        for name in set(KERNELS) - set(self.replaced):
+            setattr(self._kernels, name, partial(self._call, name, getattr(self._kernels, name)))
+        try:
+            yield
+        finally:
+            for name in set(KERNELS) - set(self.replaced):
+                delattr(self._kernels, name)
+
+    def _call(self, name: str, kernel: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        arguments = (*args, *keywords.values())
+        layout = (name, *map(_layout, arguments))
+        if layout in self._proven:
+            return kernel(*args, **keywords)
+        # The kernel gets copies, so that what it spoils is thrown away.
+        own_args, own_keywords = [*map(_copy, args)], {k: _copy(v) for k, v in keywords.items()}
+        expected = getattr(Kernels, name)(self._kernels, *args, **keywords)
+        with self._attempt(name):
+            try:
+                got = kernel(*own_args, **own_keywords)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # from Triton's compiler or launcher
+                lines = str(error).strip().splitlines() or [""]
+                self.replace(name, f"does not run ({type(error).__name__}: {lines[-1][:200]})")
+                return expected
+        self.compared.add(name)
+        own = _writable(got, *own_args, *own_keywords.values())
+        for ours, theirs in zip(own, _writable(expected, *arguments), strict=True):
+            if problem := disagreement(ours, theirs, self._kernels.activation_dtype):
+                self.replace(name, f"{problem} against the reference")
+                return expected
+        self._proven.add(layout)
+        return expected
+
+
+def _layout(argument: object) -> object:
+    """All that selects a compiled variant of a kernel, or a path through it."""
+    match argument:
+        case Tensor():
+            return argument.dtype, argument.shape, argument.stride()
+        case Matrix():
+            return _layout(argument.data), argument.bias is None
+        case Paging():
+            return argument.most_counts
+        case Attention():
+            return argument
+    return type(argument)
+
+
+def _copy(argument: Any) -> Any:
+    if isinstance(argument, Cache):
+        return Cache(argument.keys.clone(), argument.values.clone())
+    if isinstance(argument, Tensor):
+        return argument.new_empty_strided(argument.shape, argument.stride()).copy_(argument)
+    return argument
+
+
+def _writable(*values: object) -> list[Tensor]:
+    """The tensors among a call's result and arguments that a kernel may have written."""
+    tensors: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Cache):
+            tensors += (value.keys, value.values)
+        elif isinstance(value, Tensor) and value.numel():
+            tensors.append(value)
+    return tensors

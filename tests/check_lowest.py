@@ -1,0 +1,52 @@
+"""Runs a short set of tests on the lowest versions that pyproject.toml allows.
+
+Each `>=` is installed as `==`, so bounds that cannot hold together fail here too. The argument, if
+there is one, is a folder in which to keep the environment.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import tomllib
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist"]
+ON_CPU = [
+    "tests/engine_proc/test_architectures.py",
+    "tests/engine_proc/test_sampling.py",
+    "tests/engine_proc/test_text.py",
+    "tests/engine_proc/test_vision.py",
+    "tests/gpu_share",
+    "tests/kernels/test_tracing.py",
+    "tests/router/test_config.py",
+    "tests/router/test_doctor.py",
+    "tests/router/test_every_library.py",
+]
+ON_SIMULATED_GPU = "sampling or two_models or gpu_pooling or (compiles_and_fits and 90)"
+
+
+def lowest_versions():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return ["==".join(re.match(r"([\w.-]+)>=([\d.]+)", each).groups()) for each in dependencies]
+
+
+def check(environment):
+    venv.create(environment, with_pip=True)
+    python = environment / "bin/python"
+    install = [python, "-m", "pip", "install", "--quiet", "--editable", ROOT]
+    subprocess.run([*install, *lowest_versions(), *TEST_TOOLS], check=True)
+    pytest = [python, "-m", "pytest", "--quiet", "--numprocesses", "2"]
+    subprocess.run([*pytest, "--dist", "loadfile", *ON_CPU], cwd=ROOT, check=True)
+    simulated = os.environ | {"PYTHONPATH": str(ROOT / "tests/simulated_gpu/site")}
+    subprocess.run(
+        [*pytest, "-m", "gpu", "-k", ON_SIMULATED_GPU], cwd=ROOT, env=simulated, check=True
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        check(Path(sys.argv[1] if sys.argv[1:] else scratch).absolute())

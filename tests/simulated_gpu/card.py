@@ -1,0 +1,102 @@
+"""The card as all processes see it. Needs no torch, because a router never imports that."""
+
+import atexit
+import importlib.metadata
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+
+MIB = 1 << 20
+UUID = "GPU-5171a7ed-0000-0000-0000-000000000000"
+
+
+@dataclass
+class Settings:
+    """Taken from the JSON in SIMULATED_GPU. The sizes are an H100's."""
+
+    total: int = 81559 * MIB
+    driver_reserve: int = 480 * MIB
+    context: int = 620 * MIB
+    held_by_others: int = 0
+    capability: tuple = (9, 0)
+    supported_by_torch: bool = True
+    # "reference" gives the reference's results, "interpreter" runs Triton's source, and "none"
+    # computes nothing, so that models of real sizes can be loaded to see their memory.
+    arithmetic: str = "reference"
+    # By kernel, "graphs" or "cap": "wrong", "error", "illegal_access" or "abort".
+    defects: dict = field(default_factory=dict)
+
+
+settings = Settings(**json.loads(os.environ.get("SIMULATED_GPU", "{}")))
+
+
+def is_installed():
+    return pynvml.nvmlInit is _nothing
+
+
+def capacity():
+    return settings.total - settings.driver_reserve
+
+
+def hold(size):
+    """Records what this process has of the card."""
+    draft = _ledger() / f".{os.getpid()}"
+    draft.write_text(str(size))
+    draft.replace(_ledger() / str(os.getpid()))
+
+
+def holders():
+    found = {int(path.name): int(path.read_text()) for path in _ledger().glob("[0-9]*")}
+    return {pid: size for pid, size in found.items() if psutil.pid_exists(pid)}
+
+
+def free():
+    return capacity() - settings.held_by_others - sum(holders().values())
+
+
+def start_afresh():
+    """Gives this process and its future children a card that no other process uses."""
+    folder = os.environ["SIMULATED_GPU_FOLDER"] = tempfile.mkdtemp(prefix="simulated-gpu-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
+def install():
+    if "SIMULATED_GPU_FOLDER" not in os.environ:
+        start_afresh()
+    version = importlib.metadata.version
+    importlib.metadata.version = lambda name: version(name).removesuffix("+cpu")
+    answers = {
+        "nvmlSystemGetDriverVersion": "simulated",
+        "nvmlSystemGetCudaDriverVersion": 13000,
+        "nvmlDeviceGetCount": 1,
+        "nvmlDeviceGetHandleByIndex": UUID,
+        "nvmlDeviceGetHandleByUUID": UUID,
+        "nvmlDeviceGetUUID": UUID,
+        "nvmlDeviceGetName": "Simulated GPU",
+        "nvmlDeviceGetCudaComputeCapability": settings.capability,
+        "nvmlDeviceGetMigMode": [0, 0],
+    }
+    for name, answer in answers.items():
+        setattr(pynvml, name, lambda *_, answer=answer: answer)
+    pynvml.nvmlInit = pynvml.nvmlShutdown = _nothing
+    pynvml.nvmlDeviceGetMemoryInfo = lambda handle, version=None: SimpleNamespace(
+        total=settings.total, reserved=settings.driver_reserve, used=settings.total - free()
+    )
+    pynvml.nvmlDeviceGetComputeRunningProcesses = lambda handle: [
+        SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in holders().items()
+    ]
+
+
+def _nothing():
+    pass
+
+
+def _ledger():
+    return Path(os.environ["SIMULATED_GPU_FOLDER"])

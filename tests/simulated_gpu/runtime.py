@@ -1,0 +1,75 @@
+"""`torch.cuda`, for the simulated device."""
+
+import itertools
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+import torch.fx.experimental._config as meta_config
+
+from tests.simulated_gpu import card, graphs, kernels
+from tests.simulated_gpu.allocator import allocator
+from tests.simulated_gpu.stream import Event, stream
+from tests.simulated_gpu.tensors import Operations, Placement
+
+
+def install():
+    kernels.install()
+    pools = itertools.count(1)
+    functions = {
+        "get_device_properties": _properties,
+        "get_device_capability": lambda device=None: card.settings.capability,
+        "set_per_process_memory_fraction": _set_cap,
+        "mem_get_info": _memory_info,
+        "empty_cache": lambda: allocator.reserved and allocator.empty_cache(),
+        "memory_reserved": lambda device=None: allocator.reserved,
+        "max_memory_reserved": lambda device=None: allocator.peak,
+        "reset_peak_memory_stats": lambda: setattr(allocator, "peak", allocator.reserved),
+        "synchronize": lambda device=None: stream.sync(),
+        "set_sync_debug_mode": lambda mode: setattr(stream, "syncs_raise", mode == "error"),
+        "Event": Event,
+        "CUDAGraph": graphs.Graph,
+        "graph": graphs.capturing,
+        "graph_pool_handle": lambda: next(pools),
+        "is_current_stream_capturing": lambda: stream.graph is not None,
+    }
+    vars(torch.cuda).update(functions)
+    torch._C._construct_storage_from_data_pointer = _wild_storage
+    meta_config.meta_nonzero_assume_all_nonzero = True  # for sizes without arithmetic
+
+
+@contextmanager
+def simulating():
+    """The device exists inside, for this thread."""
+    with Placement(), Operations():
+        yield
+
+
+def _properties(device=0):
+    major, minor = card.settings.capability
+    return SimpleNamespace(
+        name="Simulated GPU",
+        total_memory=card.capacity(),
+        major=major,
+        minor=minor,
+        memory_clock_rate=2619000,
+        memory_bus_width=5120,
+    )
+
+
+def _set_cap(fraction, device=0):
+    assert 0 <= fraction <= 1
+    if "cap" not in card.settings.defects:
+        allocator.cap = int(fraction * card.capacity())
+
+
+def _memory_info(device=None):
+    allocator.report()
+    if card.free() < 0:
+        raise torch.AcceleratorError("CUDA error: out of memory")
+    return card.free(), card.capacity()
+
+
+def _wild_storage(address, device, size):
+    stream.fault = "CUDA error: an illegal memory access was encountered"
+    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
