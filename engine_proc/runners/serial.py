@@ -42,7 +42,8 @@ class SerialRunner(Runner):
         if not self._images:
             return {}
         mask = self._images["cross_attention_mask"]
-        mask = mask[:, torch.arange(start, stop).clamp(max=mask.shape[1] - 1)]
+        # From position 0, because transformers 5.17 takes only that form.
+        mask = mask[:, torch.arange(stop).clamp(max=mask.shape[1] - 1)]
         inputs = (self._images if start == 0 else {}) | {"cross_attention_mask": mask}
         return {name: tensor.to(self.kernels.device) for name, tensor in inputs.items()}
 

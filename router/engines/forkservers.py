@@ -32,6 +32,8 @@ class ForkServers:
         defaults = {
             "GOMP_SPINCOUNT": "8000",
             "NUMBA_CACHE_DIR": str(cache_dir),
+            # Or a library that looks for a GPU at import would start CUDA, which no fork survives.
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
             "TRITON_CACHE_DIR": str(cache_dir / "triton"),  # a service may have no home folder
             "TRITON_DEFAULT_FP_FUSION": "1",  # Triton 3.9 warns if this is not set
         }

@@ -103,7 +103,7 @@ def test_a_model_with_few_positions_is_traced(tmp_path):
 def test_narrow_types_stay_close_to_float32(tmp_path, family, settings, device):
     folder, prompt = make_model(tmp_path, family), prompts()[0]
     request = Generate(prompt, Sampling(max_tokens=0, logprobs=0), echo=True)
-    ours = LocalModel(folder, device=device, max_num_batched_tokens=64, **settings)
+    ours = LocalModel(folder, 8192, device, max_num_batched_tokens=64, **settings)
     assert ours.ready.notes == []
     _, scores = ours.run([request])
     expected = expected_logprobs(AutoModelForCausalLM.from_pretrained(folder), prompt)

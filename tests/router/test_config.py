@@ -156,7 +156,7 @@ def test_the_published_schema_is_current_and_accepts_the_examples():
     schema = json.loads((ROOT / "docs/config.schema.json").read_text())
     assert schema == Config.model_json_schema(), "run: bulkhead schema > docs/config.schema.json"
     for path in (ROOT / "examples").glob("*.yaml"):
-        jsonschema.validate(YAML(typ="safe").load(path), schema)
+        jsonschema.validate(YAML(typ="safe", pure=True).load(path), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"models": {"m": {"model": "x", "port": 1}}}, schema)
 

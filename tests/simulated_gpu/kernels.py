@@ -15,6 +15,7 @@ from tests.simulated_gpu import card
 from tests.simulated_gpu.stream import is_on_device, storage_of, stream, unobserved
 from tests.simulated_gpu.tensors import CPU, tensors_in
 
+_GRID = (1 << 31, 1 << 16, 1 << 16)  # the limits on its axes
 compiled = set()
 loads = Counter()  # by the address of a tensor's storage: the elements that kernels have read
 _allowed = []  # the address ranges of the running kernel's arguments
@@ -26,8 +27,15 @@ def install():
     builder = type(interpreter.interpreter_builder)
     builder.create_masked_load = _checked(builder.create_masked_load, mask_at=0)
     builder.create_masked_store = _checked(builder.create_masked_store, mask_at=1)
+    interpreter._patch_lang_tensor = partial(_patch_index, interpreter._patch_lang_tensor)
     for name in KERNELS:
         setattr(CudaKernels, name, _simulated(name, getattr(CudaKernels, name)))
+
+
+def _patch_index(patch, tensor, scope):
+    """Triton 3.6's interpreter makes a loop's bound an integer in a way that NumPy 2.5 refuses."""
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
 
 
 def _launch(kernel, *args, **kwargs):
@@ -44,9 +52,6 @@ def _launch(kernel, *args, **kwargs):
     stream.launch(f"triton:{name}")
     if card.settings.arithmetic == "interpreter":
         _run(partial(_run_source, kernel), args, kwargs)
-
-
-_GRID = (1 << 31, 1 << 16, 1 << 16)
 
 
 def _variant(kernel, args, kwargs):
