@@ -1,4 +1,4 @@
-"""The CUDA rows, on random weights and with no network. Needs about 20 GB of disk.
+"""The CUDA rows, on random weights and with no network. Needs 20 GB of disk.
 
 Rows are printed as they end, most important first, and the peer comes last.
 """
@@ -21,12 +21,12 @@ from pathlib import Path
 import pynvml
 import torch
 import transformers
-from safetensors.torch import save_file
 
 from benchmarks.harness import Answer, bulkhead, prompt
 from benchmarks.throughput import decode
 from engine_proc.doctor.checkpoints import add_faults, word_tokenizer
 from gpu_share.devices import detect_devices
+from tests.support.models import checkpoint_file
 
 SHAPES = {  # width, inner width, layers, heads, key heads, vocabulary
     "8B": (4096, 14336, 32, 32, 8, 128256),
@@ -42,21 +42,17 @@ def write_model(folder, shape):
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     sizes = dict(zip((*names, "num_key_value_heads", "vocab_size"), SHAPES[shape], strict=True))
     config = transformers.LlamaConfig(max_position_embeddings=4096, dtype="bfloat16", **sizes)
-    with torch.device("meta"):
-        parameters = dict(transformers.LlamaForCausalLM(config).named_parameters())
-    # Each weight is a stretch of the same random values, which is much quicker than drawing all.
-    values = (0.02 * torch.randn(1 << 24 | 1)).bfloat16()
-    weights = {
-        name: values.roll(index).repeat(-(-meta.numel() // len(values)))[: meta.numel()]
-        if meta.ndim > 1
-        else torch.ones(meta.shape, dtype=torch.bfloat16)
-        for index, (name, meta) in enumerate(parameters.items())
-    }
-    config.save_pretrained(folder)
     word_tokenizer(config.vocab_size).save_pretrained(folder)
-    weights = {name: weight.view(parameters[name].shape) for name, weight in weights.items()}
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    return sum(weight.nbytes for name, weight in weights.items() if "embed" not in name)
+    # Each matrix is a stretch of the same random values, which is much quicker than drawing all.
+    values = (0.02 * torch.randn(1 << 24 | 1)).bfloat16().view(torch.uint8).numpy().data
+    ones = torch.ones(config.hidden_size).bfloat16().view(torch.uint8).numpy().data
+    read = 0
+    with checkpoint_file(folder, config) as (file, weights):
+        for index, (name, weight) in enumerate(weights.items()):
+            source, size = values[2 * index :] if weight.ndim > 1 else ones, 2 * weight.numel()
+            file.writelines(source[: size - done] for done in range(0, size, len(source)))
+            read += size * ("embed" not in name)
+    return read
 
 
 def make_jobs(count, longest):
@@ -135,9 +131,9 @@ async def faults(shape, folder):
             print(f"{shape}, {what}: a pause of {pause:.2f} s, and {neighbour:.2f} s beside it")
 
 
-def peer_rate(folder, jobs):
+def peer_rate(folder, device, jobs):
     """Output tokens a second from transformers' continuous batching, in this process."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to("cuda").eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device).eval()
     config = transformers.GenerationConfig(
         do_sample=True, eos_token_id=-1, max_new_tokens=1024, **SAMPLING
     )
@@ -194,11 +190,12 @@ if __name__ == "__main__":
     parser.add_argument("--longest", type=int, default=1024, help="tokens, in and out")
     parser.add_argument("--seconds", type=float, default=430, help="the peer is stopped after this")
     parser.add_argument("--peer", metavar="FOLDER", help="only run the peer, on this model")
+    parser.add_argument("--peer-device", default="cuda", help="cpu, to rehearse")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     jobs = make_jobs(options.requests, options.longest)
     if options.peer:
-        print(peer_rate(options.peer, jobs))
+        print(peer_rate(options.peer, options.peer_device, jobs))
     else:
         with tempfile.TemporaryDirectory() as name:
             sys.exit(asyncio.run(main(options, Path(name), jobs)))

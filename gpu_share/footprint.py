@@ -158,8 +158,8 @@ def estimate(config: Mapping[str, Any], tensors: Tensors, needs: Needs) -> Footp
         weights += weight_bytes("lm_head", stored, (vocabulary, width))
 
     row = 6 * width + 3 * size("intermediate_size", "n_inner", default=4 * width)
-    # A model's own code makes more temporaries. On the CPU they are float32 for any weights.
-    row_bytes = row * (4 if fused else 3 * (item if needs.cuda else 4))
+    # On the CPU activations are always float32, and a transformers model keeps more of them.
+    row_bytes = row * (2 * item if needs.cuda else 4 if fused else 12)
     activations = needs.max_num_batched_tokens * row_bytes
     logits = max(needs.max_num_seqs, LOGIT_ROWS) * vocabulary * _LOGIT_COPIES[needs.cuda]
     runtime = (

@@ -15,7 +15,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # With transformers 5.17, Idefics3's image processor needs torchvision.
-TEST_TOOLS = ["torchvision==0.26.0", "jsonschema", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist"]
+TEST_TOOLS = [
+    "torchvision==0.26.0",
+    "jsonschema",
+    "hypothesis",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+]
 ON_CPU = [
     "tests/engine_proc/test_architectures.py",
     "tests/engine_proc/test_sampling.py",

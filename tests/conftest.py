@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from dataclasses import replace
 
 import pytest
@@ -73,6 +74,8 @@ def _gpu(request):
     if not request.node.get_closest_marker("gpu"):
         yield
         return
+    for name in ("last_value", "last_traceback", "last_exc"):  # they hold a failed test's tensors
+        vars(sys).pop(name, None)
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1.0)

@@ -102,7 +102,7 @@ def _measure_cuda(
     check: SelfCheck,
 ) -> Footprint:
     """As `_measure_cpu`, by the allocator's peak with the graphs and the largest step."""
-    _allocate(runner, trials.largest_step_blocks(runner, limits), limits, check)
+    _allocate(runner, 2, limits, check)  # the blocks that capturing graphs needs
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     trials.largest_step(runner, sampler, limits)

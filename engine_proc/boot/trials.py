@@ -35,7 +35,7 @@ def small_steps(runner: Runner, limits: StepLimits) -> Iterator[Tensor]:
     each = -(-(length + 2) // runner.kernels.block_size)
     runner.allocate((count + 1) * each)
     *sequences, late = (
-        _sequence(length + 2, runner.vocab_size, range((index + 1) * each - 1, -1, -1)[:each])
+        _sequence(length + 2, runner.vocab_size, [*range(index * each, (index + 1) * each)][::-1])
         for index in range(count + 1)
     )
     rows = max(1, min(length, limits.logit_rows // count))
@@ -59,15 +59,13 @@ def small_draws(kernels: Kernels, vocab_size: int) -> Tensor:
     return kernels.sample(*(upload(x, np.float32, kernels.device) for x in (logits, settings)))
 
 
-def largest_step_blocks(runner: Runner, limits: StepLimits) -> int:
-    """The cache that `largest_step` needs. Graphs need two blocks."""
-    return max(2, -(-min(limits.context, limits.tokens) // runner.kernels.block_size))
-
-
 def largest_step(runner: Runner, sampler: Sampler, limits: StepLimits) -> None:
-    """Runs the most tokens and logits that a step can hold, with all that sampling can ask for."""
+    """Runs the most tokens and logits that a step can hold, with all that sampling can ask for.
+
+    All tokens share the cache's first block, so that the step fits wherever its activations do.
+    """
     length = min(limits.context, limits.tokens)
-    sequence = _sequence(length, runner.vocab_size, range(largest_step_blocks(runner, limits)))
+    sequence = _sequence(length, runner.vocab_size, [0] * -(-length // runner.kernels.block_size))
     copies = min(limits.sequences, limits.tokens // length)
     rows = min(length, limits.logit_rows // copies)
     runner.forward(Batch([Chunk(sequence, 0, length, length - rows)] * copies))
@@ -84,7 +82,7 @@ def largest_step(runner: Runner, sampler: Sampler, limits: StepLimits) -> None:
     sampler.run(logits, everything)
 
 
-def _sequence(length: int, vocab_size: int, blocks: range) -> Sequence:
+def _sequence(length: int, vocab_size: int, blocks: list[int]) -> Sequence:
     generator = torch.Generator().manual_seed(blocks[0])
     tokens = torch.randint(vocab_size, (length,), generator=generator).tolist()
     return Sequence(0, 0, tokens, length, Sampling(), 0, None, blocks=array("i", blocks))

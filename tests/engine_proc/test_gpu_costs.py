@@ -123,4 +123,4 @@ def test_a_stream_beside_a_prompt_has_its_context_split_over_many_programs(monke
     monkeypatch.setattr("bulkhead_kernels.cuda.attention.merge", Merge())
     kernels.attention(qkv, shape, kernels.new_cache(33, shape), paging)
     covered = merges[0][:, 0].exp().round()  # all scores are 0, so a denominator counts tokens
-    assert covered.tolist() == [64] * 8 + [0] * 24
+    assert covered.tolist() == [16] * 32

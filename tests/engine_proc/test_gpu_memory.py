@@ -1,7 +1,6 @@
 """Shares on the GPU: the plan, the warm-up that corrects it, and the cap."""
 
-import json
-import math
+import re
 
 import pytest
 import torch
@@ -10,9 +9,10 @@ import transformers
 from engine_proc.protocol import Generate, Sampling
 from gpu_share.footprint import DoesNotFit
 from gpu_share.sizes import GIB, MIB
+from router.models.files import LoadFailed
 from tests.simulated_gpu import card
 from tests.support.engine import LocalModel
-from tests.support.models import byte_tokenizer
+from tests.support.models import byte_tokenizer, checkpoint_file
 
 pytestmark = pytest.mark.gpu
 
@@ -23,8 +23,6 @@ SHAPES = {
     "Qwen3-0.6B": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936),
     "Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 64, 128256),
     "Gemma-3-270M": ("gemma3_text", 640, 2048, 18, 4, 1, 256, 262144),
-    "Gemma-2-2B": ("gemma2", 2304, 9216, 26, 8, 4, 256, 256000),
-    "Llama-8B": ("llama", 4096, 14336, 32, 32, 8, 128, 128256),
 }
 
 
@@ -33,19 +31,8 @@ def make_hollow_model(folder, shape):
     family, *sizes = SHAPES[shape]
     sizes = dict(zip(_NAMES, sizes, strict=True), max_position_embeddings=32768)
     config = transformers.AutoConfig.for_model(family, tie_word_embeddings=True, **sizes)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    header, end = {}, 0
-    for name, weight in model.named_parameters():
-        offsets = [end, end := end + 2 * math.prod(weight.shape)]
-        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
-    config.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
+    with checkpoint_file(folder, config):
+        byte_tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -63,7 +50,6 @@ def test_an_engine_gets_all_that_the_plan_promised_and_little_is_wasted(tmp_path
     promised, context = footprint.fit(budget)
     assert (model.ready.notes, model.ready.max_model_len, context) == ([], 32768, 32768)
     spare = (model.ready.kv_tokens - promised) * footprint.bytes_per_token
-    print(shape, settings, spare >> 20, footprint.step >> 20, budget >> 20)
     assert 0 <= spare < GIB
 
     sampling = Sampling(max_tokens=12, ignore_eos=True, logprobs=20, repetition_penalty=1.1)
@@ -73,6 +59,18 @@ def test_an_engine_gets_all_that_the_plan_promised_and_little_is_wasted(tmp_path
     model.engine._pacer.after_shortage = lambda _: pytest.fail("a step did not fit")
     assert [len(deltas) for deltas in model.run(requests)[0]] == [12] * 252
     assert model.engine.vitals().memory_used <= budget
+
+
+@pytest.mark.parametrize("context", [256, 16384])
+def test_the_smallest_share_that_the_plan_accepts_loads(tmp_path, context):
+    if card.is_installed():
+        card.settings.arithmetic = "none"
+    folder = make_hollow_model(tmp_path, "Qwen3-0.6B")
+    settings = {"device": "cuda:0", "max_model_len": context, "max_num_seqs": None}
+    with pytest.raises(LoadFailed, match="Set memory") as refusal:
+        LocalModel(folder, memory="1GiB", **settings)
+    advised = re.search(r"memory: (\d+MiB)", str(refusal.value))[1]
+    assert LocalModel(folder, memory=advised, **settings).ready.max_model_len == context
 
 
 def test_the_cap_keeps_an_engine_within_its_share(tiny):

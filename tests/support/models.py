@@ -1,5 +1,6 @@
 """Small checkpoints with random weights, and a tokenizer with one token for each byte."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -53,6 +54,28 @@ def make_model(folder, family="llama", *, seed=0, dtype=torch.float32, shard="1G
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     byte_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+@contextlib.contextmanager
+def checkpoint_file(folder, config):
+    """A bfloat16 checkpoint too large to build in memory.
+
+    Yields its file, and its weights on the meta device in the order in which to write them. What
+    is left unwritten is a hole, which reads as 0.
+    """
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        weights = dict(transformers.AutoModelForCausalLM.from_config(config).named_parameters())
+    header, end = {}, 0
+    for name, weight in weights.items():
+        offsets = [end, end := end + 2 * weight.numel()]
+        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        yield file, weights
+        file.truncate(8 + len(text) + end)
 
 
 def expected_logprobs(model, tokens):

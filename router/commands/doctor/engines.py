@@ -21,6 +21,7 @@ from router.engines.helper import run_helper
 from router.router import Router
 
 _STREAM = Generate([1, 2, 3], Sampling(temperature=0, max_tokens=500, ignore_eos=True, logprobs=2))
+_SHARE_MIB = 1536
 _TOLERANCES = {"float32": 1e-3, "bfloat16-int8": 0.1}  # of the mean error of a logprob
 _SIGNAL = [5, 9, 5, 9]  # see engine_proc/doctor/modeling_faulting.py
 _Strike = Callable[[], Coroutine[Any, Any, None]]
@@ -57,7 +58,10 @@ async def run_checks(device: Device, report: Callable[[Check], None]) -> None:
 
 def _write_config(folder: Path, device: Device, models: dict[str, Any]) -> Path:
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "max_model_len": 512}
-    config = {"state_dir": ".", "defaults": {"device": device.name, **limits}, "models": models}
+    defaults = {"device": device.name, "memory": f"{_SHARE_MIB}MiB", **limits}
+    # The engines leave much of their shares unused, so a small machine can hold them all.
+    devices = {"cpu": {"memory": f"{3 * _SHARE_MIB}MiB"}}
+    config = {"state_dir": ".", "devices": devices, "defaults": defaults, "models": models}
     (folder / "models.yaml").write_bytes(orjson.dumps(config))
     return folder / "models.yaml"
 
