@@ -46,7 +46,8 @@ def compile_only(kernel, *arguments, run=JITFunction.run, **keywords):
 
 def launch_all():
     spans = [Span(9, 10, [0]), Span(0, 40, [1, 2, 3])]
-    for dtype, shape in ATTENTIONS:
+    # The last does not fit in sm_75's 64 KiB, so an engine there replaces it with plain torch.
+    for dtype, shape in ATTENTIONS[: -1 if sys.argv[1] == "75" else None]:
         kernels = CudaKernels(torch.device("cpu"), dtype, int(sys.argv[1]) // 10)
         cache, paging = kernels.new_cache(4, shape), Paging.of(spans, 16, kernels.device)
         qkv = torch.ones(41, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, dtype=dtype)
