@@ -43,7 +43,7 @@ class InstantKernels(Kernels):
 
 def milliseconds(folder, count, options):
     kernels = InstantKernels(torch.device("cpu"), torch.float32)
-    with patch("engine_proc.boot.loading.kernels_for", return_value=kernels):
+    with patch("engine_proc.loading.load.kernels_for", return_value=kernels):
         model = LocalModel(folder, 1 << 19, max_num_seqs=256, max_num_batched_tokens=512)
     kernels.is_loading = False
     for ticket in range(count):

@@ -2,10 +2,10 @@
 
 from engine_proc.protocol import RequestError
 from router.config.document import ConfigError
-from router.results import Call, Choice, Completion, Ranked, Usage
 from router.router import Router
+from router.schemas.results import Call, Choice, Completion, Ranked, Usage
 from router.status import Change, DeviceStatus, ModelStatus, ReloadResult
-from router.timeline import Happening
+from router.telemetry.timeline import Happening
 
 __all__ = [
     "Call",

@@ -9,14 +9,14 @@ import structlog
 from anyio.abc import TaskGroup
 
 from engine_proc.protocol import RequestError
+from router.actor.lifecycle import Job, Lifecycle
+from router.actor.services import Services
 from router.config.document import ConfigError
 from router.config.load import load_config
 from router.config.schema import Config, ModelConfig
 from router.config.shares import placing_order
-from router.models.lifecycle import Job, Lifecycle
-from router.models.services import Services
+from router.policy.record import unavailable
 from router.status import Change, ReloadResult
-from router.supervision.journal import unavailable
 
 log = structlog.get_logger()
 

@@ -8,13 +8,13 @@ from typing import Any, TypedDict, Unpack
 import orjson
 
 from engine_proc.protocol import Answered, Forward, Generate, Request
+from router.actor.cursor import Cursor
 from router.config.schema import Config
-from router.models.cursor import Cursor
-from router.requests.checking import parse
-from router.requests.generation import ChatBody, CompletionBody
-from router.requests.pooling import EmbeddingBody, RerankBody
-from router.requests.relayed import ChoiceReader
-from router.results import Choice, Completion, Ranked, floats, is_worth_sending, ranking
+from router.schemas.checking import parse
+from router.schemas.generation import ChatBody, CompletionBody
+from router.schemas.pooling import EmbeddingBody, RerankBody
+from router.schemas.relayed import ChoiceReader
+from router.schemas.results import Choice, Completion, Ranked, floats, is_worth_sending, ranking
 
 Messages = Sequence[Mapping[str, Any]]
 

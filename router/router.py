@@ -14,18 +14,17 @@ from anyio.abc import TaskGroup
 
 from engine_proc.protocol import Request, RequestError
 from gpu_share.ledger import Ledger
+from router.actor.allocator import Arbiter
+from router.actor.cursor import Cursor
+from router.actor.services import Services
+from router.backends.machines import open_machines
 from router.config.document import ConfigError
 from router.config.load import load_config
 from router.config.schema import Config
 from router.config.watch import Watcher
-from router.crashes import CrashLog
-from router.engines.machines import open_machines
 from router.fleet import Fleet
 from router.inference import Inference
-from router.logs import configure_logging
-from router.models.arbiter import Arbiter
-from router.models.cursor import Cursor
-from router.models.services import Services
+from router.policy.stats import Tally
 from router.status import (
     Change,
     DeviceStatus,
@@ -34,8 +33,9 @@ from router.status import (
     device_status,
     model_status,
 )
-from router.supervision.tally import Tally
-from router.timeline import Happening, Timeline
+from router.telemetry.crashes import CrashLog
+from router.telemetry.logs import configure_logging
+from router.telemetry.timeline import Happening, Timeline
 
 log = structlog.get_logger()
 

@@ -8,9 +8,9 @@ from engine_proc.protocol import EngineSpec
 from gpu_share.devices import Device
 from gpu_share.footprint import Kind
 from gpu_share.ledger import Ledger
-from router.models.lifecycle import Action
-from router.supervision.model import Model, State
-from router.supervision.seat import Seat
+from router.actor.lifecycle import Action
+from router.policy.replica import Seat
+from router.policy.state import Model, State
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import orjson
 import torch
 import transformers
 
-from engine_proc.boot.lifeline import kernel_can_signal, tie
 from engine_proc.doctor.checkpoints import add_faults, word_tokenizer
+from engine_proc.process.lifeline import kernel_can_signal, tie
 
 _SIZES = {
     "vocab_size": 512,

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.reference import Kernels
+from engine_proc.core.out_of_memory import Shortage, does_not_fit, noticing_shortage
 from engine_proc.pooling.encoders import Encode, Encoder
 from engine_proc.pooling.heads import Head
 from engine_proc.pooling.intake import Job, Text
 from engine_proc.protocol import Answered, Event, Pong, Stepped, Tune
-from engine_proc.shortage import Shortage, does_not_fit, noticing_shortage
 from gpu_share.cap import memory_used
 
 _CANDIDATES = 256

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import load
 from torch import Tensor
 
-from engine_proc.checkpoint import Checkpoint, Unsupported, refusing
+from engine_proc.weights.checkpoint import Checkpoint, Unsupported, refusing
 
 Head = Callable[[Tensor, Tensor], Tensor]
 """Takes an encoder's output and its mask, and returns float32 [texts, width]."""

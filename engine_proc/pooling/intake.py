@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from engine_proc.checkpoint import Checkpoint, Unsupported
 from engine_proc.protocol import (
     Accepted,
     Answered,
@@ -16,6 +15,7 @@ from engine_proc.protocol import (
     wrong_kind,
 )
 from engine_proc.text.vocabulary import Vocabulary
+from engine_proc.weights.checkpoint import Checkpoint, Unsupported
 
 _CHARACTERS_KEPT = 64  # for each token, of a text that will be truncated anyway
 

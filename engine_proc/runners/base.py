@@ -10,7 +10,7 @@ from torch import Tensor
 from bulkhead_kernels.operands import Attention, Cache, Matrix, NotCapturable
 from bulkhead_kernels.reference import Capture, Kernels
 from bulkhead_kernels.transfers import upload
-from engine_proc.batching.sequence import Batch
+from engine_proc.cache.sequence import Batch
 
 
 class Runner(ABC):

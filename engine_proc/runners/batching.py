@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bulkhead_kernels.operands import Paging
 from bulkhead_kernels.reference import Capture, Kernels
-from engine_proc.batching.sequence import Batch
+from engine_proc.cache.sequence import Batch
 from engine_proc.runners.base import Runner
 from engine_proc.runners.graphs import StepGraphs
 

@@ -7,19 +7,19 @@ from transformers import (
 )
 
 from bulkhead_kernels.reference import Kernels
-from engine_proc.checkpoint import Checkpoint, Unsupported
-from engine_proc.runners.adoption import load_model
-from engine_proc.runners.base import Runner
-from engine_proc.runners.fused import FusedRunner, can_fuse
-from engine_proc.runners.paged import NotPageable, PagedRunner
-from engine_proc.runners.serial import SerialRunner
-from engine_proc.vision.eyes import (
+from engine_proc.media.image_encoder import (
     CROSS_ATTENDING_FAMILIES,
     SPLICING_FAMILIES,
     CrossAttendingEyes,
     Eyes,
     SplicingEyes,
 )
+from engine_proc.runners.base import Runner
+from engine_proc.runners.fused import FusedRunner, can_fuse
+from engine_proc.runners.paged import NotPageable, PagedRunner
+from engine_proc.runners.serial import SerialRunner
+from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.hf_loader import load_model
 
 
 def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, Eyes | None]:

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from bulkhead_kernels.operands import Attention, NotTraceable, Paging, Span
 from bulkhead_kernels.reference import Capture, Kernels
-from engine_proc.batching.sequence import Batch
+from engine_proc.cache.sequence import Batch
 from engine_proc.runners.base import layer_window
 from engine_proc.runners.batching import BatchingRunner
 from engine_proc.runners.graphs import require_library_code

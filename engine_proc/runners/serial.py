@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache
 
 from bulkhead_kernels.reference import Kernels
-from engine_proc.batching.sequence import Batch
+from engine_proc.cache.sequence import Batch
 from engine_proc.runners.base import Runner
 
 

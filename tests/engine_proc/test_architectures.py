@@ -5,9 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM, Lfm2ForCausalLM
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
-from engine_proc.checkpoint import Unsupported
 from engine_proc.protocol import Generate, Sampling
 from engine_proc.runners.traced import TRACED_TOKENS
+from engine_proc.weights.checkpoint import Unsupported
 from tests.support.engine import LocalModel
 from tests.support.models import edit_json, expected_logprobs, make_model
 

@@ -3,10 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine_proc.batching.blocks import BlockPool
-from engine_proc.batching.pacer import Pacer
-from engine_proc.batching.scheduler import Allowance, Scheduler
-from engine_proc.batching.sequence import Batch, Chunk, Sequence
+from engine_proc.cache.blocks import BlockPool
+from engine_proc.cache.sequence import Batch, Chunk, Sequence
+from engine_proc.core.pacer import Pacer
+from engine_proc.core.scheduler import Allowance, Scheduler
 from engine_proc.protocol import Sampling
 
 BLOCKS, SIZE = 8, 4

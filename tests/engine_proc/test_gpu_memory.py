@@ -9,7 +9,7 @@ import transformers
 from engine_proc.protocol import Generate, Sampling
 from gpu_share.footprint import DoesNotFit
 from gpu_share.sizes import GIB, MIB
-from router.models.files import LoadFailed
+from router.planning.files import LoadFailed
 from tests.simulated_gpu import card
 from tests.support.engine import LocalModel
 from tests.support.models import byte_tokenizer, checkpoint_file
@@ -102,6 +102,6 @@ def test_a_share_that_is_too_small_is_named_as_the_cause(tiny, monkeypatch):
     def hoard(*_):
         torch.empty(2 * GIB, dtype=torch.uint8, device="cuda")
 
-    monkeypatch.setattr("engine_proc.boot.trials.largest_step", hoard)
+    monkeypatch.setattr("engine_proc.loading.trials.largest_step", hoard)
     with pytest.raises(DoesNotFit, match="Raise the share"):
         LocalModel(tiny, device="cuda:0", max_num_batched_tokens=8)

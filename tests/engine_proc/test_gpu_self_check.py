@@ -6,7 +6,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from bulkhead_kernels import reference
 from bulkhead_kernels.checking import KERNELS
-from engine_proc.checkpoint import Unsupported
+from engine_proc.weights.checkpoint import Unsupported
 from tests.support.engine import LocalModel
 from tests.support.models import make_model
 

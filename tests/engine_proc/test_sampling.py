@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from engine_proc.core.sampler import noise
 from engine_proc.protocol import Generate, Sampling
-from engine_proc.sampler import noise
 from tests.support.engine import LocalModel
 from tests.support.models import EOS, edit_json, make_model
 

@@ -5,8 +5,8 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from engine_proc.media.decoding import decode_image
 from engine_proc.protocol import Conversation, Generate, RequestError, Sampling
-from engine_proc.vision.decoding import decode_image
 from tests.support.engine import LocalModel
 from tests.support.images import encoded, make_vision_model, noise_image
 

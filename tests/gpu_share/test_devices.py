@@ -8,9 +8,9 @@ import pytest
 
 from gpu_share import devices
 from gpu_share.sizes import GIB, MIB
+from router.backends.external.process import _visible_devices
 from router.config.document import ConfigError
 from router.config.load import load_config
-from router.engines.command.process import _visible_devices
 
 NO_PERMISSION = pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
 NOT_SUPPORTED = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)

@@ -7,8 +7,8 @@ import pytest
 import uvloop
 
 from engine_proc.protocol import Abort, Crashed, Generate, Ping, Submit, decode_command, encode
-from router.engines.channel import Channel
-from router.engines.handle import Lost
+from router.backends.handle import Lost
+from router.backends.process.channel import Channel
 
 LARGE = Submit(0, Generate("x" * 3_000_000), 0, None, [(0, [])], scored=False)
 

@@ -7,10 +7,10 @@ import subprocess
 import anyio
 import pytest
 
+from router.backends.handle import Gone
 from router.config.schema import ModelConfig
-from router.crashes import KEPT_REPORTS, CrashLog, report_paths
-from router.engines.handle import Gone
-from router.supervision.fault import Fault, Incident
+from router.policy.fault import Fault, Incident
+from router.telemetry.crashes import KEPT_REPORTS, CrashLog, report_paths
 from tests.support.models import SMOL
 from tests.support.server import BULKHEAD, bulkhead
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from router.commands.doctor import machine
+from router.cli.doctor import machine
 from tests.support.server import bulkhead
 
 ON_ANY_DEVICE = {"versions", "device", "system", "engines", "kernels", "cap", "kill", "fault"}

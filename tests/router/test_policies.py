@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine_proc.protocol import Generate
-from router.supervision.batch_limit import BatchLimit
-from router.supervision.journal import Entry
-from router.supervision.quarantine import Quarantine
-from router.supervision.restart import RestartPolicy
-from router.supervision.watchdog import Watchdog
+from router.policy.batch_limit import BatchLimit
+from router.policy.quarantine import Quarantine
+from router.policy.record import Entry
+from router.policy.restart import RestartPolicy
+from router.policy.watchdog import Watchdog
 
 
 def test_the_first_restart_is_immediate_and_fruitless_ones_back_off_to_30_s():

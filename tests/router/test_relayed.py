@@ -5,8 +5,8 @@ import json
 import pytest
 
 from router import Call, RequestError
-from router.engines.command.events import Retelling, error_of
-from router.requests.relayed import ChoiceReader
+from router.backends.external.events import Retelling, error_of
+from router.schemas.relayed import ChoiceReader
 
 
 def retold(*events):

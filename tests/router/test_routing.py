@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import invariant, rule
 
 from gpu_share.devices import Device
-from router.engines.handle import Gone
-from router.supervision.generation import Generation
-from router.supervision.prefixes import Prefixes
-from router.supervision.restart import RestartPolicy
-from router.supervision.seat import Seat
+from router.backends.handle import Gone
+from router.planning.spec import Generation
+from router.policy.prefixes import Prefixes
+from router.policy.replica import Seat
+from router.policy.restart import RestartPolicy
 from tests.router import test_state_machine as single
 
 POISON = single.POISON

@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from gpu_share.devices import Device
-from router.cli import app
+from router.cli.main import app
 from router.config.load import load_config
 from tests.support.server import BULKHEAD
 

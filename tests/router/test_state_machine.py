@@ -9,13 +9,13 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from engine_proc import protocol as wire
 from gpu_share.devices import Device
+from router.backends.handle import Gone, Lost
 from router.config.schema import ModelConfig
-from router.engines.handle import Gone, Lost
-from router.supervision.generation import Generation
-from router.supervision.journal import Entry
-from router.supervision.model import Model
-from router.supervision.restart import RestartPolicy
-from router.supervision.seat import UNKILLABLE_SECONDS, Seat
+from router.planning.spec import Generation
+from router.policy.record import Entry
+from router.policy.replica import UNKILLABLE_SECONDS, Seat
+from router.policy.restart import RestartPolicy
+from router.policy.state import Model
 
 POISON = "poison"
 

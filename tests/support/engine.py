@@ -6,12 +6,12 @@ from pathlib import Path
 import anyio
 import structlog
 
-from engine_proc.batching.scheduler import Allowance
-from engine_proc.boot.loading import load
+from engine_proc.core.scheduler import Allowance
+from engine_proc.loading.load import load
 from engine_proc.protocol import Generate, Load, Sampling, Scored, Stepped, Submit, Tune
 from gpu_share.devices import detect_devices
 from router.config.schema import ModelConfig
-from router.models.prepare import prepare
+from router.planning.prepare import prepare
 
 
 class LocalModel:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numba
 
-from bulkhead_kernels.cpu import team, tile
+from bulkhead_kernels.cpu import thread_pool, tile
 from bulkhead_kernels.cpu.compiler import build_id, export
 
 
 @cache
 def load() -> None:
     """Compiles in a child, because the compiler's memory would stay in an engine's share."""
-    done = Path(team.execute.stats.cache_path, f"built-{build_id()}")
+    done = Path(thread_pool.execute.stats.cache_path, f"built-{build_id()}")
     if not done.exists():
         with done.with_name("build.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # engines that start together compile once
@@ -33,8 +33,8 @@ def load() -> None:
 
 def _link() -> None:
     export(tile.SYMBOL, tile.multiply_at)
-    export(team.SYMBOL, team.work)
-    team.execute.compile((numba.int64, numba.int64))
+    export(thread_pool.SYMBOL, thread_pool.work)
+    thread_pool.execute.compile((numba.int64, numba.int64))
 
 
 if __name__ == "__main__":

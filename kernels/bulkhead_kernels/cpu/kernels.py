@@ -15,7 +15,7 @@ from torch import Tensor
 from bulkhead_kernels.cpu import build, layout
 from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, TILE_ROWS
 from bulkhead_kernels.cpu.program import Program, instruction
-from bulkhead_kernels.cpu.team import execute
+from bulkhead_kernels.cpu.thread_pool import execute
 from bulkhead_kernels.cpu.tracing import Trace
 from bulkhead_kernels.operands import Attention, Cache, Layer, Matrix, Norm, Paging, Span
 from bulkhead_kernels.reference import Decoder, Kernels, quantize

@@ -10,7 +10,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 from tests.simulated_gpu import card
 
 card.install()
-if "engine_proc.boot.forkserver" in sys.orig_argv:
+if "engine_proc.process.forkserver" in sys.orig_argv:
     from tests.simulated_gpu import runtime
 
     runtime.install()

@@ -1,0 +1,1 @@
+"""The engine's loop and its step: admit, schedule, run and sample."""

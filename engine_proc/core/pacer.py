@@ -1,0 +1,65 @@
+"""Sizes steps from how the last ones went, so that slow never looks dead."""
+
+import sys
+
+from engine_proc.cache.sequence import Batch
+from engine_proc.core.scheduler import Allowance
+
+_FAIR_SECONDS = 0.35  # how long a prompt may hold up running streams
+_FAIR_TOKENS = 32  # but on a slow machine prompts must still get through
+_FIRST_TOKENS = 16
+_RECOVERY_STEPS = 256
+_UNLIMITED = sys.maxsize
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self.max_sequences = _UNLIMITED
+        self.watchdog_timeout = 60.0
+        self._seconds_per_token = 0.0
+        self._proven_tokens = _FIRST_TOKENS // 4  # the largest prefill that has been timed
+        self._memory = Allowance(_UNLIMITED, _UNLIMITED)
+        self._steps_since_shortage = 0
+
+    def allowance(self, *, streams: int, depth: int) -> Allowance:
+        """`streams` sequences are decoding, and the next prefill starts at position `depth`."""
+        tokens = 4 * self._proven_tokens
+        if seconds := self._seconds_per_token * _weight(depth):
+            tokens = min(tokens, int(self.watchdog_timeout / 5 / seconds))
+            if streams:
+                tokens = min(tokens, max(_FAIR_TOKENS, int(_FAIR_SECONDS / seconds) - streams))
+        return Allowance(
+            min(self.max_sequences, self._memory.sequences),
+            max(1, min(tokens, self._memory.prefill_tokens)),
+        )
+
+    def after_step(self, batch: Batch, seconds: float) -> None:
+        tokens = sum(chunk.stop - chunk.start for chunk in batch.chunks)
+        if tokens > len(batch.chunks):
+            work = sum((c.stop - c.start) * _weight((c.start + c.stop) // 2) for c in batch.chunks)
+            self._seconds_per_token = seconds / work
+            self._proven_tokens = max(self._proven_tokens, tokens)
+        self._steps_since_shortage += 1
+        if self._steps_since_shortage % _RECOVERY_STEPS == 0:
+            self._memory = Allowance(
+                min(_UNLIMITED, 2 * self._memory.sequences),
+                min(_UNLIMITED, 2 * self._memory.prefill_tokens),
+            )
+
+    def after_shortage(self, batch: Batch) -> bool:
+        """Halves what ran out of memory. False if it was one token, which cannot be halved."""
+        self._steps_since_shortage = 0
+        prefill = sum(c.stop - c.start for c in batch.chunks if c.stop - c.start > 1)
+        if prefill:
+            self._memory = Allowance(self._memory.sequences, prefill // 2)
+        elif len(batch.chunks) > 1:
+            self._memory = Allowance(len(batch.chunks) // 2, self._memory.prefill_tokens)
+        else:  # the request was at fault, so the others need not go on paying for it
+            self._memory = Allowance(_UNLIMITED, _UNLIMITED)
+            return False
+        return True
+
+
+def _weight(position: int) -> float:
+    """A token's cost against the first one's: attention grows with the context."""
+    return 1 + position / 4096

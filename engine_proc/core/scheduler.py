@@ -1,0 +1,105 @@
+"""Continuous batching, with chunked prefill and preemption by recompute."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from engine_proc.cache.blocks import BlockPool
+from engine_proc.cache.sequence import Batch, Chunk, Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """Limits on one step, below the scheduler's own."""
+
+    sequences: int
+    prefill_tokens: int
+
+
+class Scheduler:
+    """Serves in order of arrival. The pool must hold the longest sequence alone."""
+
+    def __init__(
+        self, pool: BlockPool, *, max_sequences: int, max_tokens: int, max_logit_rows: int
+    ) -> None:
+        self.pool = pool
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self._max_sequences = min(max_sequences, max_tokens)
+        self._max_tokens = max_tokens
+        self._max_logit_rows = max_logit_rows
+
+    def next_batch(self, allowance: Allowance) -> Batch:
+        """Every decoding sequence, and as much prefill as the allowance leaves room for."""
+        limit = min(self._max_sequences, allowance.sequences)
+        self._make_room(limit)
+        chunks, prefilling = [], deque[Sequence]()
+        for each in self.running:
+            if (uncomputed := each.uncomputed) > 1:
+                prefilling.append(each)
+            elif uncomputed:  # or it only waits for its last token
+                chunks.append(_chunk(each, 1))
+        tokens = min(self._max_tokens - len(chunks), allowance.prefill_tokens)
+        rows = self._max_logit_rows - len(chunks)
+        while tokens > 0 and rows > 0:
+            sequence = prefilling.popleft() if prefilling else self._admit(limit)
+            if sequence is None:
+                break
+            chunk = _chunk(sequence, min(tokens, sequence.first_logit + rows - sequence.computed))
+            chunks.append(chunk)
+            tokens -= chunk.stop - chunk.start
+            rows -= chunk.logit_rows
+        return Batch([chunk for chunk in chunks if chunk.stop > chunk.start])
+
+    def record(self, chunk: Chunk) -> None:
+        sequence = chunk.sequence
+        self.pool.advance(sequence, chunk.stop)
+        if sequence.scored is not None:
+            sequence.scored = None if chunk.is_last else max(sequence.scored, chunk.stop + 1)
+        for tile in sequence.tiles:
+            if tile.positions[-1] < chunk.stop:
+                tile.features = None
+
+    def finish(self, sequence: Sequence) -> None:
+        """It may be waiting: a sequence can be preempted while the device draws its last token."""
+        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        self.pool.release(sequence)
+        sequence.ended = True
+
+    def abort(self, ticket: int) -> bool:
+        """Drops a request's sequences. Says whether there were any."""
+        own = [sequence for sequence in (*self.running, *self.waiting) if sequence.ticket == ticket]
+        for sequence in own:
+            self.finish(sequence)
+        return bool(own)
+
+    def preempt(self) -> None:
+        """Sends the youngest running sequence back to the head of the queue."""
+        self.waiting.appendleft(self.running.pop())
+        self.pool.release(self.waiting[0])
+
+    def _make_room(self, limit: int) -> None:
+        while len(self.running) > limit:
+            self.preempt()
+        for sequence in self.running:  # which a preemption shortens from its end
+            while sequence.blocks and not self.pool.grow(sequence):
+                self.preempt()
+
+    def _admit(self, limit: int) -> Sequence | None:
+        if not self.waiting or len(self.running) >= limit:
+            return None
+        sequence = self.waiting[0]
+        sibling = self.running[-1] if self.running else None
+        if sibling and sibling.ticket == sequence.ticket:
+            shared = sibling.prompt_length - self.pool.block_size
+            if sibling.computed < shared or sibling.prompt_logprobs is not None:
+                return None  # once that one has read the prompt, this one finds it in the cache
+        if not self.pool.admit(sequence):
+            return None
+        self.running.append(self.waiting.popleft())
+        return sequence
+
+
+def _chunk(sequence: Sequence, most: int) -> Chunk:
+    start = sequence.computed
+    stop = start + (most if most == 1 and not sequence.tiles else min(most, sequence.computable))
+    return Chunk(sequence, start, stop, sequence.first_logit)

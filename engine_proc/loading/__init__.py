@@ -1,0 +1,1 @@
+"""Builds an engine within its share, and checks that it works."""

@@ -1,0 +1,123 @@
+"""Builds the engine of a model that generates text, with a KV cache sized from its share."""
+
+from dataclasses import replace
+
+import torch
+
+from bulkhead_kernels.reference import Kernels
+from engine_proc.cache.blocks import BlockPool
+from engine_proc.core.engine import Engine
+from engine_proc.core.intake import Intake
+from engine_proc.core.sampler import Sampler
+from engine_proc.core.scheduler import Scheduler
+from engine_proc.loading import trials
+from engine_proc.loading.self_check import SelfCheck
+from engine_proc.media.image_encoder import Eyes
+from engine_proc.protocol import Generate, Load, Ready, Rejected, Sampling, Submit
+from engine_proc.runners.base import Runner
+from engine_proc.runners.choice import load_runner
+from engine_proc.text.vocabulary import Vocabulary
+from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from gpu_share.cap import cuda_context_bytes, settled_memory
+from gpu_share.footprint import CUDA_SLACK_BYTES, LOGIT_ROWS, DoesNotFit, Footprint
+from gpu_share.sizes import MIB
+
+_CANARY = Sampling(temperature=1.0, max_tokens=2, ignore_eos=True)
+
+
+def load_generating(
+    order: Load, checkpoint: Checkpoint, vocabulary: Vocabulary, kernels: Kernels, check: SelfCheck
+) -> tuple[Engine, Intake, Ready]:
+    spec, own_context = order.spec, checkpoint.context_length()
+    if own_context < 4:
+        raise Unsupported(f"a context of {own_context} tokens is too short; raise max_model_len")
+    with check.comparing_kernels():
+        runner, eyes = load_runner(checkpoint, kernels)
+        limits = trials.StepLimits(
+            tokens=spec.max_num_batched_tokens,
+            sequences=spec.max_num_seqs if runner.paged else 1,
+            logit_rows=max(spec.max_num_seqs, LOGIT_ROWS),
+            context=own_context,
+        )
+        if check.applies:
+            list(trials.small_steps(runner, limits))
+            trials.small_draws(kernels, runner.vocab_size)
+            if eyes and spec.int8:  # only then does the image encoder call a kernel of ours
+                eyes.warm_up()
+    sampler = Sampler(kernels, vocabulary)
+    planned = replace(
+        spec.footprint,
+        weights=runner.weight_bytes,
+        bytes_per_token=runner.bytes_per_token() or spec.footprint.bytes_per_token,
+        context=own_context,
+    )
+    if not (kv_tokens := order.kv_tokens):
+        if spec.device.is_cuda:
+            planned = _measure_cuda(planned, runner, sampler, eyes, limits, check)
+        else:
+            planned = _measure_cpu(planned)
+        kv_tokens = planned.fit(spec.budget)[0]
+    context, blocks = min(own_context, kv_tokens), kv_tokens // kernels.block_size
+    _allocate(runner, blocks, replace(limits, context=context), check)
+    notes = list(runner.notes)
+    if context < own_context:
+        notes.append(f"context lowered from {own_context} to {context} to fit the share")
+
+    scheduler = Scheduler(
+        BlockPool(blocks, kernels.block_size, reuse=runner.paged),
+        max_sequences=limits.sequences,
+        max_tokens=limits.tokens,
+        max_logit_rows=limits.logit_rows,
+    )
+    engine = Engine(scheduler, runner, sampler)
+    engine.tune(order.tune)
+    intake = Intake(checkpoint, vocabulary, eyes, runner.vocab_size, context)
+    _pass_canary(engine, intake, vocabulary.encode("Hello")[:1] or [0])
+    return engine, intake, Ready(runner.name, context, kv_tokens, notes)
+
+
+def _allocate(runner: Runner, blocks: int, limits: trials.StepLimits, check: SelfCheck) -> None:
+    """Makes the cache, and then the graphs, which hold its addresses."""
+    runner.allocate(blocks)
+    if runner.paged:
+        sizes = {"max_tokens": limits.tokens, "max_rows": limits.logit_rows}
+        check.try_graphs(lambda capture: runner.capture(capture, **sizes, context=limits.context))
+
+
+def _measure_cpu(planned: Footprint) -> Footprint:
+    """The estimate, corrected by this engine's own use. Never looks at free memory."""
+    runtime = settled_memory(torch.device("cpu")) - planned.weights
+    if runtime <= planned.runtime:
+        return planned
+    # A larger build of torch, or the model's own code. Coarse, so that all starts agree.
+    return replace(planned, runtime=-(-runtime // (128 * MIB)) * 128 * MIB)
+
+
+def _measure_cuda(
+    planned: Footprint,
+    runner: Runner,
+    sampler: Sampler,
+    eyes: Eyes | None,
+    limits: trials.StepLimits,
+    check: SelfCheck,
+) -> Footprint:
+    """As `_measure_cpu`, by the allocator's peak with the graphs and the largest step."""
+    _allocate(runner, 2, limits, check)  # the blocks that capturing graphs needs
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    trials.largest_step(runner, sampler, limits)
+    if eyes:
+        eyes.warm_up()
+    cache = sum(each.keys.nbytes + each.values.nbytes for each in runner.caches)
+    step = torch.cuda.max_memory_reserved() - cache - planned.weights + CUDA_SLACK_BYTES
+    return replace(planned, step=step, runtime=cuda_context_bytes())
+
+
+def _pass_canary(engine: Engine, intake: Intake, word: list[int]) -> None:
+    """Prefills and decodes, which compiles the kernels. Logits that are not finite raise."""
+    canary = Submit(-1, Generate(word * 2, _CANARY), 0, None, [(0, [])], scored=False)
+    engine.add(intake.admit(canary)[1])
+    while engine.has_work:
+        for event in engine.step():
+            if isinstance(event, Rejected):
+                raise DoesNotFit(event.message)

@@ -1,0 +1,88 @@
+"""Made-up steps, with which an engine checks its kernels and measures its memory."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.reference import Kernels
+from bulkhead_kernels.transfers import upload
+from engine_proc.cache.sequence import Batch, Chunk, Sequence
+from engine_proc.core.sampler import DRAWN, Orders, Sampler
+from engine_proc.protocol import Sampling
+from engine_proc.runners.base import Runner
+
+_SMALL_TOKENS = 160  # more than two of attention's tiles
+_MOST_ALTERNATIVES = 20
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    tokens: int
+    sequences: int
+    logit_rows: int
+    context: int
+
+
+def small_steps(runner: Runner, limits: StepLimits) -> Iterator[Tensor]:
+    """Yields the logits of a prefill, a decode and a mixed step. Replaces the cache."""
+    tokens = min(limits.tokens, _SMALL_TOKENS)
+    length = min(tokens, limits.context - 2)
+    count = min(limits.sequences, tokens // length)
+    each = -(-(length + 2) // runner.kernels.block_size)
+    runner.allocate((count + 1) * each)
+    *sequences, late = (
+        _sequence(length + 2, runner.vocab_size, [*range(index * each, (index + 1) * each)][::-1])
+        for index in range(count + 1)
+    )
+    rows = max(1, min(length, limits.logit_rows // count))
+    yield runner.forward(Batch([Chunk(own, 0, length, length - rows) for own in sequences]))
+    yield runner.forward(Batch([Chunk(sequences[0], length, length + 1, length)]))
+    if limits.sequences > 1 and (prompt := min(length, tokens - 1, 19)):
+        decode = Chunk(sequences[0], length + 1, length + 2, length + 1)
+        yield runner.forward(Batch([decode, Chunk(late, 0, prompt, prompt - 1)]))
+
+
+def small_draws(kernels: Kernels, vocab_size: int) -> Tensor:
+    """Draws tokens with each kind of setting.
+
+    Few tokens have any weight, so that no drawn point is within rounding of a token's edge.
+    """
+    filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 9, 1, 0), (1.3, 0, 0.8, 0), (1, 30, 0.9, 0.05)]
+    settings = [(*each, point) for each in filters for point in (0.13, 0.58, 0.94)]
+    live = min(vocab_size, 64)
+    logits = np.full((len(settings), vocab_size), -200.0)
+    logits[:, np.linspace(0, vocab_size - 1, live).astype(int)] = 3 * np.sin(np.arange(live))
+    return kernels.sample(*(upload(x, np.float32, kernels.device) for x in (logits, settings)))
+
+
+def largest_step(runner: Runner, sampler: Sampler, limits: StepLimits) -> None:
+    """Runs the most tokens and logits that a step can hold, with all that sampling can ask for.
+
+    All tokens share the cache's first block, so that the step fits wherever its activations do.
+    """
+    length = min(limits.context, limits.tokens)
+    sequence = _sequence(length, runner.vocab_size, [0] * -(-length // runner.kernels.block_size))
+    copies = min(limits.sequences, limits.tokens // length)
+    rows = min(length, limits.logit_rows // copies)
+    runner.forward(Batch([Chunk(sequence, 0, length, length - rows)] * copies))
+    rows = min(length, limits.logit_rows)
+    logits = runner.forward(Batch([Chunk(sequence, 0, length, length - rows)]))
+    if rows < (most := min(limits.logit_rows, limits.tokens, limits.sequences)):
+        logits = runner.forward(Batch([Chunk(sequence, 0, 1, 0)] * most))
+    everything = Orders(
+        settings=[1, 0, 1, 0, 0.5] * len(logits),
+        masks=dict.fromkeys(range(len(logits)), b"\xff" * -(-runner.vocab_size // 8)),
+        scored=dict.fromkeys(range(len(logits)), DRAWN),
+        alternatives=_MOST_ALTERNATIVES,
+    )
+    sampler.run(logits, everything)
+
+
+def _sequence(length: int, vocab_size: int, blocks: list[int]) -> Sequence:
+    generator = torch.Generator().manual_seed(blocks[0])
+    tokens = torch.randint(vocab_size, (length,), generator=generator).tolist()
+    return Sequence(0, 0, tokens, length, Sampling(), 0, None, blocks=array("i", blocks))

@@ -1,0 +1,65 @@
+"""An engine's life: load, pass the canary, serve, and die at the first exception."""
+
+import errno
+import importlib
+import os
+import traceback
+
+import transformers
+from multiprocess.connection import Connection
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from engine_proc.core.channel import Channel
+from engine_proc.core.loop import EngineLoop
+from engine_proc.loading.load import load
+from engine_proc.protocol import Crashed, Load, ProtocolError, Refused
+from engine_proc.weights.checkpoint import Unsupported
+from gpu_share.footprint import FUSED_FAMILIES, DoesNotFit
+
+
+def preload() -> None:
+    """Imports what loading a model would import, so that a restart does not wait for it."""
+    from numba.core.registry import cpu_target
+
+    for module in ("bulkhead_kernels.cpu.kernels", "numpy.ma"):
+        importlib.import_module(module)
+    cpu_target.target_context.refresh()
+    for family in (*FUSED_FAMILIES, "gpt2", "bert"):
+        importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    get_checkpoint_conversion_mapping("bert")  # the first call compiles a thousand patterns
+    transformers.logging.disable_progress_bar()
+
+
+def main(connection: Connection) -> None:
+    channel = Channel(connection)
+    try:
+        if loop := _start(channel):
+            loop.run()
+    except BaseException as error:  # after a device fault, nothing in this process can be trusted
+        summary = traceback.format_exception_only(error)[0].strip()
+        channel.send(Crashed(summary, traceback.format_exc()))
+    finally:
+        os._exit(1)
+
+
+def _start(channel: Channel) -> EngineLoop | None:
+    order = channel.receive()
+    if not isinstance(order, Load):
+        raise ProtocolError(f"{type(order).__name__} came before Load")
+    snapshot = order.spec.snapshot
+    try:
+        if not snapshot.changed_files():
+            engine, intake, ready = load(order, channel.send)
+    except (Unsupported, DoesNotFit) as error:
+        channel.send(Refused(str(error)))
+        return None
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        channel.send(Refused(f"the disk that holds {error.filename or 'its caches'} is full"))
+        return None
+    if changed := snapshot.changed_files():  # again, because they may have changed meanwhile
+        channel.send(Refused(f"its files have changed: {', '.join(changed)}", files_changed=True))
+        return None
+    channel.send(ready)
+    return EngineLoop(channel, engine, intake)

@@ -1,0 +1,1 @@
+"""Reads a checkpoint, and loads its weights onto the device."""

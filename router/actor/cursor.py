@@ -1,0 +1,115 @@
+"""A client's view of its requests. It reads the journal, so a slow client holds up nobody."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextvars import ContextVar
+from functools import partial
+from types import TracebackType
+from typing import Self
+
+from engine_proc.protocol import Delta, Relayed, Request
+from router.actor.actor import Actor
+from router.policy.record import Entry
+from router.schemas.results import Usage
+
+REQUEST_ID = ContextVar("REQUEST_ID", default="")
+"""The id in the logs for the requests that this task submits, if it is not to be their own."""
+
+
+class Cursor:
+    """Entering submits the requests; leaving aborts those that have not ended.
+
+    Its waits raise the `RequestError` of the first request that fails.
+    """
+
+    def __init__(self, actor: Actor, id: str, requests: Sequence[Request]) -> None:
+        self.id = id
+        self._actor = actor
+        self._changed = asyncio.Event()  # set for each token, and unlike anyio's it can be reused
+        names = [id] if len(requests) == 1 else [f"{id}-{i}" for i in range(len(requests))]
+        self.entries = [
+            Entry(*pair, partial(actor.notify, self._changed), REQUEST_ID.get())
+            for pair in zip(names, requests, strict=True)
+        ]
+
+    def __enter__(self) -> Self:
+        self._began = self._actor.now()
+        for entry in self.entries:
+            self._actor.tell(partial(self._actor.model.submit, entry, self._began))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        for entry in self.entries:
+            self._actor.model.tally.count(entry, self._actor.now())
+            if not entry.ended:
+                self._actor.tell(partial(self._actor.model.abort, entry))
+        self._log_end()
+
+    def usage(self) -> Usage:
+        return Usage(
+            sum(entry.prompt_tokens or 0 for entry in self.entries),
+            sum(entry.deltas[0].cached_tokens for entry in self.entries if entry.deltas),
+            sum(entry.generated_tokens for entry in self.entries),
+        )
+
+    def is_complete(self) -> bool:
+        """Whether every request has been answered to its end."""
+        return not any(entry.open_choices or entry.error for entry in self.entries)
+
+    async def accepted(self) -> None:
+        """Waits until an engine has found nothing wrong with any of the requests."""
+        while not all(entry.accepted for entry in self.entries):
+            await self._change()
+
+    async def finished(self) -> None:
+        while not self.is_complete():
+            await self._change()
+
+    async def batches(self) -> AsyncIterator[list[tuple[int, Delta]]]:
+        """All the deltas since the last batch, each with the index of its request."""
+        read = [0] * len(self.entries)
+        while True:
+            batch: list[tuple[int, Delta]] = []
+            for index, entry in enumerate(self.entries):
+                batch += ((index, delta) for delta in entry.deltas[read[index] :])
+                read[index] = len(entry.deltas)
+            if batch:
+                yield batch
+            elif self.is_complete():
+                return
+            else:
+                await self._change()
+
+    async def relayed(self) -> AsyncIterator[list[Relayed]]:
+        """Likewise, for the one request that went to another server."""
+        (entry,), read = self.entries, 0
+        while read < len(entry.relayed) or not self.is_complete():
+            if batch := entry.relayed[read:]:
+                read += len(batch)
+                yield batch
+            else:
+                await self._change()
+
+    def _log_end(self) -> None:
+        errors = [entry.error for entry in self.entries if entry.error]
+        outcome = "done" if all(entry.ended for entry in self.entries) else "left"
+        self._actor.log.info(
+            "request",
+            id=self.id,
+            request_id=REQUEST_ID.get() or self.id,
+            outcome=(errors[0].code or errors[0].status) if errors else outcome,
+            seconds=round(self._actor.now() - self._began, 3),
+            **vars(self.usage()),
+        )
+
+    async def _change(self) -> None:
+        for entry in self.entries:
+            if entry.error:
+                raise entry.error.fresh()
+        self._changed.clear()
+        await self._changed.wait()

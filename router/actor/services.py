@@ -1,0 +1,21 @@
+"""What all the models of one router share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpu_share.devices import Device
+from router.actor.allocator import Arbiter
+from router.backends.handle import Machine
+from router.telemetry.crashes import CrashLog
+from router.telemetry.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Services:
+    base: Path  # the config file's folder
+    devices: Mapping[str, Device]  # by key. In a cluster, those of the nodes that are up now
+    machines: Mapping[str | None, Machine]  # by a device's node
+    arbiter: Arbiter
+    crash_log: CrashLog
+    timeline: Timeline

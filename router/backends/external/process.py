@@ -1,0 +1,122 @@
+"""The process tree of another server: how it is started, measured and ended."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+from collections.abc import AsyncIterator, Mapping
+
+import anyio
+import psutil
+from anyio.abc import Process
+
+from gpu_share.devices import Device
+from gpu_share.nvml import installed_gpus
+from router.backends.handle import CommandSpec
+from router.backends.helper import run_helper
+from router.backends.pipes import OutputLog, read_chunks
+
+_ports_in_use: set[int] = set()  # a server may take minutes to bind the one that it was given
+
+
+class ServerProcess:
+    """Runs under a warden, which ends its descendants with it, also if the router is killed."""
+
+    def __init__(self, spec: CommandSpec, output: OutputLog) -> None:
+        self.port = 0
+        self.pid: int | None = None
+        self.exit_code: int | None = None
+        self.was_frozen = False
+        self.ended = anyio.Event()
+        self._spec = spec
+        self._output = output
+        self._started = anyio.Event()
+
+    @contextlib.asynccontextmanager
+    async def running(self, env: Mapping[str, str]) -> AsyncIterator[None]:
+        """`pid` is None if it could not start. After the block, nothing of its tree is left."""
+        with contextlib.ExitStack() as held:
+            self.port = _free_port(held)
+            status, theirs = os.pipe()
+            held.callback(os.close, status)
+            far_end = held.enter_context(open(theirs, "wb"))
+            arguments = [str(theirs), self._spec.folder, *self._arguments()]
+            env = {**_visible_devices(self._spec), **env}
+            async with (
+                run_helper(
+                    "engine_proc.process.reaper",
+                    arguments,
+                    env=env,
+                    pass_fds=[theirs],
+                    patient=True,
+                ) as warden,
+                anyio.create_task_group() as readers,
+            ):
+                far_end.close()
+                assert warden.stdout is not None
+                readers.start_soon(self._output.follow, warden.stdout)
+                readers.start_soon(self._read_status, status)
+                await self._started.wait()
+                yield
+                await self._end(warden)
+                readers.cancel_scope.deadline = anyio.current_time() + 0.5
+
+    def resident_bytes(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(self.pid)
+            return sum(each.memory_info().rss for each in (root, *root.children(recursive=True)))
+        return 0
+
+    def open_address(self) -> str | None:
+        """An address other than loopback on which its port is open."""
+        listening = (c.laddr for c in psutil.net_connections("tcp") if c.status == "LISTEN")
+        hosts = (address[0] for address in listening if address and address[1] == self.port)
+        return next((host for host in hosts if not ipaddress.ip_address(host).is_loopback), None)
+
+    def _arguments(self) -> list[str]:
+        fraction = f"{self._spec.budget / self._spec.device.memory:.4g}"
+        return [
+            word.replace("{port}", str(self.port)).replace("{memory_fraction}", fraction)
+            for word in self._spec.arguments
+        ]
+
+    async def _read_status(self, descriptor: int) -> None:
+        lines = b""
+        async for chunk in read_chunks(descriptor):
+            lines += chunk
+            self.pid, self.exit_code, *_ = *map(int, lines.split()), None
+            self._started.set()
+        self._started.set()
+        self.ended.set()
+
+    async def _end(self, warden: Process) -> None:
+        if self.pid and not self.ended.is_set():
+            with contextlib.suppress(psutil.Error):
+                self.was_frozen = psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+            with contextlib.suppress(ProcessLookupError):
+                warden.terminate()
+        await self.ended.wait()
+
+
+def _free_port(held: contextlib.ExitStack) -> int:
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port: int = probe.getsockname()[1]
+        if port not in _ports_in_use:
+            _ports_in_use.add(port)
+            held.callback(_ports_in_use.remove, port)
+            return port
+
+
+def _visible_devices(spec: CommandSpec) -> dict[str, str]:
+    """Shows the server only the GPUs on which it has a share."""
+    ours = dict(enumerate(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
+    has_mig = any((gpu.uuid or "").startswith("MIG-") for gpu in installed_gpus())
+
+    def name(gpu: Device) -> str:
+        """By number where it can be, because not every server takes a UUID."""
+        index = int(gpu.name.removeprefix("cuda:"))
+        return gpu.uuid if has_mig and gpu.uuid else ours.get(index, str(index)).strip()
+
+    visible = ",".join(name(each) for each in spec.devices if each.is_cuda)
+    return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

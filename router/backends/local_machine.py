@@ -1,0 +1,33 @@
+"""The machine that this process runs on, as a place for engines."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from anyio.abc import TaskGroup
+
+from gpu_share.cores import CoreShares
+from router.backends.external.engine import CommandEngine
+from router.backends.handle import CommandSpec, EngineHandle, Launch
+from router.backends.process.engine import LocalEngine
+from router.backends.process.forkservers import ForkServers
+
+
+class LocalMachine:
+    def __init__(self, tasks: TaskGroup, state_dir: Path, cores: int) -> None:
+        self.cores = CoreShares(cores)
+        self._fork_servers = ForkServers(tasks, state_dir / "cache")
+
+    def keep_warm(self, env: Mapping[str, str]) -> None:
+        self._fork_servers.keep_warm(env)
+
+    def release(self, env: Mapping[str, str]) -> None:
+        self._fork_servers.release(env)
+
+    def start(self, launch: Launch, tasks: TaskGroup) -> EngineHandle:
+        if isinstance(launch.spec, CommandSpec):
+            server = CommandEngine(launch.spec, launch.on_event, launch.log)
+            tasks.start_soon(server.run, launch.env)
+            return server
+        engine = LocalEngine(launch.on_event, launch.log)
+        tasks.start_soon(engine.run, self._fork_servers, launch.env)
+        return engine

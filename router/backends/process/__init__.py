@@ -1,0 +1,1 @@
+"""Bulkhead's own engine, as a process on this machine."""

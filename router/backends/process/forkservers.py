@@ -1,0 +1,104 @@
+"""Keeps warm fork servers, from which an engine starts in a fraction of a second."""
+
+import os
+import socket
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import anyio
+import psutil
+import structlog
+from anyio.abc import TaskGroup
+
+from router.backends.helper import run_helper
+from router.backends.pipes import OutputLog
+
+log = structlog.get_logger()
+
+_Key = frozenset[tuple[str, str]]
+
+
+class ForkServers:
+    """One for all ordinary models, and one for each distinct `env` that is in use.
+
+    Libraries read their variables at import, so a model with `env` cannot use the shared one.
+    """
+
+    def __init__(self, tasks: TaskGroup, cache_dir: Path) -> None:
+        self._tasks = tasks
+        # An idle OpenMP thread spins for milliseconds by default. On a machine with any other
+        # load, that takes the core from the very thread that it waits for.
+        defaults = {
+            "GOMP_SPINCOUNT": "8000",
+            "NUMBA_CACHE_DIR": str(cache_dir),
+            # Or a library that looks for a GPU at import would start CUDA, which no fork survives.
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+            "TRITON_CACHE_DIR": str(cache_dir / "triton"),  # a service may have no home folder
+            "TRITON_DEFAULT_FP_FUSION": "1",  # Triton 3.9 warns if this is not set
+        }
+        self._base_env = {name: value for name, value in defaults.items() if name not in os.environ}
+        self._servers: dict[_Key, _Server] = {}
+        self._users: Counter[_Key] = Counter()
+
+    def keep_warm(self, env: Mapping[str, str]) -> None:
+        """Starts the server for `env`. It runs until each such call has had its `release`."""
+        key = frozenset(env.items())
+        self._server(key)
+        self._users[key] += 1
+
+    def release(self, env: Mapping[str, str]) -> None:
+        key = frozenset(env.items())
+        self._users[key] -= 1
+        if not self._users[key]:
+            del self._users[key]
+            self._servers.pop(key).scope.cancel()
+
+    def fork(self, env: Mapping[str, str], descriptors: Sequence[int]) -> None:
+        """Asks for an engine. Raises `OSError` if the server has only just died."""
+        socket.send_fds(self._server(frozenset(env.items())).control, [b"f"], descriptors)
+
+    def _server(self, key: _Key) -> "_Server":
+        if key not in self._servers or not self._servers[key].works():
+            if key in self._servers:
+                self._servers[key].scope.cancel()
+            self._servers[key] = _Server()
+            self._tasks.start_soon(self._run, key, self._servers[key])
+        return self._servers[key]
+
+    async def _run(self, key: _Key, server: "_Server") -> None:
+        with server.scope, server.control, server.theirs:
+            try:
+                exit_code = await server.run(self._base_env | dict(key))
+            except (OSError, ValueError, psutil.Error) as error:
+                log.error("fork server did not start", error=str(error))
+                return
+            log.warning("fork server ended", exit_code=exit_code)
+            if exit_code in (-9, -15) and self._servers.get(key) is server:
+                self._server(key)  # it was killed: have a new one warm before it is needed
+
+
+class _Server:
+    def __init__(self) -> None:
+        self.scope = anyio.CancelScope()
+        self.control, self.theirs = socket.socketpair()
+        self.control.setblocking(False)
+        self._process: psutil.Process | None = None
+
+    def works(self) -> bool:
+        if self._process is None:
+            return self.control.fileno() >= 0
+        try:
+            return self._process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+        except psutil.Error:
+            return False
+
+    async def run(self, env: Mapping[str, str]) -> int:
+        theirs = self.theirs.fileno()
+        module = "engine_proc.process.forkserver"
+        async with run_helper(module, [str(theirs)], env=env, pass_fds=[theirs]) as process:
+            self.theirs.close()
+            self._process = psutil.Process(process.pid)
+            assert process.stdout is not None
+            await OutputLog(log.bind(process="fork server")).follow(process.stdout)
+            return await process.wait()

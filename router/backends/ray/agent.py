@@ -1,0 +1,160 @@
+"""The Ray actor on each node. It runs engines there exactly as a lone router runs its own."""
+
+import asyncio
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+from structlog.typing import EventDict, FilteringBoundLogger
+
+from engine_proc.protocol import Command, EngineSpec, Load, Refused, Snapshot
+from gpu_share.devices import Device, detect_devices, usable_cores
+from router.backends.handle import CommandSpec, EngineEvent, EngineHandle, Gone, Launch
+from router.backends.local_machine import LocalMachine
+from router.config.schema import default_state_dir
+from router.planning.files import LoadFailed, fetch_copy
+
+SILENCE_SECONDS = 10.0
+"""After this, the router gives up a node. The node gives up the router a little later."""
+
+_BEAT_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Start:
+    engine: int
+    spec: EngineSpec | CommandSpec
+    env: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Send:
+    engine: int
+    command: Command
+
+
+@dataclass(frozen=True)
+class Kill:
+    engine: int
+    dump_stacks: bool
+
+
+@dataclass(frozen=True)
+class Warm:
+    env: Mapping[str, str]
+    keep: bool
+
+
+Order = Start | Send | Kill | Warm
+
+
+@dataclass(frozen=True)
+class Logged:
+    level: str
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class News:
+    events: list[tuple[int, EngineEvent | Logged]]
+    vitals: dict[int, tuple[int | None, int]]  # each engine's pid and resident bytes
+
+
+@dataclass(frozen=True)
+class Description:
+    version: str
+    devices: dict[str, Device]
+    cores: int
+
+
+class Agent:
+    """Its engines hold lifelines to this process, which Ray ends with the node or the router."""
+
+    def __init__(self) -> None:
+        self._engines: dict[int, EngineHandle] = {}
+        self._launches: dict[int, Launch] = {}
+        self._copies: dict[str, Snapshot] = {}  # by the router's folder
+        self._events: list[tuple[int, EngineEvent | Logged]] = []
+        self._polled_at = time.monotonic()
+
+    async def open(self) -> Description:
+        self._has_news, opened = asyncio.Event(), asyncio.Event()
+        self._host = asyncio.create_task(self._live(opened))
+        await opened.wait()
+        return Description(version("bulkhead-router"), detect_devices(), usable_cores())
+
+    async def obey(self, orders: list[Order]) -> None:
+        for order in orders:
+            match order:
+                case Warm(env, keep):
+                    (self._machine.keep_warm if keep else self._machine.release)(env)
+                case Start(engine, spec, env):
+                    launch = Launch(spec, env, partial(self._tell, engine), self._logger(engine))
+                    self._launches[engine] = launch
+                    self._engines[engine] = self._machine.start(launch, self._tasks)
+                case Send(engine, Load() as load) if engine in self._engines:
+                    self._tasks.start_soon(self._load, self._engines[engine], engine, load)
+                case Send(engine, command) if engine in self._engines:
+                    self._engines[engine].send(command)
+                case Kill(engine, dump_stacks) if engine in self._engines:
+                    self._engines[engine].kill(dump_stacks=dump_stacks)
+
+    async def poll(self) -> News:
+        """Returns as soon as there are events, and in any case within a heartbeat."""
+        with anyio.move_on_after(_BEAT_SECONDS):
+            await self._has_news.wait()
+        self._has_news.clear()
+        self._polled_at = time.monotonic()
+        events, self._events = self._events, []
+        vitals = {key: (each.pid, each.resident_bytes()) for key, each in self._engines.items()}
+        for engine, event in events:
+            if isinstance(event, Gone):
+                del self._engines[engine], self._launches[engine]
+        return News(events, vitals)
+
+    async def _live(self, opened: asyncio.Event) -> None:
+        self._tasks: TaskGroup
+        try:
+            async with anyio.create_task_group() as self._tasks:
+                self._machine = LocalMachine(self._tasks, default_state_dir(), usable_cores())
+                self._machine.keep_warm({})
+                self._polled_at = time.monotonic()
+                opened.set()
+                while time.monotonic() - self._polled_at < 2 * SILENCE_SECONDS:
+                    await anyio.sleep(1)
+                self._tasks.cancel_scope.cancel()
+        finally:  # cut off from the router, which has placed these engines elsewhere
+            os._exit(1)
+
+    async def _load(self, handle: EngineHandle, engine: int, load: Load) -> None:
+        """A model from the hub is fetched at the router's commit, unless its folder is here too."""
+        theirs, launch = load.spec.snapshot, self._launches[engine]
+        ours = self._copies.get(theirs.folder, theirs)
+        if theirs.hub_id and ours.changed_files():
+            try:
+                ours = self._copies[theirs.folder] = await fetch_copy(
+                    theirs, launch.env, launch.log
+                )
+            except LoadFailed as error:
+                self._tell(engine, Refused(f"on node {load.spec.device.node}: {error}"))
+                return
+        handle.send(replace(load, spec=replace(load.spec, snapshot=ours)))
+
+    def _tell(self, engine: int, event: EngineEvent | Logged) -> None:
+        self._events.append((engine, event))
+        self._has_news.set()
+
+    def _logger(self, engine: int) -> FilteringBoundLogger:
+        def pass_on(_: object, level: str, fields: EventDict) -> EventDict:
+            self._tell(engine, Logged(level, dict(fields)))
+            raise structlog.DropEvent
+
+        log: FilteringBoundLogger = structlog.wrap_logger(None, processors=[pass_on])
+        return log

@@ -1,0 +1,120 @@
+"""`bulkhead check`: validates a file and prints its plan, without loading any weights."""
+
+from collections.abc import Mapping
+from itertools import cycle
+from pathlib import Path
+
+import anyio
+import structlog
+
+from engine_proc.protocol import EngineSpec
+from gpu_share.devices import Device
+from gpu_share.footprint import DoesNotFit
+from gpu_share.ledger import Ledger, Share
+from gpu_share.placement import combined
+from gpu_share.sizes import format_bytes
+from router.cli.output import plain, print_table
+from router.config.document import ConfigError
+from router.config.load import load_config, stated_share
+from router.config.shares import place_stated, placing_order
+from router.planning.files import LoadFailed
+from router.planning.prepare import prepare
+from router.planning.replicate import claim_of, replicate
+from router.planning.spec import Generation
+
+_BAR_WIDTH = 50
+
+
+async def check(path: Path) -> None:
+    """Raises `ConfigError` if the file is not valid, or if a model would not load."""
+    config, devices = load_config(path)
+    if config.cluster:
+        print("The file is valid. Its models and shares are checked when they load on the cluster.")
+        return
+    plans: dict[str, Generation] = {}
+    problems: dict[str, str] = {}
+    at_once = anyio.Semaphore(4)
+
+    async def plan(name: str) -> None:
+        log = structlog.get_logger().bind(model=name)
+        try:
+            async with at_once:
+                entry = config.models[name]
+                plans[name] = await prepare(entry, path.parent, devices, log, weights=False)
+        except LoadFailed as error:
+            problems[name] = str(error)
+
+    async with anyio.create_task_group() as tasks:
+        for name in config.models:
+            tasks.start_soon(plan, name)
+
+    ledger = Ledger({key: device.memory for key, device in devices.items()})
+    stated = {name for name, entry in config.models.items() if stated_share(entry, devices)}
+    placed: dict[str, list[Generation]] = {}
+    for name in sorted(placing_order(config.models, devices), key=lambda name: name not in stated):
+        entry = config.models[name]
+        try:
+            if name in plans:
+                placed[name] = replicate(plans[name], name, entry, devices, ledger)
+                ledger.claim(name, claim_of(placed[name]))
+            else:
+                ledger.claim(name, combined(place_stated(name, entry, devices, ledger)))
+        except DoesNotFit as error:
+            problems[name] = str(error)
+
+    for device in devices.values():
+        claims = ((name, share) for name in config.models for share in ledger.claims(name))
+        _print_bar(device, {name: share for name, share in claims if share.device == device.key})
+    print_table(
+        ("model", "device", "share", "weights", "KV tokens", "context", "notes"),
+        (
+            _row(name, each, name in stated)
+            for name in config.models
+            for each in placed.get(name, ())
+        ),
+    )
+    if problems:
+        raise ConfigError("\n".join(f"{path}: {name}: {why}" for name, why in problems.items()))
+
+
+def _print_bar(device: Device, shares: Mapping[str, Share]) -> None:
+    if not shares:
+        return
+    parts = {name: share.size for name, share in shares.items() if not share.on_demand}
+    if turns := {name: share.size for name, share in shares.items() if share.on_demand}:
+        parts[f"{' or '.join(turns)} (on demand)"] = max(turns.values())
+    bar, legend, total = "", [], 0
+    for (name, size), mark in zip(parts.items(), cycle("#=+*"), strict=False):
+        total += size
+        bar = bar.ljust(round(_BAR_WIDTH * total / device.memory), mark)
+        legend.append(f"  {mark} {plain(name)}  {size / device.memory:.0%}")
+    reserved = f"{format_bytes(total)} of {format_bytes(device.memory)} reserved"
+    print(f"{device.name} [{bar.ljust(_BAR_WIDTH, '.')}] {reserved}", *legend, "", sep="\n")
+
+
+def _row(name: str, plan: Generation, stated: bool) -> tuple[object, ...]:
+    if not isinstance(plan.spec, EngineSpec):
+        devices, size = ",".join(share.device for share in plan.place), plan.share.size
+        return (
+            name,
+            devices,
+            format_bytes(size),
+            None,
+            None,
+            None,
+            "a command; share not enforced",
+        )
+    footprint, share = plan.spec.footprint, plan.share
+    kv_tokens, context = footprint.fit(share.size)
+    notes = [] if stated else ["share computed"]
+    if context < footprint.context:
+        notes.append(f"context lowered from {footprint.context}; a larger share raises it")
+    sizes = format_bytes(share.size), format_bytes(footprint.weights)
+    return (
+        name,
+        share.device,
+        *sizes,
+        kv_tokens if plan.spec.kind == "generate" else None,
+        context,
+        "; ".join(notes) or None,
+    )

@@ -1,0 +1,195 @@
+"""The `bulkhead` command: its arguments and exit codes."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+import orjson
+import typer
+
+from router.cli import check as check_command
+from router.cli import crashes as crashes_command
+from router.cli import drill as drill_command
+from router.cli import remote, starter
+from router.cli import serve as serve_command
+from router.cli.doctor import command as doctor_command
+from router.cli.doctor.machine import PACKAGE
+from router.cli.output import CommandError, plain
+from router.config.document import ConfigError
+from router.config.load import load_config
+from router.config.schema import Config, default_state_dir
+from router.telemetry.logs import configure_logging
+
+app = typer.Typer(
+    help="Serve several models from one GPU or CPU, each in its own supervised process.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+File = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML file of models.")]
+FileOption = Annotated[
+    Path | None, typer.Option("--config", "-c", help="Take the settings from this file.")
+]
+Url = Annotated[
+    str | None,
+    typer.Option(envvar="BULKHEAD_URL", help="The router.", show_default="http://127.0.0.1:8000"),
+]
+Key = Annotated[str | None, typer.Option(envvar="BULKHEAD_ADMIN_KEY", help="An admin key.")]
+ModelName = Annotated[str, typer.Argument(help="A model's name or alias.")]
+
+_run_fast = partial(anyio.run, backend_options={"use_uvloop": True})
+
+
+@contextmanager
+def _exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, CommandError) as error:
+        sys.stdout.flush()
+        print(plain(error), file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
+
+
+def _remote(url: str | None, key: str | None, file: Path | None) -> remote.Remote:
+    config = load_config(file)[0] if file else Config(models={})
+    own_key = config.admin_keys[0].get_secret_value() if config.admin_keys else None
+    return remote.Remote(url or serve_command.url_of(config.host, config.port), key or own_key)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"bulkhead {metadata.version(PACKAGE)}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def serve(
+    config: Annotated[
+        list[str],
+        typer.Argument(metavar="CONFIG | MODEL...", help="A YAML file, or hub ids and folders."),
+    ],
+    host: Annotated[str | None, typer.Option(help="Replaces the file's host.")] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="And its port.")] = None,
+) -> None:
+    """Serve the models until SIGINT or SIGTERM. SIGHUP reloads the file."""
+    configure_logging()
+    arguments = [str(config)] if isinstance(config, str | Path) else config
+    with _exit_codes():
+        if not any(map(starter.is_config, arguments)):
+            _run_fast(serve_command.serve_models, arguments, host, port)
+        elif len(arguments) == 1:
+            _run_fast(serve_command.serve, Path(arguments[0]), host, port)
+        else:
+            raise ConfigError("Give one config file, or models, which are hub ids or folders.")
+
+
+@app.command()
+def init(
+    models: Annotated[list[str] | None, typer.Argument(help="Hub ids or folders.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file.")] = Path("models.yaml"),
+) -> None:
+    """Write a commented config file to start from."""
+    models = models or []
+    if files := [each for each in models if starter.is_config(each)]:  # as other commands take it
+        output = Path(files[0])
+    with _exit_codes():
+        starter.init(output, [each for each in models if each not in files])
+
+
+@app.command()
+def check(config: File) -> None:
+    """Validate the file and show how memory would be shared, without loading weights."""
+    configure_logging(logging.WARNING)
+    with _exit_codes():
+        anyio.run(check_command.check, config)
+
+
+@app.command()
+def status(url: Url = None, key: Key = None, config: FileOption = None) -> None:
+    """Show a running router's models."""
+    with _exit_codes():
+        anyio.run(remote.show_status, _remote(url, key, config))
+
+
+@app.command()
+def reload(
+    model: Annotated[str | None, typer.Argument(help="Without it, the whole file.")] = None,
+    url: Url = None,
+    key: Key = None,
+    config: FileOption = None,
+) -> None:
+    """Apply the file to a running router, or reload one model."""
+    with _exit_codes():
+        anyio.run(remote.change, _remote(url, key, config), "reload", model)
+
+
+@app.command()
+def load(model: ModelName, url: Url = None, key: Key = None, config: FileOption = None) -> None:
+    """Load a model now."""
+    with _exit_codes():
+        anyio.run(remote.change, _remote(url, key, config), "load", model)
+
+
+@app.command()
+def unload(model: ModelName, url: Url = None, key: Key = None, config: FileOption = None) -> None:
+    """Finish a model's open requests and free its memory."""
+    with _exit_codes():
+        anyio.run(remote.change, _remote(url, key, config), "unload", model)
+
+
+@app.command()
+def crashes(
+    report: Annotated[str | None, typer.Argument(help="A report's id, or 'last'.")] = None,
+    config: FileOption = None,
+    state_dir: Annotated[Path | None, typer.Option(help="Where the reports are kept.")] = None,
+) -> None:
+    """List the crash reports, or show one."""
+    if report and report.endswith((".yaml", ".yml")):  # as the other commands take their file
+        config, report = Path(report), None
+    with _exit_codes():
+        folder = state_dir or (load_config(config)[0].state_dir if config else default_state_dir())
+        if report is None:
+            crashes_command.list_reports(folder)
+        else:
+            crashes_command.show_report(folder, report)
+
+
+@app.command()
+def drill(config: File) -> None:
+    """Start the models, kill and freeze each engine under traffic, and count what is lost."""
+    configure_logging(logging.CRITICAL)
+    with _exit_codes():
+        anyio.run(drill_command.drill, config)
+
+
+@app.command()
+def doctor(
+    device: Annotated[str, typer.Option(help="auto, cpu or cuda:N.")] = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
+) -> None:
+    """Check that this machine can serve, with no model and no network."""
+    configure_logging(logging.CRITICAL)
+    with _exit_codes():
+        anyio.run(doctor_command.doctor, device, as_json)
+
+
+@app.command()
+def schema() -> None:
+    """Print the file's JSON Schema, for editors."""
+    print(orjson.dumps(Config.model_json_schema(), option=orjson.OPT_INDENT_2).decode())

@@ -1,0 +1,76 @@
+"""`bulkhead status`, `reload`, `load` and `unload`: clients of a running router."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+
+from gpu_share.devices import device_key
+from gpu_share.sizes import format_bytes
+from router.cli.output import CommandError, plain, print_table
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    key: str | None
+
+    async def call(self, method: str, path: str) -> dict[str, Any]:
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        timeout = aiohttp.ClientTimeout(total=None, connect=10)  # a reload may download a model
+        url = self.url.rstrip("/").removesuffix("/v1") + path
+        try:
+            async with aiohttp.request(method, url, headers=headers, timeout=timeout) as response:
+                answer: dict[str, Any] = await response.json()
+        except (aiohttp.ClientError, ValueError) as error:
+            message = f"No router answers at {self.url}. Start one, or pass --url or --config."
+            raise CommandError(message) from error
+        if "models" not in answer:
+            raise CommandError(answer["error"]["message"])
+        return answer
+
+
+async def show_status(remote: Remote) -> None:
+    models = (await remote.call("GET", "/admin/models"))["models"]
+    columns = ("model", "state", "generation", "restarts", "running", "waiting")
+    keys = ("name", *columns[1:])
+    print_table(
+        (*columns, "device", "memory", "batch limit", "pid"),
+        ([*(model[key] for key in keys), *_engine_cells(model["engines"])] for model in models),
+    )
+    for model in models:
+        if model["last_error"]:
+            print(plain(f"\n{model['name']}: last error: {model['last_error']}"))
+        for warning in dict.fromkeys(w for e in model["engines"] for w in e.get("warnings", ())):
+            print(plain(f"\n{model['name']}: warning: {warning}"))
+
+
+def _engine_cells(engines: list[dict[str, Any]]) -> list[str | None]:
+    rows = [
+        (
+            device_key(engine.get("node"), engine["device"]),
+            f"{format_bytes(engine['memory_used_bytes'])} of "
+            f"{format_bytes(engine['memory_budget_bytes'])}",
+            engine["batch_limit"],
+            engine["pid"] or "-",
+        )
+        for engine in engines
+    ]
+    return ["\n".join(str(row[column]) for row in rows) or None for column in range(4)]
+
+
+async def change(remote: Remote, verb: str, model: str | None) -> None:
+    path = "/admin" if model is None else f"/admin/models/{quote(model, safe='')}"
+    answer = await remote.call("POST", f"{path}/{verb}")
+    print_table(
+        ("model", "result", "generation", "changed keys"),
+        (
+            (each["name"], each["action"], each["generation"], ", ".join(each["changed"]) or None)
+            for each in answer["models"]
+        ),
+    )
+    if answer["needs_restart"]:
+        print(f"\nNot applied until a restart: {', '.join(answer['needs_restart'])}")
+    if "error" in answer:
+        raise CommandError(answer["error"]["message"])

@@ -1,0 +1,72 @@
+"""A config file for some models: the one that `init` writes, and that `serve MODEL` runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import orjson
+
+from router.cli.output import CommandError
+
+_DEFAULT_MODELS = {
+    "chat": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "embed": "sentence-transformers/all-MiniLM-L6-v2",
+}
+_HEAD = """\
+# Check this file with `bulkhead check`, and run it with `bulkhead serve`.
+# Saving it applies the changes to the running server. `bulkhead schema` describes every key.
+
+host: 127.0.0.1
+port: 8000
+# api_keys: ${BULKHEAD_API_KEY}       # clients need one; set it before you change the host
+# admin_keys: ${BULKHEAD_ADMIN_KEY}   # for /admin, /metrics and the dashboard
+
+# Clients ask for a model by its name here. `model` is a hub id, or a folder relative to this file.
+models:
+"""
+_OPTIONS = """\
+    # device: cuda:0         # or cpu; by default, the GPU with the most memory free
+    # memory_fraction: 0.3   # its share of the device; by default, computed from the weights
+    # max_model_len: 4096    # the context, in tokens
+    # quantization: int8     # half the memory for the weights
+    # replicas: 2            # a sibling takes over at once if an engine is killed
+    # aliases: [my-alias]    # more names for clients
+    # on_demand: true        # load at the first request, and take turns with other such models
+    # ttl: 10m               # unload when idle for this long
+"""
+
+
+def is_config(argument: str) -> bool:
+    """Whether an argument of `serve` names a config file, and not a model."""
+    path = Path(argument)
+    return path.suffix.lower() in (".yaml", ".yml", ".json") or (
+        path.exists() and not path.is_dir()
+    )
+
+
+def starter_text(models: Sequence[str]) -> str:
+    """Each model is named as it was given."""
+    entries = [
+        f"  {_quoted(name)}:\n    model: {_quoted(source).replace('${', '$${')}\n"
+        for name, source in ({m: _source(m) for m in models} or _DEFAULT_MODELS).items()
+    ]
+    return _HEAD + entries[0] + _OPTIONS + "".join(entries[1:])
+
+
+def init(path: Path, models: Sequence[str]) -> None:
+    """Never replaces a file."""
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(starter_text(models))
+    except OSError as error:
+        raise CommandError(f"Cannot write {path}: {error.strerror}.") from error
+    print(f"Wrote {path}. Next: bulkhead serve {path}")
+
+
+def _source(model: str) -> str:
+    """A folder is made absolute, because the file may be anywhere."""
+    is_folder = Path(model).is_dir() or model.startswith(".")
+    return str(Path(model).absolute()) if is_folder else model
+
+
+def _quoted(text: str) -> str:
+    return orjson.dumps(text).decode()

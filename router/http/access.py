@@ -1,0 +1,53 @@
+"""Who may call what."""
+
+import hmac
+import ipaddress
+from contextlib import suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import SecretStr
+
+from engine_proc.protocol import RequestError
+from router.http.wire import ROUTER
+
+
+@web.middleware
+async def check_access(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Decides by the route that matched, so no spelling of a path gets around it."""
+    config, resource = request.app[ROUTER].config, request.match_info.route.resource
+    route = resource.canonical if resource else ""
+    if route.startswith(("/admin", "/metrics")):
+        if config.admin_keys:
+            _require_key(request, config.admin_keys)
+        elif not _is_local(request):
+            message = "With no admin_keys set, admin routes answer only on this machine's loopback."
+            raise RequestError(message, status=403, code="admin_not_allowed")
+    elif config.api_keys and route != "/" and not route.startswith(("/health", "/dashboard")):
+        _require_key(request, config.api_keys)
+    return await handler(request)
+
+
+def _require_key(request: web.Request, keys: list[SecretStr]) -> None:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    offered = [request.headers.get("X-Api-Key", ""), token if scheme.lower() == "bearer" else ""]
+    matches = [
+        hmac.compare_digest(text.strip().encode(errors="replace"), key.get_secret_value().encode())
+        for key in keys
+        for text in offered
+    ]
+    if not any(matches):
+        raise RequestError("The API key is missing or wrong.", status=401, code="invalid_api_key")
+
+
+def _is_local(request: web.Request) -> bool:
+    """From loopback, and not through a proxy or from a web page of another origin."""
+    if "X-Forwarded-For" in request.headers or "Forwarded" in request.headers:
+        return False
+    if request.headers.get("Origin") not in (None, f"{request.scheme}://{request.host}"):
+        return False
+    with suppress(ValueError):
+        host = request.url.host or ""  # another name may be a page's own, rebound to loopback
+        named_here = host in ("localhost", "0.0.0.0") or ipaddress.ip_address(host).is_loopback
+        return named_here and ipaddress.ip_address(request.remote or "").is_loopback
+    return False

@@ -1,0 +1,42 @@
+"""The admin routes. None takes a path, code or a setting: those come only from the file."""
+
+from aiohttp import web
+
+from engine_proc.protocol import RequestError
+from router.http.wire import ROUTER, error_object, respond
+from router.status import ReloadResult
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/admin/models")
+async def list_models(request: web.Request) -> web.Response:
+    return respond({"models": request.app[ROUTER].status()})
+
+
+@routes.post("/admin/reload")
+async def reload_file(request: web.Request) -> web.Response:
+    return _report(await request.app[ROUTER].reload())
+
+
+@routes.post("/admin/models/{name:.+}/reload")
+async def reload_model(request: web.Request) -> web.Response:
+    return _report(await request.app[ROUTER].reload(request.match_info["name"]))
+
+
+@routes.post("/admin/models/{name:.+}/load")
+async def load_model(request: web.Request) -> web.Response:
+    return _report(ReloadResult([await request.app[ROUTER].load(request.match_info["name"])], []))
+
+
+@routes.post("/admin/models/{name:.+}/unload")
+async def unload_model(request: web.Request) -> web.Response:
+    return _report(ReloadResult([await request.app[ROUTER].unload(request.match_info["name"])], []))
+
+
+def _report(result: ReloadResult) -> web.Response:
+    causes = [f"{change.name}: {change.error}" for change in result.models if change.error]
+    if not causes:
+        return respond(result)
+    refusal = RequestError("\n".join(causes), status=422, code="change_refused")
+    return respond(error_object(refusal) | vars(result), refusal.status)

@@ -1,0 +1,100 @@
+"""POST /v1/messages, as Anthropic's."""
+
+import secrets
+from collections.abc import Iterator
+
+import orjson
+from aiohttp import web
+
+from engine_proc.protocol import RequestError, Tokenize
+from router.actor.cursor import Cursor
+from router.http.dialects.anthropic_request import MessagesBody
+from router.http.dialects.blocks import Block, BlockReply, Event
+from router.http.wire import ROUTER, anthropic_error, read_json, respond
+from router.schemas.checking import parse
+from router.schemas.generation import ChatBody
+
+routes = web.RouteTableDef()
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+@routes.post("/v1/messages")
+async def messages(request: web.Request) -> web.StreamResponse:
+    router, body = request.app[ROUTER], parse(MessagesBody, await read_json(request))
+    asked = await parse(ChatBody, body.as_chat()).request(router.config.allowed_media_domains)
+    cursor = router.submit(body.model, asked, id=f"msg_{secrets.token_hex(12)}")
+    return await _Message(cursor, body.model).serve(request, stream=body.stream)
+
+
+@routes.post("/v1/messages/count_tokens")
+async def count_tokens(request: web.Request) -> web.Response:
+    router, body = request.app[ROUTER], parse(MessagesBody, await read_json(request))
+    chat = await parse(ChatBody, body.as_chat()).conversation(router.config.allowed_media_domains)
+    return respond({"input_tokens": (await router.ask(body.model, Tokenize(chat))).prompt_tokens})
+
+
+class _Message(BlockReply):
+    def __init__(self, cursor: Cursor, model: str) -> None:
+        super().__init__(cursor)
+        self._head = {"id": cursor.id, "type": "message", "role": "assistant", "model": model}
+
+    def whole(self) -> Event:
+        content = [_content(block, block.text) for block in self.blocks]
+        return self._head | {"content": content, **self._ending(), "usage": self._usage()}
+
+    def begin(self) -> Iterator[Event]:
+        blank: Event = {"content": [], "stop_reason": None, "stop_sequence": None}
+        yield {"type": "message_start", "message": self._head | blank | {"usage": self._usage()}}
+
+    def open(self, block: Block) -> Iterator[Event]:
+        content = _content(block, "")
+        yield {"type": "content_block_start", "index": block.index, "content_block": content}
+
+    def grow(self, block: Block, piece: str) -> Iterator[Event]:
+        kind, key = {
+            "text": ("text_delta", "text"),
+            "reasoning": ("thinking_delta", "thinking"),
+            "call": ("input_json_delta", "partial_json"),
+        }[block.kind]
+        yield {
+            "type": "content_block_delta",
+            "index": block.index,
+            "delta": {"type": kind, key: piece},
+        }
+
+    def close(self, block: Block) -> Iterator[Event]:
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def end(self) -> Iterator[Event]:
+        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: RequestError) -> Event:
+        return anthropic_error(error)
+
+    def _ending(self) -> Event:
+        stop = self.last.stop_string
+        reason = "stop_sequence" if stop else _STOP_REASONS[self.last.finish_reason or "stop"]
+        return {"stop_reason": reason, "stop_sequence": stop}
+
+    def _usage(self) -> Event:
+        usage = self.cursor.usage()
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "output_tokens": usage.completion_tokens,
+        }
+
+
+def _content(block: Block, text: str) -> Event:
+    if call := block.call:
+        return {
+            "type": "tool_use",
+            "id": call.id,
+            "name": call.name,
+            "input": orjson.loads(text or "{}"),
+        }
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}

@@ -1,0 +1,137 @@
+"""Finds a model's files, in a folder or on the hub, and reads their headers."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import anyio
+import orjson
+from anyio.streams.buffered import BufferedByteReceiveStream
+from structlog.typing import FilteringBoundLogger
+
+from engine_proc.protocol import Snapshot, stamp
+from gpu_share.footprint import Tensors
+from gpu_share.sizes import format_bytes
+from gpu_share.weight_files import WEIGHTS, weight_files
+from router.backends.helper import run_helper
+from router.config.schema import ModelConfig
+
+_DESCRIPTIONS = (
+    *("*config*.json", "model.safetensors.index.json", "chat_template.j*", "modules.json"),
+    *("tokenizer*.json", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+)
+_MODULES = ("[0-9]_*/config.json", "[0-9]_*/model.safetensors")  # of sentence-transformers
+_LARGEST_HEADER = 100 << 20
+
+
+class LoadFailed(Exception):
+    """A model could not be loaded. Says why."""
+
+
+@dataclass(frozen=True)
+class Files:
+    snapshot: Snapshot
+    config: dict[str, Any]
+    tensors: Tensors
+
+
+async def find_files(
+    entry: ModelConfig,
+    base: Path,
+    env: Mapping[str, str],
+    log: FilteringBoundLogger,
+    *,
+    weights: bool = True,
+) -> Files:
+    """Downloads what is missing; without `weights`, only their headers. Raises `LoadFailed`."""
+    patterns = [*_DESCRIPTIONS, *["*.py"] * entry.trust_remote_code]
+    folder, tensors, hub_id = base / os.path.expanduser(entry.model), {}, None
+    if not os.path.exists(folder):
+        if entry.model.startswith((".", "/", "~")):
+            raise LoadFailed(f"the folder {os.path.normpath(folder)} does not exist")
+        hub_id, wanted = entry.model, patterns + [WEIGHTS, *_MODULES] * weights
+        answer = await _fetch(hub_id, entry.revision or "main", wanted, env, log)
+        folder, tensors = Path(answer["folder"]), answer["tensors"]
+    files = await anyio.to_thread.run_sync(_read, folder, [*patterns, WEIGHTS], tensors)
+    return replace(files, snapshot=replace(files.snapshot, hub_id=hub_id))
+
+
+async def fetch_copy(
+    other: Snapshot, env: Mapping[str, str], log: FilteringBoundLogger
+) -> Snapshot:
+    """This machine's copy of what another machine has from the hub. Raises `LoadFailed`."""
+    assert other.hub_id is not None
+    answer = await _fetch(other.hub_id, Path(other.folder).name, list(other.stamps), env, log)
+    stamps = {name: stamp(Path(answer["folder"], name)) for name in other.stamps}
+    return Snapshot(answer["folder"], stamps, other.hub_id)
+
+
+async def _fetch(
+    hub_id: str,
+    revision: str,
+    patterns: list[str],
+    env: Mapping[str, str],
+    log: FilteringBoundLogger,
+) -> dict[str, Any]:
+    arguments = [hub_id, revision, *patterns]
+    module = "engine_proc.process.fetch"
+    async with run_helper(module, arguments, env=env, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout is not None
+        lines = BufferedByteReceiveStream(process.stdout)
+        while True:
+            try:
+                news: dict[str, Any] = orjson.loads(await lines.receive_until(b"\n", 64 << 20))
+            except anyio.IncompleteRead:
+                news = {"error": "the download was interrupted"}
+            if "error" in news:
+                raise LoadFailed(f"cannot fetch {hub_id}: {news['error']}")
+            if "folder" in news:
+                return news
+            done, total = format_bytes(news["done"]), format_bytes(news["total"])
+            log.info("downloading", progress=f"{done} of {total}")
+
+
+def _read(folder: Path, patterns: list[str], tensors: Tensors) -> Files:
+    # Resolved, so that pointing a link at another version leaves this generation's files intact.
+    folder = folder.resolve()
+    try:
+        if not folder.is_dir():
+            raise LoadFailed(f"{folder} is a file; name a folder with config.json and safetensors")
+        names = sorted(n for n in os.listdir(folder) if any(fnmatch(n, p) for p in patterns))
+        weights = weight_files(folder, names, _json_object)
+        names = [name for name in names if not name.endswith(".safetensors")] + weights
+        names += sorted(str(p.relative_to(folder)) for each in _MODULES for p in folder.glob(each))
+        snapshot = Snapshot(str(folder), {name: stamp(folder / name) for name in names})
+        config = _json_object(folder / "config.json")
+        tensors = tensors or {k: v for name in weights for k, v in _header(folder / name).items()}
+    except OSError as error:
+        raise LoadFailed(f"cannot read {error.filename}: {error.strerror}") from error
+    if not tensors:
+        raise LoadFailed(f"{folder} has no model.safetensors; GGUF and .bin files are not read")
+    return Files(snapshot, config, tensors)
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(orjson.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise LoadFailed(f"{path} is not a JSON object: {error}") from error
+
+
+def _header(path: Path) -> Tensors:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            header = orjson.loads(file.read(length if length < _LARGEST_HEADER else 0))
+            header.pop("__metadata__", None)
+            end = max(tensor["data_offsets"][1] for tensor in header.values())
+            tensors = {name: (tensor["dtype"], tensor["shape"]) for name, tensor in header.items()}
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise LoadFailed(f"{path} is not a safetensors file") from error
+    if path.stat().st_size < 8 + length + end:
+        raise LoadFailed(f"{path} is cut short; it may still be being copied")
+    return tensors

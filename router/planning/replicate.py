@@ -1,0 +1,52 @@
+"""Makes a prepared generation into one for each replica, on the device chosen for it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from gpu_share.devices import Device
+from gpu_share.footprint import DoesNotFit
+from gpu_share.ledger import Ledger, Share
+from gpu_share.placement import combined, place
+from router.backends.handle import CommandSpec
+from router.config.schema import ModelConfig
+from router.config.shares import Group, candidates, shares_on
+from router.planning.spec import Generation
+
+
+def replicate(
+    prepared: Generation,
+    name: str,
+    entry: ModelConfig,
+    devices: Mapping[str, Device],
+    ledger: Ledger,
+    previous: Sequence[str] = (),
+) -> list[Generation]:
+    """None has served yet. Raises `DoesNotFit` if no device is of the kind and size it needs."""
+    entry = entry.model_copy(update={"on_demand": prepared.share.on_demand})
+    moved = [_moved(prepared, entry, group) for group in candidates(entry, devices)]
+    options = {each.place: each for each in moved if each}
+    if not options:
+        raise DoesNotFit("no node of the cluster has a device that can hold it")
+    places = place(name, entry.replicas, list(options), ledger, previous)
+    return [replace(options[each], replica=index) for index, each in enumerate(places)]
+
+
+def claim_of(replicas: Iterable[Generation]) -> list[Share]:
+    return combined(generation.place for generation in replicas)
+
+
+def _moved(prepared: Generation, entry: ModelConfig, group: Group) -> Generation | None:
+    """None if it cannot run on `group`."""
+    spec, (share, *further) = prepared.spec, shares_on(group, entry, prepared.share.size)
+    if group[0].is_cuda != spec.device.is_cuda:
+        return None
+    if isinstance(spec, CommandSpec):
+        spec = replace(spec, devices=group, budget=share.size)
+    else:
+        try:
+            spec.footprint.fit(share.size)
+        except DoesNotFit:
+            return None
+        spec = replace(spec, device=group[0], budget=share.size)
+    ready = prepared.ready if spec == prepared.spec else None
+    return Generation(spec, share, prepared.env, ready=ready, further_shares=tuple(further))

@@ -1,0 +1,57 @@
+"""What ended an engine, as far as the router can tell."""
+
+import signal
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from router.backends.handle import Gone
+from router.policy.record import Entry
+
+Kind = Literal["exception", "signal", "exit", "hang", "memory", "killed", "frozen"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    cause: str
+    traceback: str = ""
+
+    @property
+    def from_outside(self) -> bool:
+        return self.kind in ("killed", "frozen")
+
+
+@dataclass(eq=False)
+class Incident:
+    """One engine's end, with all that a crash report says of it."""
+
+    fault: Fault
+    gone: Gone
+    pid: int | None
+    generation: int
+    while_loading: bool
+    held: list[Entry]
+    verdict: str = "pending"
+    convicted: list[str] = field(default_factory=list)
+    node: str | None = None
+
+
+def diagnose(first: Fault | None, gone: Gone) -> Fault:
+    """`first` is what went wrong while the engine still ran. It outranks what followed from it."""
+    if gone.lost_node and (first is None or first.kind == "hang"):
+        return Fault("killed", f"its node {gone.lost_node} was lost")
+    if first and first.kind == "hang" and gone.was_frozen:
+        return replace(first, kind="frozen", cause=f"it was stopped by a signal, and {first.cause}")
+    if first:
+        return first
+    code = gone.exit_code
+    if gone.stacks.startswith("Fatal Python error") and code is None:
+        return Fault("signal", gone.stacks.partition("\n")[0])
+    if code is None:  # the fork server is gone; an engine's own faults leave other traces
+        return Fault("killed", "it was killed")
+    if code >= 0:
+        return Fault("exit", f"it exited with code {code}")
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    if name in ("SIGKILL", "SIGTERM", "SIGHUP"):
+        return Fault("killed", f"it was killed by {name}")
+    return Fault("signal", f"it died of {name} ({signal.strsignal(-code)})")

@@ -1,0 +1,344 @@
+"""An engine's place: it holds one generation, through any number of crashes and restarts."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from engine_proc.protocol import (
+    Checking,
+    Crashed,
+    Load,
+    ProtocolError,
+    Ready,
+    Refused,
+    Stepped,
+    Tune,
+)
+from gpu_share.sizes import format_bytes
+from router.backends.handle import CommandSpec, EngineEvent, EngineHandle, Gone, Lost
+from router.config.schema import ModelConfig
+from router.planning.spec import Generation
+from router.policy.batch_limit import BatchLimit
+from router.policy.blame import Blame
+from router.policy.fault import Fault, Incident, diagnose
+from router.policy.quarantine import Quarantine
+from router.policy.record import Entry, unavailable
+from router.policy.restart import RestartPolicy
+from router.policy.session import Incarnation
+from router.policy.stats import Tally
+
+UNKILLABLE_SECONDS = 30.0
+
+
+class Surroundings(Protocol):
+    """All that a seat does to the world."""
+
+    def start_engine(self, seat: "Seat", incarnation: int) -> EngineHandle:
+        """The engine's events must come back to `seat.on_event`, with `incarnation`."""
+
+    def threads(self, seat: "Seat", *, busy: bool) -> int:
+        """Says whether the engine needs the CPU now, and returns its share of the cores."""
+
+    def report(self, incident: Incident) -> None:
+        """Called when an engine has ended, and again when the verdict is known."""
+
+
+class Owner(Protocol):
+    """What a seat shares with the other seats of its model."""
+
+    settings: ModelConfig
+    quarantine: Quarantine
+    tally: Tally
+    restarts: int
+    last_error: str | None
+
+
+class Seat:
+    def __init__(
+        self,
+        generation: Generation,
+        owner: Owner,
+        surroundings: Surroundings,
+        policy: RestartPolicy,
+        on_vacated: Callable[[], None],
+    ) -> None:
+        self.generation = generation
+        self.replica = generation.replica
+        self.on_vacated = on_vacated  # for when it has ended and its engine is gone
+        self.engine: Incarnation | None = None
+        self.backlog: deque[Entry] = deque()  # taken, but not in the engine now
+        self.batch_limit = BatchLimit(generation.spec.max_num_seqs)
+        self.has_been_ready = self.has_served = False
+        self.ended = False
+        self.refusal: Refused | None = None  # why, if it ended by itself
+        self.displaced = False  # it ended because its node was lost
+        self.down_since: float | None = None  # when its last ready engine ended
+        self.stuck = False  # its process has outlived SIGKILL
+        self._owner = owner
+        self._surroundings = surroundings
+        self._policy = policy
+        self._blame = Blame()
+        self._inquiry: list[Incident] = []
+        self._incarnations = 0
+        self._start_at = 0.0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.engine is not None and self.engine.is_ready
+
+    @property
+    def running(self) -> list[Entry]:
+        held = self.engine.held.values() if self.engine else ()
+        return [entry for entry in held if not entry.ended]
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.backlog and not (self.engine and self.engine.held)
+
+    def memory_used(self) -> int:
+        if self.engine is None:
+            return 0
+        if self.generation.spec.device.is_cuda:
+            return self.engine.reported_memory
+        return self.engine.handle.resident_bytes()
+
+    def has_room(self, entry: Entry) -> bool:
+        return not self.backlog and not self._blame.is_open and self._fits(entry)
+
+    def suspects_one_like(self, entry: Entry) -> bool:
+        if not self._blame.is_open:
+            return False
+        here = (*self.backlog, *self.running)
+        return any(each.strikes and each.fingerprint == entry.fingerprint for each in here)
+
+    def take(self, entry: Entry, now: float) -> None:
+        """Only after `has_room`."""
+        assert self.engine is not None
+        self.engine.submit(entry, now)
+        if self._owner.settings.replicas > 1:
+            self.engine.prefixes.add(entry.marks)
+
+    def drop(self, entry: Entry) -> None:
+        """Forgets a request that has ended, if it is here."""
+        if entry in self.backlog:
+            self.backlog.remove(entry)
+        elif self.engine:
+            self.engine.recall(entry)
+
+    def stop(self, now: float, refusal: Refused | None = None) -> None:
+        """Ends the seat. What it had taken is left in the backlog, for the model to take back."""
+        if self.ended:
+            return
+        self.ended, self.refusal = True, refusal
+        if self.engine:
+            self._take_back(self.engine, now)
+            self.engine.kill(None, now)
+        self._close_inquiry("unresolved: the model stopped before all suspects were replayed")
+
+    def advance(self, now: float) -> None:
+        """Starts an engine if one is due, and gives it the backlog."""
+        if self.engine is None and not self.ended and now >= self._start_at:
+            self._start(now)
+        if self.engine and self.engine.is_ready:
+            self._resume(self.engine, now)
+
+    def retune(self) -> None:
+        engine = self.engine
+        tune = self._tune(busy=engine is not None and (not engine.is_ready or bool(engine.held)))
+        if engine and engine.is_ready:
+            engine.tune(tune)
+
+    def tick(self, now: float) -> None:
+        """Checks deadlines and memory. Must be called several times a second."""
+        settings, engine = self._owner.settings, self.engine
+        self.batch_limit.tick(now)
+        if not self.is_ready:
+            self._expire_backlog(now, settings.queue_timeout)
+        if engine is None:
+            return
+        if engine.killed_at is not None:
+            if now - engine.killed_at > UNKILLABLE_SECONDS and not self.stuck:
+                self.stuck = True
+                self.stop(now, Refused(f"its process {engine.handle.pid} has outlived SIGKILL"))
+        elif not engine.is_ready:
+            if now - engine.started_at > settings.startup_timeout:
+                cause = f"it was not ready within startup_timeout ({settings.startup_timeout:g} s)"
+                engine.kill(Fault("hang", cause), now)
+        elif silence := engine.check(now, settings.watchdog_timeout):
+            engine.kill(Fault("hang", silence), now)
+        elif self.generation.is_command:
+            return  # its share is passed to it, not enforced
+        elif (used := self.memory_used()) > (share := self.generation.spec.budget):
+            cause = f"it used {format_bytes(used)}, past its share of {format_bytes(share)}"
+            engine.kill(Fault("memory", cause), now)
+
+    def on_event(self, incarnation: int, event: EngineEvent, now: float) -> None:
+        engine = self.engine
+        if engine is None or engine.number != incarnation:
+            return
+        if isinstance(event, Gone):
+            self._after_end(engine, event, now)
+        elif engine.killed_at is not None:
+            return
+        elif isinstance(event, Lost):
+            engine.kill(None, now)
+        elif isinstance(event, Crashed):
+            engine.kill(Fault("exception", event.message, event.traceback), now)
+        elif isinstance(event, Refused) and not engine.is_ready:
+            engine.checking = None  # a refusal is about the model or its memory, not about a kernel
+            if self.has_been_ready and not event.files_changed:  # these very files have loaded
+                engine.kill(Fault("exception", event.message), now)
+            else:
+                self.stop(now, event)
+        elif isinstance(event, Checking) and not engine.is_ready:
+            engine.checking = event.part
+        elif isinstance(event, Ready) and not engine.is_ready:
+            self._after_canary(engine, event, now)
+        else:
+            try:
+                engine.apply(event, now, self._after_release)
+            except ProtocolError as error:
+                engine.kill(Fault("exception", f"it sent {error}"), now)
+                return
+            if self._blame.on_trial and isinstance(event, Stepped) and event.deltas:  # noqa: SIM102
+                if self._blame.after_step():
+                    engine.recall(self._blame.on_trial)
+
+    def _start(self, now: float) -> None:
+        self._incarnations += 1
+        handle = self._surroundings.start_engine(self, self._incarnations)
+        spec, tune, first = self.generation.spec, self._tune(busy=True), self.generation.ready
+        self.engine = Incarnation(self._incarnations, handle, tune, now, self._owner.tally)
+        kv_tokens = first.kv_tokens if first else None
+        fatal = dict(self.generation.fatal_parts)
+        handle.send(tune if isinstance(spec, CommandSpec) else Load(spec, tune, kv_tokens, fatal))
+
+    def _tune(self, *, busy: bool) -> Tune:
+        threads = self._surroundings.threads(self, busy=busy)
+        return Tune(threads, self.batch_limit.value, self._owner.settings.watchdog_timeout)
+
+    def _fits(self, entry: Entry) -> bool:
+        if self.engine is None or not self.engine.is_ready:
+            return False
+        total = self.engine.sequences + len(entry.open_choices)
+        return not self.engine.held or total <= self.batch_limit.value
+
+    def _resume(self, engine: Incarnation, now: float) -> None:
+        if self._blame.is_open:
+            if engine.held:
+                return
+            if suspect := self._blame.next_trial():
+                self.backlog.remove(suspect)
+                engine.submit(suspect, now)
+                return
+        if self._inquiry:
+            self._give_verdict(now)
+        while self.backlog and self._fits(self.backlog[0]):
+            engine.submit(self.backlog.popleft(), now)
+
+    def _after_canary(self, engine: Incarnation, ready: Ready, now: float) -> None:
+        engine.become_ready(now, ready.kv_tokens)
+        engine.warnings = ready.notes
+        if self.down_since is not None:
+            self._owner.tally.recovery.observe(now - self.down_since)
+            self.down_since = None
+        self.has_been_ready = True
+        self.generation.ready = self.generation.ready or ready
+        self._policy.after_start()
+        if culprit := self._blame.after_canary():
+            self._owner.quarantine.convict(culprit, now)
+            self._owner.tally.convicted += 1
+            self._policy.after_progress()
+            self.backlog = deque(e for e in self.backlog if not self._owner.quarantine.refuse(e))
+
+    def _after_release(self, entry: Entry) -> None:
+        self._blame.after_release()
+        if not entry.ended:
+            self.backlog.appendleft(entry)
+        elif entry.error is None:
+            self._policy.after_progress()
+
+    def _after_end(self, engine: Incarnation, gone: Gone, now: float) -> None:
+        self.engine, self.stuck = None, False
+        if self.ended:
+            return
+        fault, loading = diagnose(engine.fault, gone), engine.watchdog is None
+        held = self._take_back(engine, now)
+        incident = Incident(fault, gone, engine.handle.pid, self.generation.number, loading, held)
+        incident.node = self.generation.spec.device.node
+        self._owner.last_error = (
+            f"the engine {'did not start' if loading else 'died'}: {fault.cause}"
+        )
+        delay: float | None
+        if loading and self._rules_out_part(engine, fault):
+            incident.verdict = f"no request: the next engine does without {engine.checking}"
+            delay = 0.0
+        elif loading:
+            incident.verdict = "no request: the engine was still loading"
+            self._blame.after_failed_start()
+            delay = self._policy.after_failed_start(now, own_fault=not fault.from_outside)
+        else:
+            self._owner.restarts += 1
+            self.down_since = engine.killed_at or now
+            own_fault = not fault.from_outside or self._blame.after_kill(held)
+            if own_fault:
+                self._blame.after_fault(held)
+                self._inquiry.append(incident)
+                for entry in held:
+                    entry.suspected_at = self.replica
+            else:
+                incident.verdict = "no request: the signal came from outside"
+            delay = self._policy.after_failure(now, own_fault=own_fault)
+        self._surroundings.report(incident)
+        self.displaced = gone.lost_node is not None
+        if delay is None or self.displaced:
+            self.stop(now, Refused(self._owner.last_error))
+        else:
+            self._start_at = now + delay
+
+    def _rules_out_part(self, engine: Incarnation, fault: Fault) -> bool:
+        """Notes that the kernel or other part that the engine was trying has brought it down."""
+        part, fatal = engine.checking, self.generation.fatal_parts
+        # A load that is only slow runs out of time at whatever part it has reached.
+        if fault.kind not in ("exception", "signal", "exit") or part is None or part in fatal:
+            return False
+        fatal[part] = fault.cause.partition("\n")[0]
+        return True
+
+    def _take_back(self, engine: Incarnation, now: float) -> list[Entry]:
+        """Returns what the engine held, including requests whose clients have left."""
+        held = list(engine.held.values())
+        engine.held.clear()
+        for entry in held:
+            entry.interrupt()
+        waiting = (entry for entry in (*held, *self.backlog) if not entry.ended)
+        self.backlog = deque(sorted(waiting, key=lambda entry: entry.number))
+        for entry in self.backlog:
+            entry.waiting_since = now
+        return held
+
+    def _expire_backlog(self, now: float, timeout: float) -> None:
+        for entry in [entry for entry in self.backlog if now - entry.waiting_since > timeout]:
+            self.backlog.remove(entry)
+            entry.fail(unavailable(f"The model's engine did not come back within {timeout:g} s."))
+
+    def _give_verdict(self, now: float) -> None:
+        if convicted := [entry.id for entry in self._blame.culprits]:
+            for incident in self._inquiry:
+                incident.convicted = convicted
+            self._close_inquiry(f"convicted: {', '.join(convicted)}")
+        elif not self._blame.all_heard:
+            self._close_inquiry("unresolved: a suspect had ended before its replay")
+        else:
+            self.batch_limit.after_unexplained_fault(self._blame.batch_size, now)
+            limit = self.batch_limit
+            lowered = (
+                f"; the batch limit is {limit.value}" if limit.value < limit.configured else ""
+            )
+            self._close_inquiry(f"no culprit: no request fails alone{lowered}")
+
+    def _close_inquiry(self, verdict: str) -> None:
+        for incident in self._inquiry:
+            incident.verdict = verdict
+            self._surroundings.report(incident)
+        self._inquiry = []

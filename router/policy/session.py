@@ -1,0 +1,165 @@
+"""One engine process as the router sees it: what it holds, and whether it is well."""
+
+import itertools
+from collections.abc import Callable
+
+from engine_proc.protocol import (
+    Abort,
+    Accepted,
+    Answered,
+    Event,
+    Ping,
+    Pong,
+    ProtocolError,
+    Rejected,
+    Relayed,
+    Released,
+    RequestError,
+    Scored,
+    Stepped,
+    Tune,
+)
+from router.backends.handle import EngineHandle
+from router.policy.fault import Fault
+from router.policy.prefixes import Prefixes
+from router.policy.record import Entry
+from router.policy.stats import Tally
+from router.policy.watchdog import Watchdog
+
+_UNKNOWN_CACHE_TOKENS = 1 << 17
+
+
+class Incarnation:
+    def __init__(
+        self, number: int, handle: EngineHandle, tune: Tune, now: float, tally: Tally | None = None
+    ) -> None:
+        self.number = number
+        self.handle = handle
+        self.started_at = now
+        self.watchdog: Watchdog | None = None  # from when it is ready
+        self.killed_at: float | None = None
+        self.fault: Fault | None = None  # the first thing that went wrong
+        self.checking: str | None = None  # the part that it is trying, while it loads
+        self.warnings: list[str] = []
+        self.reported_memory = 0
+        self.cache_used: float | None = None
+        self.prefixes = Prefixes(0)
+        self.last_taken = 0  # the number of a request
+        self.held: dict[int, Entry] = {}  # by ticket, until the engine has let go
+        self.sequences = 0  # the open choices of those
+        self._recalled: set[int] = set()
+        self._tickets = itertools.count()
+        self._tune = tune
+        self._tally = tally or Tally()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.watchdog is not None and self.killed_at is None
+
+    def become_ready(self, now: float, kv_tokens: int | None = None) -> None:
+        self.watchdog = Watchdog(now)
+        self.prefixes = Prefixes(kv_tokens or _UNKNOWN_CACHE_TOKENS)
+
+    def tune(self, tune: Tune) -> None:
+        if tune != self._tune:
+            self._tune = tune
+            self.handle.send(tune)
+
+    def submit(self, entry: Entry, now: float) -> None:
+        assert self.watchdog is not None
+        ticket = entry.ticket = next(self._tickets)
+        self.held[ticket] = entry
+        self.sequences += len(entry.open_choices)
+        self.watchdog.entered_intake(ticket, now)
+        self.handle.send(entry.submission(ticket))
+        if entry.stage == "new":
+            self._tally.queue_time.observe(now - entry.arrived_at)
+        self._tally.resumed += entry.stage == "interrupted"
+        entry.stage, self.last_taken = "submitted", entry.number
+
+    def recall(self, entry: Entry) -> None:
+        """Asks the engine to stop work on a request. It stays held until the engine confirms."""
+        if self.held.get(entry.ticket) is entry and entry.ticket not in self._recalled:
+            self._recalled.add(entry.ticket)
+            self.handle.send(Abort(entry.ticket))
+
+    def kill(self, fault: Fault | None, now: float) -> None:
+        self.fault = self.fault or fault
+        if self.killed_at is None:
+            self.killed_at = now
+            self.handle.kill(dump_stacks=fault is not None and fault.kind in ("hang", "memory"))
+
+    def check(self, now: float, timeout: float) -> str | None:
+        """Pings if that is due. Returns why the engine counts as hung, if it does."""
+        assert self.watchdog is not None
+        if self.watchdog.take_ping(now, timeout):
+            self.handle.send(Ping())
+        return self.watchdog.diagnosis(now, timeout)
+
+    def apply(self, event: Event, now: float, on_release: Callable[[Entry], None]) -> None:
+        """Writes an event to the journal. Raises `ProtocolError` if it makes no sense."""
+        if self.watchdog is None:
+            raise ProtocolError(f"{type(event).__name__} before it was ready")
+        self.watchdog.heard(now)
+        match event:
+            case Stepped(deltas):
+                self._tally.generation_tokens += len(deltas)
+                for delta in deltas:
+                    entry = self._entry(delta.ticket)
+                    entry.append(delta)
+                    if not delta.index:
+                        self._tally.generation_tokens -= delta.token is None
+                        self._note_first_token(entry, now)
+                    if delta.finish_reason:
+                        self.sequences -= 1
+                        if not entry.open_choices:
+                            on_release(self._release(delta.ticket))
+            case Accepted(ticket):
+                self.watchdog.left_intake(ticket, now)
+                self._entry(ticket).accept(event)
+            case Answered(ticket):
+                self.watchdog.left_intake(ticket, now)
+                self._entry(ticket).finish(event)
+                self.sequences -= 1
+                on_release(self._release(ticket))
+            case Relayed(ticket):
+                entry = self._entry(ticket)
+                entry.relay(event)
+                self._tally.generation_tokens += event.tokens
+                if event.streamed and event.tokens:
+                    self._note_first_token(entry, now)
+                if event.finish_reason:
+                    self.sequences -= 1
+                    on_release(self._release(ticket))
+            case Scored(ticket, prompt_logprobs):
+                self._entry(ticket).prompt_logprobs = prompt_logprobs
+            case Rejected(ticket, message, status, code, param):
+                self.watchdog.left_intake(ticket, now)
+                entry = self._release(ticket)
+                entry.fail(RequestError(message, status=status, code=code, param=param))
+                on_release(entry)
+            case Released(ticket):
+                self.watchdog.left_intake(ticket, now)
+                if ticket not in self._recalled:
+                    raise ProtocolError("the release of a request that was not recalled")
+                on_release(self._release(ticket))
+            case Pong(memory_used, cache_used):
+                self.watchdog.heard_pong()
+                self.reported_memory, self.cache_used = memory_used, cache_used
+            case _:
+                raise ProtocolError(f"an unexpected {type(event).__name__}")
+
+    def _note_first_token(self, entry: Entry, now: float) -> None:
+        if entry.first_token_at is None:
+            entry.first_token_at = now
+            self._tally.first_token.observe(now - entry.arrived_at)
+
+    def _entry(self, ticket: int) -> Entry:
+        if ticket not in self.held:
+            raise ProtocolError("news of a request that it does not hold")
+        return self.held[ticket]
+
+    def _release(self, ticket: int) -> Entry:
+        self.sequences -= len(self._entry(ticket).open_choices)
+        self._recalled.discard(ticket)
+        return self.held.pop(ticket)

@@ -1,0 +1,53 @@
+"""What a model has done since the router started, for the metrics and the dashboard."""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field
+
+from engine_proc.protocol import Tokenize
+from router.policy.record import Entry
+
+SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+"""The upper bounds of every histogram's buckets."""
+
+
+@dataclass(slots=True)
+class Histogram:
+    counts: list[int] = field(default_factory=lambda: [0] * (len(SECONDS) + 1))
+    total: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(SECONDS, seconds)] += 1
+        self.total += seconds
+
+
+@dataclass(slots=True)
+class Tally:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generation_tokens: int = 0
+    resumed: int = 0
+    convicted: int = 0
+    finished: Counter[str] = field(default_factory=Counter)  # by finish reason
+    failed: Counter[int] = field(default_factory=Counter)  # by HTTP status
+    queue_time: Histogram = field(default_factory=Histogram)
+    first_token: Histogram = field(default_factory=Histogram)
+    per_token: Histogram = field(default_factory=Histogram)
+    latency: Histogram = field(default_factory=Histogram)
+    recovery: Histogram = field(default_factory=Histogram)
+
+    def count(self, entry: Entry, now: float) -> None:
+        """Once for each request, when its client is done with it."""
+        if isinstance(entry.request, Tokenize):
+            return
+        self.prompt_tokens += entry.prompt_tokens or 0
+        self.cached_tokens += entry.deltas[0].cached_tokens if entry.deltas else 0
+        if entry.error or not entry.ended:
+            self.failed[entry.error.status if entry.error else 499] += 1
+            return
+        parts = entry.deltas or entry.relayed
+        self.finished[(parts[-1].finish_reason if parts else None) or "stop"] += 1
+        self.latency.observe(now - entry.arrived_at)
+        gaps = entry.generated_tokens / len(entry.tokens) - 1
+        if entry.first_token_at is not None and gaps > 0:
+            self.per_token.observe((now - entry.first_token_at) / gaps)

@@ -1,0 +1,244 @@
+"""The bodies of completion and chat requests, as OpenAI's."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from engine_proc.protocol import Conversation, Generate, RequestError, Sampling
+from router.schemas.checking import Strict, check_schema_size
+from router.schemas.images import load_images
+from router.schemas.messages import Message, Tool
+
+MAX_CHOICES = 128
+MAX_PROMPTS = 256
+MAX_SEQUENCES = 1024
+
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+Stop = Annotated[str, Field(max_length=1000)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+_TEMPLATE_ARGUMENTS = {  # of apply_chat_template itself: a client may only set variables
+    *("conversation", "messages", "chat_template", "tokenize", "tools", "padding", "truncation"),
+    *("max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask", "self"),
+    "tokenizer_kwargs",
+}
+
+
+class JsonSchema(Strict):
+    content: dict[str, Any] = Field(default={}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+    content: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's form
+
+    def required_schema(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        schema = self.content or {"type": "object"}
+        if self.type == "json_schema":
+            if self.json_schema is None:
+                raise RequestError("response_format needs json_schema.", param="response_format")
+            schema = self.json_schema.content
+        check_schema_size(schema, "response_format")
+        return schema
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+
+
+_NO_OPTIONS, _PLAIN_TEXT = StreamOptions(), ResponseFormat()
+
+
+class SamplingBody(Strict):
+    """Defaults come from factories, for pydantic would deep-copy a plain one at every request."""
+
+    unsupported = {
+        "use_beam_search": (False,),
+        "add_special_tokens": (),
+        "length_penalty": (1,),
+        "typical_p": (1,),
+        "mirostat": (0,),
+        "skip_special_tokens": (True,),
+        "include_stop_str_in_output": (False,),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+        **dict.fromkeys(("structured_outputs", "grammar", "json_schema"), ()),
+        **dict.fromkeys(("bad_words", "allowed_token_ids", "truncate_prompt_tokens"), ([],)),
+    }
+
+    model: str
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=lambda: _NO_OPTIONS)
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=1 << 63)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[
+        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = Field(default_factory=dict, max_length=4096)
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=64)] = Field(default_factory=list)
+    stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = Field(default_factory=list)
+    ignore_eos: bool = False
+    response_format: ResponseFormat = Field(default_factory=lambda: _PLAIN_TEXT)
+
+    def _sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return Sampling(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=None if self.top_k is None else max(0, self.top_k),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=sorted({int(key): bias for key, bias in self.logit_bias.items()}.items()),
+            seed=self.seed,
+            max_tokens=max_tokens,
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
+            stop=[stop for stop in stops if stop],
+            stop_token_ids=self.stop_token_ids,
+            logprobs=logprobs,
+        )
+
+    def _check_lengths(self, max_tokens: int | None, least: int) -> None:
+        if max_tokens is not None and max_tokens < max(least, self.min_tokens):
+            raise ValueError(f"max_tokens must be at least {least}, and no less than min_tokens")
+
+
+class CompletionBody(SamplingBody):
+    unsupported = SamplingBody.unsupported | {"suffix": ("",), "best_of": (1,)}
+
+    prompt: (
+        str
+        | TokenIds
+        | Annotated[list[str], Field(max_length=MAX_PROMPTS, fail_fast=True)]
+        | Annotated[list[TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)]
+    )
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._check_lengths(self.max_tokens, least=0 if self.echo else 1)
+        return self
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None
+
+    def requests(self) -> list[Generate]:
+        prompts: Any = self.prompt
+        if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+            prompts = [prompts]
+        sampling = self._sampling(self.max_tokens, self.logprobs)
+        schema = self.response_format.required_schema()
+        if len(prompts) * self.n > MAX_SEQUENCES:
+            raise RequestError(f"Prompts times n may be {MAX_SEQUENCES} at most.", param="n")
+        return [Generate(prompt, sampling, self.n, self.echo, schema) for prompt in prompts]
+
+
+class TokenizeBody(Strict):
+    unsupported = {"add_special_tokens": (True,)}
+
+    model: str
+    prompt: str
+
+
+class ChatBody(SamplingBody):
+    unsupported = SamplingBody.unsupported | {
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
+        "modalities": (["text"],),
+        "echo": (False,),
+    }
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=16384, fail_fast=True)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = Field(
+        default_factory=list
+    )
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_variables(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if reserved := _TEMPLATE_ARGUMENTS & set(options):
+            raise ValueError(f"{min(reserved)} cannot be set by a request")
+        return options
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        self._check_lengths(self.max_tokens, least=1)
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs: true")
+        return self
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs
+
+    async def request(self, allowed_hosts: Sequence[str]) -> Generate:
+        """Raises `RequestError`."""
+        sampling = self._sampling(self.max_tokens, self.top_logprobs if self.logprobs else None)
+        schema = self.response_format.required_schema()
+        return Generate(
+            await self.conversation(allowed_hosts), sampling, self.n, json_schema=schema
+        )
+
+    async def conversation(self, allowed_hosts: Sequence[str]) -> Conversation:
+        """Fetches its images. Raises `RequestError`."""
+        tools = [tool.model_dump() for tool in self.tools]
+        check_schema_size(tools, "tools")
+        urls = [url for message in self.messages for url in message.image_urls()]
+        return Conversation(
+            messages=[message.for_template() for message in self.messages],
+            template_options=self._template_options(),
+            tools=[] if self.tool_choice == "none" else tools,
+            callable_tools=self._callable_tools(),
+            must_call=self.tool_choice not in ("none", "auto"),
+            parallel_calls=self.parallel_tool_calls,
+            images=await load_images(urls, allowed_hosts),
+        )
+
+    def _callable_tools(self) -> list[str]:
+        names, choice = [tool.function.name for tool in self.tools], self.tool_choice
+        if isinstance(choice, Tool):
+            names = [name for name in names if name == choice.function.name]
+        if not names and choice not in ("none", "auto"):
+            raise RequestError(
+                "tool_choice asks for a tool that is not in tools.", param="tool_choice"
+            )
+        return [] if choice == "none" else names
+
+    def _template_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if effort := self.reasoning_effort:
+            options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if self.continue_final_message:
+            options |= {"continue_final_message": True, "add_generation_prompt": False}
+        elif self.add_generation_prompt is not None:
+            options["add_generation_prompt"] = self.add_generation_prompt
+        return options | self.chat_template_kwargs

@@ -1,0 +1,62 @@
+"""The bodies of embedding and rerank requests."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from engine_proc.protocol import Embed, Rerank
+from router.schemas.checking import Strict
+
+MAX_INPUTS = 2048
+
+
+class _PoolingBody(Strict):
+    unsupported = {
+        **dict.fromkeys(("max_tokens_per_doc", "max_chunks_per_doc", "rank_fields"), ()),
+        **dict.fromkeys(("normalize", "add_special_tokens"), (True,)),
+        "truncate_prompt_tokens": (-1,),
+    }
+
+    model: str
+    truncate: bool = False
+    truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's way to say the same
+
+    @property
+    def _truncates(self) -> bool:
+        return self.truncate or self.truncate_prompt_tokens is not None
+
+
+class EmbeddingBody(_PoolingBody):
+    input: Annotated[list[str], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _texts(cls, value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], int | list):
+            raise ValueError(
+                "send text, not token ids, which may be another tokenizer's. With LangChain's "
+                "OpenAIEmbeddings, set check_embedding_ctx_length=False."
+            )
+        return [value] if isinstance(value, str) else value
+
+    def request(self) -> Embed:
+        return Embed(self.input, self._truncates, self.dimensions)
+
+
+class _Document(Strict):
+    text: str
+
+
+class RerankBody(_PoolingBody):
+    query: str
+    documents: Annotated[
+        list[str | _Document], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
+    ]
+    top_n: Annotated[int, Field(ge=1)] | None = None
+    return_documents: bool = True
+
+    def request(self) -> Rerank:
+        texts = [each if isinstance(each, str) else each.text for each in self.documents]
+        return Rerank(self.query, texts, self._truncates)

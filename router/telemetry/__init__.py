@@ -1,0 +1,1 @@
+"""What the router records for operators: logs, crash reports and the timeline."""

@@ -1,0 +1,157 @@
+"""Crash reports: their format, and the folder that keeps the latest of them."""
+
+import math
+import os
+import secrets
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+import anyio
+import orjson
+import structlog
+from pydantic import BaseModel, ValidationError
+
+from engine_proc.protocol import Generate
+from router.config.schema import ModelConfig
+from router.policy.fault import Incident, Kind
+from router.policy.record import Entry
+from router.telemetry.timeline import Timeline
+
+KEPT_REPORTS = 100
+_RECORDED_PROMPT_BYTES = 64 * 1024
+
+log = structlog.get_logger()
+
+
+class HeldRequest(BaseModel):
+    id: str
+    prompt_tokens: int | None  # None while it was in intake
+    generated_tokens: int
+    choices: int
+    strikes: int
+    prompt: Any = None  # only with `record_prompts`
+    request_id: str | None = None
+
+
+class CrashReport(BaseModel):
+    format_version: Literal[1] = 1
+    id: str
+    time: datetime
+    model: str
+    generation: int
+    pid: int | None
+    node: str | None = None
+    while_loading: bool
+    kind: Kind
+    cause: str
+    exit_code: int | None
+    verdict: str
+    convicted: list[str]
+    requests: list[HeldRequest]
+    stacks: str
+    output: str
+
+
+def reports_dir(state_dir: Path) -> Path:
+    return state_dir / "crashes"
+
+
+def report_paths(state_dir: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(reports_dir(state_dir).glob("[0-9]*.json"))
+
+
+class CrashLog:
+    """Writes in a thread, so that a slow or full disk delays no restart."""
+
+    def __init__(self, state_dir: Path, timeline: Timeline | None = None) -> None:
+        self._state_dir = state_dir
+        self._timeline = timeline or Timeline()
+        self._reports: WeakKeyDictionary[Incident, CrashReport] = WeakKeyDictionary()
+        self._post, self._unwritten = anyio.create_memory_object_stream[CrashReport](math.inf)
+
+    def record(self, model: str, settings: ModelConfig, incident: Incident) -> None:
+        """A second call for the same incident brings its verdict up to date."""
+        if report := self._reports.get(incident):
+            verdict = {"verdict": incident.verdict, "convicted": incident.convicted}
+            report = report.model_copy(update=verdict)
+            log.warning("verdict", model=model, report=report.id, verdict=report.verdict)
+        else:
+            report = self._reports[incident] = _report(model, settings, incident)
+            log.error("engine fault", model=model, cause=report.cause, report=report.id)
+            self._note(report)
+        self._post.send_nowait(report)
+
+    def recall(self) -> None:
+        """Puts the reports of earlier runs on the timeline."""
+        with suppress(OSError):
+            for path in report_paths(self._state_dir):
+                with suppress(ValidationError):
+                    self._note(CrashReport.model_validate_json(path.read_bytes()))
+
+    async def run(self) -> None:
+        with self._post, self._unwritten:
+            try:
+                async for report in self._unwritten:
+                    with anyio.CancelScope(shield=True):
+                        await anyio.to_thread.run_sync(self._write, report)
+            finally:
+                for _ in range(self._unwritten.statistics().current_buffer_used):
+                    self._write(self._unwritten.receive_nowait())
+
+    def _note(self, report: CrashReport) -> None:
+        self._timeline.add(report.model, "crashed", report.cause, report.id, report.time)
+
+    def _write(self, report: CrashReport) -> None:
+        folder = reports_dir(self._state_dir)
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft = folder / f".draft-{os.getpid()}"
+            draft.write_text(report.model_dump_json(indent=2), "utf-8")
+            draft.replace(folder / f"{report.id}.json")
+            for path in report_paths(self._state_dir)[:-KEPT_REPORTS]:
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            log.error("crash report not written", report=report.id, error=str(error))
+
+
+def _report(model: str, settings: ModelConfig, incident: Incident) -> CrashReport:
+    now = datetime.now(UTC)
+    return CrashReport(
+        id=f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03}{secrets.token_hex(2)}",
+        time=now,
+        model=model,
+        generation=incident.generation,
+        pid=incident.pid,
+        node=incident.node,
+        while_loading=incident.while_loading,
+        kind=incident.fault.kind,
+        cause=incident.fault.cause,
+        exit_code=incident.gone.exit_code,
+        verdict=incident.verdict,
+        convicted=incident.convicted,
+        requests=[_held(entry, settings.record_prompts) for entry in incident.held],
+        stacks=incident.fault.traceback or incident.gone.stacks,
+        output=incident.gone.output,
+    )
+
+
+def _held(entry: Entry, with_prompt: bool) -> HeldRequest:
+    prompt = None
+    if with_prompt:
+        request = entry.request
+        encoded = orjson.dumps(request.prompt if isinstance(request, Generate) else request)
+        cut = encoded[:_RECORDED_PROMPT_BYTES]
+        prompt = orjson.loads(encoded) if cut == encoded else cut.decode(errors="ignore")
+    return HeldRequest(
+        id=entry.id,
+        prompt_tokens=entry.prompt_tokens,
+        generated_tokens=entry.generated_tokens,
+        choices=len(entry.tokens),
+        strikes=entry.strikes,
+        prompt=prompt,
+        request_id=entry.request_id,
+    )
