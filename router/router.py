@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 
 from engine_proc.protocol import Request, RequestError
 from gpu_share.ledger import Ledger
-from router.actor.allocator import Arbiter
+from router.actor.allocator import MemoryAllocator
 from router.actor.cursor import Cursor
 from router.actor.services import Services
 from router.backends.machines import open_machines
@@ -24,7 +24,7 @@ from router.config.schema import Config
 from router.config.watch import Watcher
 from router.fleet import Fleet
 from router.inference import Inference
-from router.policy.stats import Tally
+from router.policy.stats import ModelStats
 from router.status import (
     Change,
     DeviceStatus,
@@ -73,7 +73,7 @@ class Router(Inference):
         ):
             tasks.start_soon(crash_log.run)
             services = Services(
-                path.parent, devices, machines, Arbiter(ledger), crash_log, timeline
+                path.parent, devices, machines, MemoryAllocator(ledger), crash_log, timeline
             )
             router = cls(Fleet(path, config, services, tasks), watcher, tasks)
             if watch:
@@ -120,9 +120,9 @@ class Router(Inference):
         services = self._fleet.services
         models = [lifecycle.model for lifecycle in self._fleet.models.values()]
         usable = (device for device in services.devices.values() if not device.problem)
-        return [device_status(device, models, services.arbiter.ledger) for device in usable]
+        return [device_status(device, models, services.allocator.ledger) for device in usable]
 
-    def tallies(self) -> dict[str, Tally]:
+    def tallies(self) -> dict[str, ModelStats]:
         return {name: lifecycle.model.tally for name, lifecycle in self._fleet.models.items()}
 
     def timeline(self) -> list[Happening]:

@@ -9,8 +9,8 @@ from gpu_share.devices import Device
 from gpu_share.footprint import Kind
 from gpu_share.ledger import Ledger
 from router.actor.lifecycle import Action
-from router.policy.replica import Seat
-from router.policy.state import Model, State
+from router.policy.replica import Replica
+from router.policy.state import ModelState, State
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class ReloadResult:
     needs_restart: list[str]  # top-level keys that changed, and that a reload cannot apply
 
 
-def device_status(device: Device, models: Iterable[Model], ledger: Ledger) -> DeviceStatus:
+def device_status(device: Device, models: Iterable[ModelState], ledger: Ledger) -> DeviceStatus:
     shares = []
     for model in models:
         if claims := [share for share in ledger.claims(model.name) if share.device == device.key]:
@@ -95,7 +95,7 @@ def device_status(device: Device, models: Iterable[Model], ledger: Ledger) -> De
     return DeviceStatus(device.name, device.node, device.memory, shares)
 
 
-def model_status(model: Model) -> ModelStatus:
+def model_status(model: ModelState) -> ModelStatus:
     seats = sorted(model.seats, key=lambda seat: (not model.serves(seat), seat.replica))
     engines = [_engine_status(model, seat) for seat in seats if seat.engine]
     return ModelStatus(
@@ -112,14 +112,14 @@ def model_status(model: Model) -> ModelStatus:
     )
 
 
-def _kind(seat: Seat) -> Kind | None:
+def _kind(seat: Replica) -> Kind | None:
     spec, ready = seat.generation.spec, seat.generation.ready
     if isinstance(spec, EngineSpec):
         return spec.kind
     return ready.kind if ready else None
 
 
-def _engine_status(model: Model, seat: Seat) -> EngineStatus:
+def _engine_status(model: ModelState, seat: Replica) -> EngineStatus:
     assert seat.engine is not None
     generation, ready = seat.generation, seat.generation.ready
     state: Literal["starting", "ready", "draining", "restarting", "stopping"]

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from engine_proc.cache.sequence import Batch, Sequence
-from engine_proc.core.out_of_memory import Shortage, does_not_fit, noticing_shortage
+from engine_proc.core.out_of_memory import OutOfMemory, does_not_fit, noticing_shortage
 from engine_proc.core.pacer import Pacer
 from engine_proc.core.sampler import Sampled, Sampler
 from engine_proc.core.scheduler import Scheduler
@@ -91,7 +91,7 @@ class Engine:
                 logits = self._runner.forward(batch, drawn)  # [logit rows, vocab]
                 events += self._read()
                 self._sample(batch, logits, started)
-        except Shortage:
+        except OutOfMemory:
             events += self._read()
             events += self._after_shortage(batch)
         if not self._overlaps:
@@ -105,7 +105,7 @@ class Engine:
             try:
                 with noticing_shortage():
                     tile.features = tile.encode()
-            except Shortage:
+            except OutOfMemory:
                 self._scheduler.abort(sequence.ticket)
                 return does_not_fit(sequence.ticket)
         return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine_proc.cache.sequence import Sequence
-from engine_proc.media.image_encoder import Eyes, Sight
+from engine_proc.media.image_encoder import ImageEncoder, Sight
 from engine_proc.protocol import (
     Accepted,
     Answered,
@@ -37,7 +37,7 @@ class Intake:
         self,
         checkpoint: Checkpoint,
         vocabulary: Vocabulary,
-        eyes: Eyes | None,
+        eyes: ImageEncoder | None,
         vocab_size: int,
         context: int,
     ) -> None:

@@ -15,7 +15,7 @@ def is_shortage(error: Exception) -> bool:
     )
 
 
-class Shortage(Exception):
+class OutOfMemory(Exception):
     """Any allocator's way to say that it is out of memory."""
 
 
@@ -25,7 +25,7 @@ def noticing_shortage() -> Iterator[None]:
         yield
     except Exception as error:
         if is_shortage(error):
-            raise Shortage from None
+            raise OutOfMemory from None
         raise
 
 

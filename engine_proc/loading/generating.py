@@ -12,7 +12,7 @@ from engine_proc.core.sampler import Sampler
 from engine_proc.core.scheduler import Scheduler
 from engine_proc.loading import trials
 from engine_proc.loading.self_check import SelfCheck
-from engine_proc.media.image_encoder import Eyes
+from engine_proc.media.image_encoder import ImageEncoder
 from engine_proc.protocol import Generate, Load, Ready, Rejected, Sampling, Submit
 from engine_proc.runners.base import Runner
 from engine_proc.runners.choice import load_runner
@@ -97,7 +97,7 @@ def _measure_cuda(
     planned: Footprint,
     runner: Runner,
     sampler: Sampler,
-    eyes: Eyes | None,
+    eyes: ImageEncoder | None,
     limits: trials.StepLimits,
     check: SelfCheck,
 ) -> Footprint:

@@ -32,7 +32,7 @@ class Sight:
     image_inputs: Callable[[], dict[str, Tensor]] | None = None
 
 
-class Eyes(ABC):
+class ImageEncoder(ABC):
     """A waiting request holds only its images' files. Pixels are made again when needed."""
 
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
@@ -79,7 +79,7 @@ class Eyes(ABC):
         )
 
 
-class SplicingEyes(Eyes):
+class SplicingImageEncoder(ImageEncoder):
     """The image's features replace the embeddings of its placeholder tokens."""
 
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
@@ -123,7 +123,7 @@ class SplicingEyes(Eyes):
         return torch.cat(list(features)).flatten(0, -2)
 
 
-class CrossAttendingEyes(Eyes):
+class CrossAttendingImageEncoder(ImageEncoder):
     """The model attends to its images from layers of its own, on the one-at-a-time path."""
 
     def _see(self, text: str, images: list[bytes], known: list[int] | None, context: int) -> Sight:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.reference import Kernels
-from engine_proc.core.out_of_memory import Shortage, does_not_fit, noticing_shortage
+from engine_proc.core.out_of_memory import OutOfMemory, does_not_fit, noticing_shortage
 from engine_proc.pooling.encoders import Encode, Encoder
 from engine_proc.pooling.heads import Head
 from engine_proc.pooling.intake import Job, Text
@@ -57,7 +57,7 @@ class PoolingEngine:
         try:
             with noticing_shortage():
                 results = self.forward([text.ids for text in texts], types or None)
-        except Shortage:
+        except OutOfMemory:
             self._safe_tokens = tokens // 2
             if len(texts) > 1:
                 return [Stepped([])]

@@ -10,9 +10,9 @@ from bulkhead_kernels.reference import Kernels
 from engine_proc.media.image_encoder import (
     CROSS_ATTENDING_FAMILIES,
     SPLICING_FAMILIES,
-    CrossAttendingEyes,
-    Eyes,
-    SplicingEyes,
+    CrossAttendingImageEncoder,
+    ImageEncoder,
+    SplicingImageEncoder,
 )
 from engine_proc.runners.base import Runner
 from engine_proc.runners.fused import FusedRunner, can_fuse
@@ -22,7 +22,7 @@ from engine_proc.weights.checkpoint import Checkpoint, Unsupported
 from engine_proc.weights.hf_loader import load_model
 
 
-def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, Eyes | None]:
+def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, ImageEncoder | None]:
     """The runner, and the model's eyes if it takes images. Raises `Unsupported`."""
     if can_fuse(checkpoint):
         return FusedRunner(checkpoint, kernels), None
@@ -47,4 +47,6 @@ def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, Eyes 
         if hasattr(config, "vision_config"):
             runner.notes.append(f"serves text only: images are not supported for {family}")
         return runner, None
-    return runner, (SplicingEyes if runner.paged else CrossAttendingEyes)(checkpoint, model)
+    return runner, (SplicingImageEncoder if runner.paged else CrossAttendingImageEncoder)(
+        checkpoint, model
+    )

@@ -8,7 +8,7 @@ import anyio
 import structlog
 
 from router.policy.record import unavailable
-from router.policy.state import Model
+from router.policy.state import ModelState
 
 Message = Callable[[], object]
 
@@ -19,7 +19,7 @@ _CLIENTS_PER_TURN = 128
 class Actor:
     """Runs messages one at a time. No message waits for anything, so nothing needs a lock."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelState) -> None:
         self.model = model
         self.log = structlog.get_logger().bind(model=model.name)
         self.now = asyncio.get_running_loop().time  # anyio's clock, without its search for the loop

@@ -10,7 +10,7 @@ from gpu_share.footprint import DoesNotFit
 from gpu_share.ledger import Lease, Ledger, Share
 
 
-class Arbiter:
+class MemoryAllocator:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self._changed = anyio.Event()

@@ -9,7 +9,7 @@ from typing import Self
 
 from engine_proc.protocol import Delta, Relayed, Request
 from router.actor.actor import Actor
-from router.policy.record import Entry
+from router.policy.record import RequestRecord
 from router.schemas.results import Usage
 
 REQUEST_ID = ContextVar("REQUEST_ID", default="")
@@ -28,7 +28,7 @@ class Cursor:
         self._changed = asyncio.Event()  # set for each token, and unlike anyio's it can be reused
         names = [id] if len(requests) == 1 else [f"{id}-{i}" for i in range(len(requests))]
         self.entries = [
-            Entry(*pair, partial(actor.notify, self._changed), REQUEST_ID.get())
+            RequestRecord(*pair, partial(actor.notify, self._changed), REQUEST_ID.get())
             for pair in zip(names, requests, strict=True)
         ]
 

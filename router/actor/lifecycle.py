@@ -11,14 +11,14 @@ from typing import Literal
 import anyio
 
 from router.actor.actor import Actor
-from router.actor.pool import Seating
+from router.actor.pool import ReplicaPool
 from router.actor.services import Services
 from router.actor.transitions import Transitions
 from router.config.schema import ModelConfig
 from router.planning.files import LoadFailed
-from router.policy.replica import Seat
+from router.policy.replica import Replica
 from router.policy.restart import MAX_FAILED_STARTS
-from router.policy.state import Model
+from router.policy.state import ModelState
 
 RETRY_SECONDS = 60.0
 
@@ -45,7 +45,7 @@ class Job:
 
 class Lifecycle:
     def __init__(self, name: str, settings: ModelConfig, services: Services) -> None:
-        self.actor = Actor(Model(name, settings))
+        self.actor = Actor(ModelState(name, settings))
         self.model = self.actor.model
         self.wanted = settings  # the last entry that was asked for and not refused
         self.closed = anyio.Event()
@@ -56,10 +56,10 @@ class Lifecycle:
         self._asleep: Literal["idle", "by hand"] | None = None
         self._retry_at = math.inf
         self._tried_on: set[str] = set()  # the devices that there were when the last job began
-        self._known_ended: set[Seat] = set()
+        self._known_ended: set[Replica] = set()
         self._predecessor: Lifecycle | None = None
         self._tasks = anyio.create_task_group()
-        self._seating = Seating(self.actor, services, self._tasks)
+        self._seating = ReplicaPool(self.actor, services, self._tasks)
         self._steps = Transitions(self.actor, services, self._seating)
 
     def add(self, predecessor: "Lifecycle | None") -> Job:
@@ -115,7 +115,7 @@ class Lifecycle:
     def _ask(self, work: Work, *, interrupt: bool) -> Job:
         job = Job(work, interrupt)
         if interrupt:  # the jobs that interrupt are also those that may give memory back
-            job.held.enter_context(self._services.arbiter.changing(self.model.name))
+            job.held.enter_context(self._services.allocator.changing(self.model.name))
         if interrupt and self._interruptible:
             self._scope.cancel()
         self._jobs.append(job)

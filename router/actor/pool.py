@@ -15,9 +15,9 @@ from router.actor.actor import Actor
 from router.actor.services import Services
 from router.backends.handle import EngineEvent, EngineHandle, Launch, Machine
 from router.planning.files import LoadFailed
-from router.planning.spec import Generation
+from router.planning.spec import ReplicaSpec
 from router.policy.fault import Incident
-from router.policy.replica import Seat
+from router.policy.replica import Replica
 from router.policy.restart import RestartPolicy
 
 
@@ -32,23 +32,23 @@ class _Holding:
     since: float
 
 
-class Seating:
+class ReplicaPool:
     def __init__(self, actor: Actor, services: Services, tasks: TaskGroup) -> None:
         self._actor = actor
         self._model = actor.model
         self._services = services
         self._tasks = tasks
-        self._holdings: WeakKeyDictionary[Seat, _Holding] = WeakKeyDictionary()
+        self._holdings: WeakKeyDictionary[Replica, _Holding] = WeakKeyDictionary()
         self.load_seconds = 0.0  # of the last seat
 
-    async def open(self, generations: Sequence[Generation], starts: int) -> list[Seat]:
+    async def open(self, generations: Sequence[ReplicaSpec], starts: int) -> list[Replica]:
         """Waits for the memory of all, and starts them. Raises `LoadFailed`.
 
         Each seat must then be given to `ready`.
         """
         replicas = {generation.replica for generation in generations}
 
-        def last_seats() -> list[Seat]:
+        def last_seats() -> list[Replica]:
             return [seat for seat in self._model.seats if seat.replica in replicas]
 
         await self._actor.until(lambda: all(seat.stuck for seat in last_seats()))
@@ -58,17 +58,19 @@ class Seating:
         granted = anyio.Event()
         self._tasks.start_soon(self._give_way_until, granted)
         try:
-            await self._services.arbiter.acquire(*(x for each in wanted.values() for x in each))
+            await self._services.allocator.acquire(*(x for each in wanted.values() for x in each))
         finally:
             granted.set()
         return [self._start(generation, leases, starts) for generation, leases in wanted.items()]
 
-    def open_beside(self, generation: Generation) -> Seat | None:
+    def open_beside(self, generation: ReplicaSpec) -> Replica | None:
         """A second seat for a replica, if spare memory holds one. It must be given to `ready`."""
         leases = self._leases(generation)
-        return self._start(generation, leases, 1) if self._services.arbiter.borrow(leases) else None
+        return (
+            self._start(generation, leases, 1) if self._services.allocator.borrow(leases) else None
+        )
 
-    async def ready(self, seat: Seat) -> None:
+    async def ready(self, seat: Replica) -> None:
         """Raises `LoadFailed`. If cancelled, it stops the seat."""
         try:
             await self._actor.until(lambda: seat.has_been_ready or seat.ended)
@@ -80,7 +82,7 @@ class Seating:
             raise NodeLost(cause) if seat.displaced else LoadFailed(cause)
         self.load_seconds = self._actor.now() - self._holdings[seat].since
 
-    async def close(self, seat: Seat, deadline: float) -> None:
+    async def close(self, seat: Replica, deadline: float) -> None:
         """Gives a seat no new requests, lets it finish its own, and then stops its engine."""
         self._actor.tell(lambda: self._model.retire(seat))
         with anyio.CancelScope(deadline=deadline):
@@ -91,14 +93,14 @@ class Seating:
     def drain_deadline(self) -> float:
         return self._actor.now() + self._model.settings.drain_timeout
 
-    def is_wanted_back(self, seat: Seat) -> bool:
+    def is_wanted_back(self, seat: Replica) -> bool:
         return not seat.ended and any(x.wanted_back for x in self._holdings[seat].leases)
 
     async def _give_way_until(self, granted: anyio.Event) -> None:
         """A model that waits for one replica's memory gives up its others' when they are wanted.
         Otherwise two models could each hold what the other waits for."""
 
-        def wanted() -> Seat | None:
+        def wanted() -> Replica | None:
             return next(filter(self.is_wanted_back, self._model.replicas.values()), None)
 
         while not granted.is_set():
@@ -106,30 +108,30 @@ class Seating:
                 await self.close(seat, self.drain_deadline())
             await self._actor.until(lambda: granted.is_set() or wanted())
 
-    def _leases(self, generation: Generation) -> list[Lease]:
+    def _leases(self, generation: ReplicaSpec) -> list[Lease]:
         model = self._model
         return [Lease(model.name, share, lambda: model.last_used) for share in generation.place]
 
-    def _start(self, generation: Generation, leases: list[Lease], starts: int) -> Seat:
+    def _start(self, generation: ReplicaSpec, leases: list[Lease], starts: int) -> Replica:
         machine, held = self._services.machines[generation.spec.device.node], ExitStack()
         for lease in leases:
-            held.callback(self._services.arbiter.release, lease)
+            held.callback(self._services.allocator.release, lease)
         if not generation.is_command:
             machine.keep_warm(generation.env)
             held.callback(machine.release, generation.env)
-        seat = Seat(generation, self._model, self, RestartPolicy(starts), on_vacated=held.close)
+        seat = Replica(generation, self._model, self, RestartPolicy(starts), on_vacated=held.close)
         if (last := self._model.replicas.get(seat.replica)) and last.ended:
             seat.down_since = last.down_since
         self._holdings[seat] = _Holding(machine, leases, self._actor.now())
         self._actor.tell(lambda: self._model.seats.append(seat))
         return seat
 
-    def _stop(self, seat: Seat) -> None:
+    def _stop(self, seat: Replica) -> None:
         self._actor.tell(lambda: seat.stop(self._actor.now()))
 
     # The surroundings of a seat
 
-    def start_engine(self, seat: Seat, incarnation: int) -> EngineHandle:
+    def start_engine(self, seat: Replica, incarnation: int) -> EngineHandle:
         def on_event(event: EngineEvent) -> None:
             self._actor.tell(lambda: seat.on_event(incarnation, event, self._actor.now()))
             if isinstance(event, Ready):
@@ -139,7 +141,7 @@ class Seating:
         engine = self._holdings[seat].machine.start(launch, self._tasks)
         return engine
 
-    def threads(self, seat: Seat, *, busy: bool) -> int:
+    def threads(self, seat: Replica, *, busy: bool) -> int:
         cores = self._holdings[seat].machine.cores
         on_cpu = not seat.generation.spec.device.is_cuda
         cores.set_busy(seat, busy and on_cpu, self._actor.wake)
@@ -148,7 +150,7 @@ class Seating:
     def report(self, incident: Incident) -> None:
         self._services.crash_log.record(self._model.name, self._model.settings, incident)
 
-    def _log_ready(self, generation: Generation, ready: Ready, pid: int | None) -> None:
+    def _log_ready(self, generation: ReplicaSpec, ready: Ready, pid: int | None) -> None:
         self._actor.log.info(
             "engine ready",
             pid=pid,

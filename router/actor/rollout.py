@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 import anyio
 
 from router.actor.actor import Actor
-from router.actor.pool import Seating
+from router.actor.pool import ReplicaPool
 from router.planning.files import LoadFailed
-from router.planning.spec import Generation
-from router.policy.replica import Seat
+from router.planning.spec import ReplicaSpec
+from router.policy.replica import Replica
 from router.policy.restart import MAX_FAILED_STARTS
 
-Plan = list[Generation]
+Plan = list[ReplicaSpec]
 """A generation for each replica."""
 
 
 class Rollout:
-    def __init__(self, actor: Actor, seating: Seating) -> None:
+    def __init__(self, actor: Actor, seating: ReplicaPool) -> None:
         self.loaded_for = 0  # the requests that had arrived when the last seat became ready
         self.loaded_at = 0.0
         self._actor = actor
@@ -32,7 +32,7 @@ class Rollout:
         """
         failures = []
 
-        async def start(seat: Seat) -> None:
+        async def start(seat: Replica) -> None:
             try:
                 await self._promote(seat, plan)
                 on_ready()
@@ -84,7 +84,7 @@ class Rollout:
         if failure:
             raise LoadFailed(f"{cause}. The old generation could not start again: {failure}")
 
-    async def _promote(self, seat: Seat, plan: Plan) -> None:
+    async def _promote(self, seat: Replica, plan: Plan) -> None:
         """Sends requests to a new seat once it is ready. Raises `LoadFailed`."""
         await self._seating.ready(seat)
         self.loaded_for, self.loaded_at = self._model.arrivals, anyio.current_time()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpu_share.devices import Device
-from router.actor.allocator import Arbiter
+from router.actor.allocator import MemoryAllocator
 from router.backends.handle import Machine
 from router.telemetry.crashes import CrashLog
 from router.telemetry.timeline import Timeline
@@ -16,6 +16,6 @@ class Services:
     base: Path  # the config file's folder
     devices: Mapping[str, Device]  # by key. In a cluster, those of the nodes that are up now
     machines: Mapping[str | None, Machine]  # by a device's node
-    arbiter: Arbiter
+    allocator: MemoryAllocator
     crash_log: CrashLog
     timeline: Timeline

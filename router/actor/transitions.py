@@ -9,7 +9,7 @@ import anyio
 from gpu_share.footprint import DoesNotFit
 from gpu_share.placement import combined
 from router.actor.actor import Actor
-from router.actor.pool import NodeLost, Seating
+from router.actor.pool import NodeLost, ReplicaPool
 from router.actor.rollout import Plan, Rollout
 from router.actor.services import Services
 from router.config.schema import ModelConfig
@@ -17,7 +17,7 @@ from router.config.shares import place_stated
 from router.planning.files import LoadFailed
 from router.planning.prepare import prepare
 from router.planning.replicate import claim_of, replicate
-from router.planning.spec import Generation
+from router.planning.spec import ReplicaSpec
 from router.policy.record import unavailable
 from router.policy.restart import MAX_FAILED_STARTS
 
@@ -25,12 +25,12 @@ _LINGER_SECONDS = 0.25  # for a client that sends its next request as soon as it
 
 
 class Transitions:
-    def __init__(self, actor: Actor, services: Services, seating: Seating) -> None:
+    def __init__(self, actor: Actor, services: Services, seating: ReplicaPool) -> None:
         self.plan: Plan = []  # the last that was good
         self._actor = actor
         self._model = actor.model
         self._services = services
-        self._arbiter = services.arbiter
+        self._arbiter = services.allocator
         self._seating = seating
         self._first_devices: list[str] = []
         self._rollout = Rollout(actor, seating)
@@ -186,10 +186,10 @@ class Transitions:
         self._actor.log.error("replica missing", cause=cause)
         self._actor.set(last_error=f"a replica is missing: {cause}")
 
-    async def _prepare(self, settings: ModelConfig) -> Generation:
+    async def _prepare(self, settings: ModelConfig) -> ReplicaSpec:
         return await prepare(settings, self._services.base, self._services.devices, self._actor.log)
 
-    def _replicate(self, prepared: Generation, settings: ModelConfig) -> Plan:
+    def _replicate(self, prepared: ReplicaSpec, settings: ModelConfig) -> Plan:
         previous = [generation.share.device for generation in self.plan] or self._first_devices
         devices, ledger = self._services.devices, self._arbiter.ledger
         return replicate(prepared, self._model.name, settings, devices, ledger, previous)

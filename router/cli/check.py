@@ -20,7 +20,7 @@ from router.config.shares import place_stated, placing_order
 from router.planning.files import LoadFailed
 from router.planning.prepare import prepare
 from router.planning.replicate import claim_of, replicate
-from router.planning.spec import Generation
+from router.planning.spec import ReplicaSpec
 
 _BAR_WIDTH = 50
 
@@ -31,7 +31,7 @@ async def check(path: Path) -> None:
     if config.cluster:
         print("The file is valid. Its models and shares are checked when they load on the cluster.")
         return
-    plans: dict[str, Generation] = {}
+    plans: dict[str, ReplicaSpec] = {}
     problems: dict[str, str] = {}
     at_once = anyio.Semaphore(4)
 
@@ -50,7 +50,7 @@ async def check(path: Path) -> None:
 
     ledger = Ledger({key: device.memory for key, device in devices.items()})
     stated = {name for name, entry in config.models.items() if stated_share(entry, devices)}
-    placed: dict[str, list[Generation]] = {}
+    placed: dict[str, list[ReplicaSpec]] = {}
     for name in sorted(placing_order(config.models, devices), key=lambda name: name not in stated):
         entry = config.models[name]
         try:
@@ -92,7 +92,7 @@ def _print_bar(device: Device, shares: Mapping[str, Share]) -> None:
     print(f"{device.name} [{bar.ljust(_BAR_WIDTH, '.')}] {reserved}", *legend, "", sep="\n")
 
 
-def _row(name: str, plan: Generation, stated: bool) -> tuple[object, ...]:
+def _row(name: str, plan: ReplicaSpec, stated: bool) -> tuple[object, ...]:
     if not isinstance(plan.spec, EngineSpec):
         devices, size = ",".join(share.device for share in plan.place), plan.share.size
         return (

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine_proc.protocol import Candidate, Delta, Logprob
-from router.policy.record import Entry
+from router.policy.record import RequestRecord
 from router.schemas.results import Choice
 
 
 class ChatChoice:
     prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, entry: Entry, index: int, wants_logprobs: bool) -> None:
+    def __init__(self, entry: RequestRecord, index: int, wants_logprobs: bool) -> None:
         self._id = entry.id
         self._index = index
         self._wants_logprobs = wants_logprobs
@@ -43,7 +43,7 @@ class ChatChoice:
 class TextChoice:
     prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, entry: Entry, index: int, wants_logprobs: bool) -> None:
+    def __init__(self, entry: RequestRecord, index: int, wants_logprobs: bool) -> None:
         self._entry = entry
         self._wants_logprobs = wants_logprobs
         self._index = index

@@ -18,7 +18,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from router.policy.state import State
-from router.policy.stats import SECONDS, Tally
+from router.policy.stats import SECONDS, ModelStats
 from router.status import EngineStatus, ModelStatus
 
 _COUNTERS = {  # the tally's field, and the help
@@ -53,7 +53,7 @@ _ENGINE_GAUGES = {
 }
 
 
-def render(models: Sequence[ModelStatus], tallies: Mapping[str, Tally]) -> bytes:
+def render(models: Sequence[ModelStatus], tallies: Mapping[str, ModelStats]) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Models(models, tallies))
     ProcessCollector(namespace="bulkhead", registry=registry)
@@ -61,7 +61,7 @@ def render(models: Sequence[ModelStatus], tallies: Mapping[str, Tally]) -> bytes
 
 
 class _Models(Collector):
-    def __init__(self, models: Sequence[ModelStatus], tallies: Mapping[str, Tally]) -> None:
+    def __init__(self, models: Sequence[ModelStatus], tallies: Mapping[str, ModelStats]) -> None:
         self._models = models
         self._tallies = tallies
 

@@ -13,7 +13,7 @@ from router.backends.handle import CommandSpec
 from router.config.schema import ModelConfig
 from router.config.shares import candidates, shares_on, stated_size, why_no_candidate
 from router.planning.files import Files, LoadFailed, find_files
-from router.planning.spec import Generation
+from router.planning.spec import ReplicaSpec
 
 
 async def prepare(
@@ -23,7 +23,7 @@ async def prepare(
     log: FilteringBoundLogger,
     *,
     weights: bool = True,
-) -> Generation:
+) -> ReplicaSpec:
     """For the largest device that it may use; `replicate` then places it.
 
     `base` is the config file's folder. Raises `LoadFailed`.
@@ -42,7 +42,7 @@ async def prepare(
         arguments, budget = tuple(entry.command or ()), stated_size(entry, device) or 0
         spec = CommandSpec(arguments, entry.model, str(base), group, budget, sequences)
     share, *further = shares_on(group, entry, spec.budget)
-    return Generation(spec, share, env, further_shares=tuple(further))
+    return ReplicaSpec(spec, share, env, further_shares=tuple(further))
 
 
 def _engine_spec(

@@ -10,17 +10,17 @@ from gpu_share.placement import combined, place
 from router.backends.handle import CommandSpec
 from router.config.schema import ModelConfig
 from router.config.shares import Group, candidates, shares_on
-from router.planning.spec import Generation
+from router.planning.spec import ReplicaSpec
 
 
 def replicate(
-    prepared: Generation,
+    prepared: ReplicaSpec,
     name: str,
     entry: ModelConfig,
     devices: Mapping[str, Device],
     ledger: Ledger,
     previous: Sequence[str] = (),
-) -> list[Generation]:
+) -> list[ReplicaSpec]:
     """None has served yet. Raises `DoesNotFit` if no device is of the kind and size it needs."""
     entry = entry.model_copy(update={"on_demand": prepared.share.on_demand})
     moved = [_moved(prepared, entry, group) for group in candidates(entry, devices)]
@@ -31,11 +31,11 @@ def replicate(
     return [replace(options[each], replica=index) for index, each in enumerate(places)]
 
 
-def claim_of(replicas: Iterable[Generation]) -> list[Share]:
+def claim_of(replicas: Iterable[ReplicaSpec]) -> list[Share]:
     return combined(generation.place for generation in replicas)
 
 
-def _moved(prepared: Generation, entry: ModelConfig, group: Group) -> Generation | None:
+def _moved(prepared: ReplicaSpec, entry: ModelConfig, group: Group) -> ReplicaSpec | None:
     """None if it cannot run on `group`."""
     spec, (share, *further) = prepared.spec, shares_on(group, entry, prepared.share.size)
     if group[0].is_cuda != spec.device.is_cuda:
@@ -49,4 +49,4 @@ def _moved(prepared: Generation, entry: ModelConfig, group: Group) -> Generation
             return None
         spec = replace(spec, device=group[0], budget=share.size)
     ready = prepared.ready if spec == prepared.spec else None
-    return Generation(spec, share, prepared.env, ready=ready, further_shares=tuple(further))
+    return ReplicaSpec(spec, share, prepared.env, ready=ready, further_shares=tuple(further))

@@ -9,7 +9,7 @@ from router.backends.handle import CommandSpec
 
 
 @dataclass(eq=False)
-class Generation:
+class ReplicaSpec:
     """Each replica has its own, for its own device. They have the same number."""
 
     spec: EngineSpec | CommandSpec
@@ -32,6 +32,6 @@ class Generation:
     def files_changed(self) -> bool:
         return isinstance(self.spec, EngineSpec) and bool(self.spec.snapshot.changed_files())
 
-    def answers_like(self, other: "Generation") -> bool:
+    def answers_like(self, other: "ReplicaSpec") -> bool:
         siblings = self.number == other.number != 0
         return self is other or siblings or (self.spec, self.env) == (other.spec, other.env)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from router.policy.record import Entry
+from router.policy.record import RequestRecord
 
 FIRST_TRIAL_STEPS = 1 + 8  # the replay's prefill, then decode steps: the fault may be in decode
 KILLS_BEFORE_FAULT = 3
@@ -12,11 +12,13 @@ class Blame:
     """An inquiry opens at a fault, and closes when each suspect is cleared or convicted."""
 
     def __init__(self) -> None:
-        self.on_trial: Entry | None = None
-        self._suspects: list[Entry] = []  # oldest first
-        self._accused: Entry | None = None  # alone in an engine that died; awaits the next canary
+        self.on_trial: RequestRecord | None = None
+        self._suspects: list[RequestRecord] = []  # oldest first
+        self._accused: RequestRecord | None = (
+            None  # alone in an engine that died; awaits the next canary
+        )
         self._steps = 0
-        self.culprits: list[Entry] = []
+        self.culprits: list[RequestRecord] = []
         self.batch_size = 0  # of the fault that opened the inquiry
         self.all_heard = True  # no suspect has left without its trial
 
@@ -24,7 +26,7 @@ class Blame:
     def is_open(self) -> bool:
         return bool(self._suspects or self.on_trial or self._accused)
 
-    def after_kill(self, held: Collection[Entry]) -> bool:
+    def after_kill(self, held: Collection[RequestRecord]) -> bool:
         """A kill from outside. True if it must count as a fault: the OOM killer looks the same."""
         for entry in held:
             entry.kills += 1
@@ -35,7 +37,7 @@ class Blame:
             self.on_trial = None
         return False
 
-    def after_fault(self, held: Collection[Entry]) -> None:
+    def after_fault(self, held: Collection[RequestRecord]) -> None:
         if not self.is_open:
             self.culprits, self.all_heard = [], True
             self.batch_size = sum(len(entry.open_choices) for entry in held)
@@ -46,7 +48,7 @@ class Blame:
         else:
             self._suspects = sorted({*self._suspects, *held}, key=lambda entry: entry.number)
 
-    def after_canary(self) -> Entry | None:
+    def after_canary(self) -> RequestRecord | None:
         """An engine has started, so the model itself is sound. Returns whom that convicts."""
         convicted, self._accused = self._accused, None
         if convicted:
@@ -58,7 +60,7 @@ class Blame:
             self._suspects.append(self._accused)
             self._accused = None
 
-    def next_trial(self) -> Entry | None:
+    def next_trial(self) -> RequestRecord | None:
         """The newest suspect. Call only while the engine holds nothing."""
         while self._suspects and self._suspects[-1].ended:
             self._suspects.pop()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from router.backends.handle import Gone
-from router.policy.record import Entry
+from router.policy.record import RequestRecord
 
 Kind = Literal["exception", "signal", "exit", "hang", "memory", "killed", "frozen"]
 
@@ -30,7 +30,7 @@ class Incident:
     pid: int | None
     generation: int
     while_loading: bool
-    held: list[Entry]
+    held: list[RequestRecord]
     verdict: str = "pending"
     convicted: list[str] = field(default_factory=list)
     node: str | None = None

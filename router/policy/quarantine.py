@@ -1,7 +1,7 @@
 """Refuses a convicted request for a while, without letting it near an engine."""
 
 from engine_proc.protocol import RequestError
-from router.policy.record import Entry
+from router.policy.record import RequestRecord
 
 BAN_SECONDS = 600.0
 
@@ -10,11 +10,11 @@ class Quarantine:
     def __init__(self) -> None:
         self._banned_until: dict[bytes, float] = {}
 
-    def convict(self, entry: Entry, now: float) -> None:
+    def convict(self, entry: RequestRecord, now: float) -> None:
         self._banned_until[entry.fingerprint] = now + BAN_SECONDS
         self.refuse(entry)
 
-    def refuse(self, entry: Entry) -> bool:
+    def refuse(self, entry: RequestRecord) -> bool:
         """Fails the request if it is banned."""
         if not self._banned_until or entry.fingerprint not in self._banned_until:
             return False

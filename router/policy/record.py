@@ -22,11 +22,11 @@ from engine_proc.protocol import (
     RequestError,
     Submit,
 )
-from router.planning.spec import Generation
+from router.planning.spec import ReplicaSpec
 from router.policy.prefixes import prefix_marks
 
 
-class Entry:
+class RequestRecord:
     """Only the model's actor writes to an entry. Its client reads it through a cursor."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Entry:
         self.strikes = 0  # faults that it was present at
         self.kills = 0  # outside kills that it has lived through
 
-        self.generation: Generation | None = None
+        self.generation: ReplicaSpec | None = None
         self.accepted: Accepted | None = None
         self.prompt_logprobs: list[Logprob] | None = None
         self.deltas: list[Delta] = []
@@ -94,13 +94,13 @@ class Entry:
             choices[delta.choice].append(delta)
         return choices
 
-    def can_run_on(self, generation: Generation) -> bool:
+    def can_run_on(self, generation: ReplicaSpec) -> bool:
         """False if it began on one that answers otherwise, or is for the other kind of engine."""
         if self.deltas and self.generation:
             return self.generation.answers_like(generation)
         return generation.is_command == isinstance(self.request, Forward)
 
-    def bind(self, generation: Generation) -> bool:
+    def bind(self, generation: ReplicaSpec) -> bool:
         """Gives the request to a generation, if it can run on that."""
         if not self.can_run_on(generation):
             return False

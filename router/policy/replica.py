@@ -17,26 +17,26 @@ from engine_proc.protocol import (
 from gpu_share.sizes import format_bytes
 from router.backends.handle import CommandSpec, EngineEvent, EngineHandle, Gone, Lost
 from router.config.schema import ModelConfig
-from router.planning.spec import Generation
+from router.planning.spec import ReplicaSpec
 from router.policy.batch_limit import BatchLimit
 from router.policy.blame import Blame
 from router.policy.fault import Fault, Incident, diagnose
 from router.policy.quarantine import Quarantine
-from router.policy.record import Entry, unavailable
+from router.policy.record import RequestRecord, unavailable
 from router.policy.restart import RestartPolicy
-from router.policy.session import Incarnation
-from router.policy.stats import Tally
+from router.policy.session import EngineSession
+from router.policy.stats import ModelStats
 
 UNKILLABLE_SECONDS = 30.0
 
 
-class Surroundings(Protocol):
+class ReplicaHost(Protocol):
     """All that a seat does to the world."""
 
-    def start_engine(self, seat: "Seat", incarnation: int) -> EngineHandle:
+    def start_engine(self, seat: "Replica", incarnation: int) -> EngineHandle:
         """The engine's events must come back to `seat.on_event`, with `incarnation`."""
 
-    def threads(self, seat: "Seat", *, busy: bool) -> int:
+    def threads(self, seat: "Replica", *, busy: bool) -> int:
         """Says whether the engine needs the CPU now, and returns its share of the cores."""
 
     def report(self, incident: Incident) -> None:
@@ -48,25 +48,25 @@ class Owner(Protocol):
 
     settings: ModelConfig
     quarantine: Quarantine
-    tally: Tally
+    tally: ModelStats
     restarts: int
     last_error: str | None
 
 
-class Seat:
+class Replica:
     def __init__(
         self,
-        generation: Generation,
+        generation: ReplicaSpec,
         owner: Owner,
-        surroundings: Surroundings,
+        surroundings: ReplicaHost,
         policy: RestartPolicy,
         on_vacated: Callable[[], None],
     ) -> None:
         self.generation = generation
         self.replica = generation.replica
         self.on_vacated = on_vacated  # for when it has ended and its engine is gone
-        self.engine: Incarnation | None = None
-        self.backlog: deque[Entry] = deque()  # taken, but not in the engine now
+        self.engine: EngineSession | None = None
+        self.backlog: deque[RequestRecord] = deque()  # taken, but not in the engine now
         self.batch_limit = BatchLimit(generation.spec.max_num_seqs)
         self.has_been_ready = self.has_served = False
         self.ended = False
@@ -87,7 +87,7 @@ class Seat:
         return self.engine is not None and self.engine.is_ready
 
     @property
-    def running(self) -> list[Entry]:
+    def running(self) -> list[RequestRecord]:
         held = self.engine.held.values() if self.engine else ()
         return [entry for entry in held if not entry.ended]
 
@@ -102,23 +102,23 @@ class Seat:
             return self.engine.reported_memory
         return self.engine.handle.resident_bytes()
 
-    def has_room(self, entry: Entry) -> bool:
+    def has_room(self, entry: RequestRecord) -> bool:
         return not self.backlog and not self._blame.is_open and self._fits(entry)
 
-    def suspects_one_like(self, entry: Entry) -> bool:
+    def suspects_one_like(self, entry: RequestRecord) -> bool:
         if not self._blame.is_open:
             return False
         here = (*self.backlog, *self.running)
         return any(each.strikes and each.fingerprint == entry.fingerprint for each in here)
 
-    def take(self, entry: Entry, now: float) -> None:
+    def take(self, entry: RequestRecord, now: float) -> None:
         """Only after `has_room`."""
         assert self.engine is not None
         self.engine.submit(entry, now)
         if self._owner.settings.replicas > 1:
             self.engine.prefixes.add(entry.marks)
 
-    def drop(self, entry: Entry) -> None:
+    def drop(self, entry: RequestRecord) -> None:
         """Forgets a request that has ended, if it is here."""
         if entry in self.backlog:
             self.backlog.remove(entry)
@@ -208,7 +208,7 @@ class Seat:
         self._incarnations += 1
         handle = self._surroundings.start_engine(self, self._incarnations)
         spec, tune, first = self.generation.spec, self._tune(busy=True), self.generation.ready
-        self.engine = Incarnation(self._incarnations, handle, tune, now, self._owner.tally)
+        self.engine = EngineSession(self._incarnations, handle, tune, now, self._owner.tally)
         kv_tokens = first.kv_tokens if first else None
         fatal = dict(self.generation.fatal_parts)
         handle.send(tune if isinstance(spec, CommandSpec) else Load(spec, tune, kv_tokens, fatal))
@@ -217,13 +217,13 @@ class Seat:
         threads = self._surroundings.threads(self, busy=busy)
         return Tune(threads, self.batch_limit.value, self._owner.settings.watchdog_timeout)
 
-    def _fits(self, entry: Entry) -> bool:
+    def _fits(self, entry: RequestRecord) -> bool:
         if self.engine is None or not self.engine.is_ready:
             return False
         total = self.engine.sequences + len(entry.open_choices)
         return not self.engine.held or total <= self.batch_limit.value
 
-    def _resume(self, engine: Incarnation, now: float) -> None:
+    def _resume(self, engine: EngineSession, now: float) -> None:
         if self._blame.is_open:
             if engine.held:
                 return
@@ -236,7 +236,7 @@ class Seat:
         while self.backlog and self._fits(self.backlog[0]):
             engine.submit(self.backlog.popleft(), now)
 
-    def _after_canary(self, engine: Incarnation, ready: Ready, now: float) -> None:
+    def _after_canary(self, engine: EngineSession, ready: Ready, now: float) -> None:
         engine.become_ready(now, ready.kv_tokens)
         engine.warnings = ready.notes
         if self.down_since is not None:
@@ -251,14 +251,14 @@ class Seat:
             self._policy.after_progress()
             self.backlog = deque(e for e in self.backlog if not self._owner.quarantine.refuse(e))
 
-    def _after_release(self, entry: Entry) -> None:
+    def _after_release(self, entry: RequestRecord) -> None:
         self._blame.after_release()
         if not entry.ended:
             self.backlog.appendleft(entry)
         elif entry.error is None:
             self._policy.after_progress()
 
-    def _after_end(self, engine: Incarnation, gone: Gone, now: float) -> None:
+    def _after_end(self, engine: EngineSession, gone: Gone, now: float) -> None:
         self.engine, self.stuck = None, False
         if self.ended:
             return
@@ -296,7 +296,7 @@ class Seat:
         else:
             self._start_at = now + delay
 
-    def _rules_out_part(self, engine: Incarnation, fault: Fault) -> bool:
+    def _rules_out_part(self, engine: EngineSession, fault: Fault) -> bool:
         """Notes that the kernel or other part that the engine was trying has brought it down."""
         part, fatal = engine.checking, self.generation.fatal_parts
         # A load that is only slow runs out of time at whatever part it has reached.
@@ -305,7 +305,7 @@ class Seat:
         fatal[part] = fault.cause.partition("\n")[0]
         return True
 
-    def _take_back(self, engine: Incarnation, now: float) -> list[Entry]:
+    def _take_back(self, engine: EngineSession, now: float) -> list[RequestRecord]:
         """Returns what the engine held, including requests whose clients have left."""
         held = list(engine.held.values())
         engine.held.clear()

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection
 
-from router.policy.record import Entry
-from router.policy.replica import Seat
+from router.policy.record import RequestRecord
+from router.policy.replica import Replica
 
 _PIECES_PER_SEQUENCE = 4  # a cached prefix of this many pieces outweighs one running sequence
 _MOST_SEQUENCES = 4  # and no prefix outweighs more than this, or a popular one would get all
 
 
-def permitted(entry: Entry, seats: Collection[Seat]) -> list[Seat]:
+def permitted(entry: RequestRecord, seats: Collection[Replica]) -> list[Replica]:
     """The seats that may run a request, whether or not they have room.
 
     A suspect stays with the replica that it may have brought down, and so does a copy of it.
@@ -22,7 +22,7 @@ def permitted(entry: Entry, seats: Collection[Seat]) -> list[Seat]:
     return [seat for seat in seats if entry.can_run_on(seat.generation)]
 
 
-def choose(entry: Entry, seats: Collection[Seat]) -> Seat | None:
+def choose(entry: RequestRecord, seats: Collection[Replica]) -> Replica | None:
     """The least loaded seat with room, with a discount for holding the prompt's start."""
     engines = {seat: seat.engine for seat in seats if seat.engine and seat.has_room(entry)}
     if len(engines) < 2:
@@ -30,7 +30,7 @@ def choose(entry: Entry, seats: Collection[Seat]) -> Seat | None:
     held = {seat: engine.prefixes.held(entry.marks) for seat, engine in engines.items()}
     common = min(held.values())
 
-    def cost(seat: Seat) -> tuple[float, int]:
+    def cost(seat: Replica) -> tuple[float, int]:
         discount = min(_MOST_SEQUENCES, (held[seat] - common) / _PIECES_PER_SEQUENCE)
         return engines[seat].sequences - discount, engines[seat].last_taken
 

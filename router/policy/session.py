@@ -22,16 +22,21 @@ from engine_proc.protocol import (
 from router.backends.handle import EngineHandle
 from router.policy.fault import Fault
 from router.policy.prefixes import Prefixes
-from router.policy.record import Entry
-from router.policy.stats import Tally
+from router.policy.record import RequestRecord
+from router.policy.stats import ModelStats
 from router.policy.watchdog import Watchdog
 
 _UNKNOWN_CACHE_TOKENS = 1 << 17
 
 
-class Incarnation:
+class EngineSession:
     def __init__(
-        self, number: int, handle: EngineHandle, tune: Tune, now: float, tally: Tally | None = None
+        self,
+        number: int,
+        handle: EngineHandle,
+        tune: Tune,
+        now: float,
+        tally: ModelStats | None = None,
     ) -> None:
         self.number = number
         self.handle = handle
@@ -45,12 +50,12 @@ class Incarnation:
         self.cache_used: float | None = None
         self.prefixes = Prefixes(0)
         self.last_taken = 0  # the number of a request
-        self.held: dict[int, Entry] = {}  # by ticket, until the engine has let go
+        self.held: dict[int, RequestRecord] = {}  # by ticket, until the engine has let go
         self.sequences = 0  # the open choices of those
         self._recalled: set[int] = set()
         self._tickets = itertools.count()
         self._tune = tune
-        self._tally = tally or Tally()
+        self._tally = tally or ModelStats()
 
     @property
     def is_ready(self) -> bool:
@@ -65,7 +70,7 @@ class Incarnation:
             self._tune = tune
             self.handle.send(tune)
 
-    def submit(self, entry: Entry, now: float) -> None:
+    def submit(self, entry: RequestRecord, now: float) -> None:
         assert self.watchdog is not None
         ticket = entry.ticket = next(self._tickets)
         self.held[ticket] = entry
@@ -77,7 +82,7 @@ class Incarnation:
         self._tally.resumed += entry.stage == "interrupted"
         entry.stage, self.last_taken = "submitted", entry.number
 
-    def recall(self, entry: Entry) -> None:
+    def recall(self, entry: RequestRecord) -> None:
         """Asks the engine to stop work on a request. It stays held until the engine confirms."""
         if self.held.get(entry.ticket) is entry and entry.ticket not in self._recalled:
             self._recalled.add(entry.ticket)
@@ -96,7 +101,7 @@ class Incarnation:
             self.handle.send(Ping())
         return self.watchdog.diagnosis(now, timeout)
 
-    def apply(self, event: Event, now: float, on_release: Callable[[Entry], None]) -> None:
+    def apply(self, event: Event, now: float, on_release: Callable[[RequestRecord], None]) -> None:
         """Writes an event to the journal. Raises `ProtocolError` if it makes no sense."""
         if self.watchdog is None:
             raise ProtocolError(f"{type(event).__name__} before it was ready")
@@ -149,17 +154,17 @@ class Incarnation:
             case _:
                 raise ProtocolError(f"an unexpected {type(event).__name__}")
 
-    def _note_first_token(self, entry: Entry, now: float) -> None:
+    def _note_first_token(self, entry: RequestRecord, now: float) -> None:
         if entry.first_token_at is None:
             entry.first_token_at = now
             self._tally.first_token.observe(now - entry.arrived_at)
 
-    def _entry(self, ticket: int) -> Entry:
+    def _entry(self, ticket: int) -> RequestRecord:
         if ticket not in self.held:
             raise ProtocolError("news of a request that it does not hold")
         return self.held[ticket]
 
-    def _release(self, ticket: int) -> Entry:
+    def _release(self, ticket: int) -> RequestRecord:
         self.sequences -= len(self._entry(ticket).open_choices)
         self._recalled.discard(ticket)
         return self.held.pop(ticket)

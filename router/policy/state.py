@@ -7,37 +7,37 @@ from typing import Literal
 
 from engine_proc.protocol import RequestError
 from router.config.schema import ModelConfig
-from router.planning.spec import Generation
+from router.planning.spec import ReplicaSpec
 from router.policy.quarantine import Quarantine
-from router.policy.record import Entry, unavailable
-from router.policy.replica import Seat
+from router.policy.record import RequestRecord, unavailable
+from router.policy.replica import Replica
 from router.policy.routing import choose, permitted
-from router.policy.stats import Tally
+from router.policy.stats import ModelStats
 
 State = Literal["unloaded", "starting", "ready", "restarting", "reloading", "failed"]
 Activity = Literal["starting", "reloading"]
 
 
-class Model:
+class ModelState:
     def __init__(self, name: str, settings: ModelConfig) -> None:
         self.name = name
         self.settings = settings
         self.quarantine = Quarantine()
-        self.tally = Tally()
+        self.tally = ModelStats()
         self.generation = self._loads = 0
         self.restarts = 0
         self.last_error: str | None = None
         self.failed = False
         self.activity: Activity | None = None if settings.on_demand else "starting"
         self.last_used = 0.0
-        self.seats: list[Seat] = []
-        self.replicas: dict[int, Seat] = {}  # the seats that get new requests
-        self.queue: OrderedDict[int, Entry] = OrderedDict()  # by number
+        self.seats: list[Replica] = []
+        self.replicas: dict[int, Replica] = {}  # the seats that get new requests
+        self.queue: OrderedDict[int, RequestRecord] = OrderedDict()  # by number
         self.arrivals = 0
         self.admit_up_to = math.inf  # the number of the last request that may be given a seat
 
     @property
-    def serving(self) -> Seat | None:
+    def serving(self) -> Replica | None:
         """One of the seats that get new requests."""
         return next(iter(self.replicas.values()), None)
 
@@ -63,7 +63,7 @@ class Model:
             return "unloaded"
         return "ready" if any(seat.is_ready for seat in self.replicas.values()) else "restarting"
 
-    def serves(self, seat: Seat) -> bool:
+    def serves(self, seat: Replica) -> bool:
         return self.replicas.get(seat.replica) is seat
 
     def has_open(self, up_to: float = math.inf) -> bool:
@@ -72,7 +72,7 @@ class Model:
             return True
         return any(e.number <= up_to for seat in self.seats for e in (*seat.backlog, *seat.running))
 
-    def submit(self, entry: Entry, now: float) -> None:
+    def submit(self, entry: RequestRecord, now: float) -> None:
         if self.failed:
             entry.fail(self._failure())
             return
@@ -89,7 +89,7 @@ class Model:
             message = f"The queue of {self.name!r} is full ({room} requests). Try again shortly."
             self.queue.pop(entry.number).fail(RequestError(message, status=429, code="queue_full"))
 
-    def abort(self, entry: Entry) -> None:
+    def abort(self, entry: RequestRecord) -> None:
         if entry.ended:
             return
         entry.fail(RequestError("The client left.", status=499))
@@ -97,7 +97,7 @@ class Model:
             for seat in self.seats:
                 seat.drop(entry)
 
-    def promote(self, seat: Seat, now: float, siblings: Iterable[Generation] = ()) -> None:
+    def promote(self, seat: Replica, now: float, siblings: Iterable[ReplicaSpec] = ()) -> None:
         """Sends new requests to `seat`, in place of the last seat of that replica.
 
         A generation that has not served before is counted, once for all its `siblings`.
@@ -110,7 +110,7 @@ class Model:
         self.replicas[seat.replica], seat.has_served = seat, True
         self.failed, self.admit_up_to, self.last_used = False, math.inf, now
 
-    def retire(self, *seats: Seat) -> None:
+    def retire(self, *seats: Replica) -> None:
         """Sends them no new requests."""
         self.replicas = {index: seat for index, seat in self.replicas.items() if seat not in seats}
 
@@ -162,7 +162,7 @@ class Model:
                 self.seats.remove(seat)
                 seat.on_vacated()
 
-    def _hand_over(self, seat: Seat, now: float) -> None:
+    def _hand_over(self, seat: Replica, now: float) -> None:
         """Moves requests whose engine has died to siblings that have room, suspects excepted."""
         siblings = [each for each in self.replicas.values() if each is not seat]
         for entry in [entry for entry in seat.backlog if entry.suspected_at is None]:
@@ -192,10 +192,10 @@ class Model:
         for number in placed:
             del self.queue[number]
 
-    def _is_stranded(self, entry: Entry) -> bool:
+    def _is_stranded(self, entry: RequestRecord) -> bool:
         return not any(entry.can_run_on(seat.generation) for seat in self.replicas.values())
 
-    def _give(self, entry: Entry, seat: Seat, now: float) -> None:
+    def _give(self, entry: RequestRecord, seat: Replica, now: float) -> None:
         if not self.quarantine.refuse(entry) and entry.bind(seat.generation):
             seat.take(entry, now)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from engine_proc.protocol import Tokenize
-from router.policy.record import Entry
+from router.policy.record import RequestRecord
 
 SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 """The upper bounds of every histogram's buckets."""
@@ -22,7 +22,7 @@ class Histogram:
 
 
 @dataclass(slots=True)
-class Tally:
+class ModelStats:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0
@@ -36,7 +36,7 @@ class Tally:
     latency: Histogram = field(default_factory=Histogram)
     recovery: Histogram = field(default_factory=Histogram)
 
-    def count(self, entry: Entry, now: float) -> None:
+    def count(self, entry: RequestRecord, now: float) -> None:
         """Once for each request, when its client is done with it."""
         if isinstance(entry.request, Tokenize):
             return

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from engine_proc.protocol import Generate
 from router.config.schema import ModelConfig
 from router.policy.fault import Incident, Kind
-from router.policy.record import Entry
+from router.policy.record import RequestRecord
 from router.telemetry.timeline import Timeline
 
 KEPT_REPORTS = 100
@@ -139,7 +139,7 @@ def _report(model: str, settings: ModelConfig, incident: Incident) -> CrashRepor
     )
 
 
-def _held(entry: Entry, with_prompt: bool) -> HeldRequest:
+def _held(entry: RequestRecord, with_prompt: bool) -> HeldRequest:
     prompt = None
     if with_prompt:
         request = entry.request

@@ -27,7 +27,7 @@ def request_for(images):
     ("family", "runner"),
     [("idefics3", "transformers"), ("llava_next", "transformers"), ("mllama", "one-at-a-time")],
 )
-def test_f2_a_mixed_batch_equals_transformers_request_by_request(tmp_path, family, runner, device):
+def test_a_mixed_batch_equals_transformers_request_by_request(tmp_path, family, runner, device):
     folder = make_vision_model(tmp_path, family)
     ours = LocalModel(folder, device=device, dtype="float32", max_num_batched_tokens=20)
     assert ours.ready.runner == runner

@@ -120,7 +120,7 @@ def test_a_fault_while_loading_is_retried_and_requests_wait(server, faulty, form
 @pytest.mark.parametrize(
     ("stage", "form"), [("prefill", "exception"), ("prefill", "segfault"), ("intake", "hang")]
 )
-def test_f4_a_poison_request_among_six_streams_is_convicted(server, faulty, stage, form):
+def test_a_poison_request_among_six_streams_is_convicted(server, faulty, stage, form):
     server.use(m=faulty.entry(watchdog_timeout=WATCHDOG, record_prompts=True))
     faulty.plan(stage=stage, form=form, poison=True)
     prompts = [f"stream {index}" * (index + 1) for index in range(6)]
@@ -155,7 +155,7 @@ def test_a_request_that_crashes_in_decode_ends_with_an_error_event(server, fault
     assert server.model("m")["restarts"] == 2
 
 
-def test_f2_a_fault_that_needs_a_batch_lowers_the_batch_limit(server, faulty):
+def test_a_fault_that_needs_a_batch_lowers_the_batch_limit(server, faulty):
     server.use(m=faulty.entry())
     prompts = ["one", "and the other"]
     expected = [server.complete("m", prompt, max_tokens=60).text for prompt in prompts]
@@ -170,7 +170,7 @@ def test_f2_a_fault_that_needs_a_batch_lowers_the_batch_limit(server, faulty):
 
 
 @pytest.mark.parametrize("busy", [True, False])
-def test_f3_a_stopped_engine_is_found_and_replaced(server, faulty, busy):
+def test_a_stopped_engine_is_found_and_replaced(server, faulty, busy):
     server.use(m=faulty.entry(watchdog_timeout=WATCHDOG))
     expected = server.complete("m", max_tokens=150).text
     stream = server.stream("m", max_tokens=150).started() if busy else None
@@ -184,7 +184,7 @@ def test_f3_a_stopped_engine_is_found_and_replaced(server, faulty, busy):
     assert [report["kind"] for report in server.reports("m")] == ["frozen"]
 
 
-def test_f5_slow_is_not_dead_and_a_mass_cancel_kills_nothing(server, faulty):
+def test_slow_is_not_dead_and_a_mass_cancel_kills_nothing(server, faulty):
     server.use(m=faulty.entry(watchdog_timeout=WATCHDOG, max_num_seqs=80))
     faulty.plan(token_delay=0.008)  # the prompt takes twice the timeout
     assert server.complete("m", "x" * 500, max_tokens=2).status == 200

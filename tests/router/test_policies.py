@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from engine_proc.protocol import Generate
 from router.policy.batch_limit import BatchLimit
 from router.policy.quarantine import Quarantine
-from router.policy.record import Entry
+from router.policy.record import RequestRecord
 from router.policy.restart import RestartPolicy
 from router.policy.watchdog import Watchdog
 
@@ -57,7 +57,7 @@ def test_the_batch_limit_halves_recovers_and_recovers_more_slowly_after_a_relaps
 
 def test_a_ban_covers_the_same_request_for_ten_minutes():
     def entry(prompt):
-        return Entry("id", Generate(prompt), list)
+        return RequestRecord("id", Generate(prompt), list)
 
     quarantine = Quarantine()
     quarantine.convict(entry("poison"), now=0)

@@ -5,14 +5,14 @@ import json
 import pytest
 
 from router import Call, RequestError
-from router.backends.external.events import Retelling, error_of
+from router.backends.external.events import ResponseRewriter, error_of
 from router.schemas.relayed import ChoiceReader
 
 
 def retold(*events):
-    retelling = Retelling(0, "ours")
+    rewriter = ResponseRewriter(0, "ours")
     lines = "".join(f": ping\n\ndata: {json.dumps(event)}\n\n" for event in events).encode()
-    return retelling, [p for line in lines.splitlines(True) if (p := retelling.feed(line))]
+    return rewriter, [p for line in lines.splitlines(True) if (p := rewriter.feed(line))]
 
 
 def chunk(finish_reason=None, **delta):
@@ -20,13 +20,13 @@ def chunk(finish_reason=None, **delta):
 
 
 def test_a_stream_is_whole_only_with_an_ending_and_counts_its_tokens():
-    retelling, parts = retold(chunk(role="assistant"), chunk(content="a"), chunk(content="b"))
+    rewriter, parts = retold(chunk(role="assistant"), chunk(content="a"), chunk(content="b"))
     assert [part.tokens for part in parts] == [0, 1, 1]
     with pytest.raises(ValueError, match="before its last event"):
-        retelling.end()
+        rewriter.end()
     usage = {"choices": [], "usage": {"prompt_tokens": 4, "completion_tokens": 3}}
-    retelling, parts = retold(chunk(content="ab"), chunk("made up by a client"), usage)
-    last = retelling.end()
+    rewriter, parts = retold(chunk(content="ab"), chunk("made up by a client"), usage)
+    last = rewriter.end()
     assert (sum(p.tokens for p in parts), last.prompt_tokens, last.finish_reason) == (3, 4, "stop")
 
 

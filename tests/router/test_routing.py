@@ -8,9 +8,9 @@ from hypothesis.stateful import invariant, rule
 
 from gpu_share.devices import Device
 from router.backends.handle import Gone
-from router.planning.spec import Generation
+from router.planning.spec import ReplicaSpec
 from router.policy.prefixes import Prefixes
-from router.policy.replica import Seat
+from router.policy.replica import Replica
 from router.policy.restart import RestartPolicy
 from tests.router import test_state_machine as single
 
@@ -26,8 +26,8 @@ class Replicated(single.World):
     def open_seat(self, replica=0, weights=1):
         device = Device(f"cuda:{replica}", 1)
         spec = SimpleNamespace(weights=weights, max_num_seqs=8, budget=1, device=device)
-        generation = Generation(spec, None, replica=replica)
-        seat = Seat(generation, self.model, self, RestartPolicy(), on_vacated=list)
+        generation = ReplicaSpec(spec, None, replica=replica)
+        seat = Replica(generation, self.model, self, RestartPolicy(), on_vacated=list)
         self.model.seats.append(seat)
         self.model.promote(seat, self.now)
         self.model.advance(self.now)

@@ -11,11 +11,11 @@ from engine_proc import protocol as wire
 from gpu_share.devices import Device
 from router.backends.handle import Gone, Lost
 from router.config.schema import ModelConfig
-from router.planning.spec import Generation
-from router.policy.record import Entry
-from router.policy.replica import UNKILLABLE_SECONDS, Seat
+from router.planning.spec import ReplicaSpec
+from router.policy.record import RequestRecord
+from router.policy.replica import UNKILLABLE_SECONDS, Replica
 from router.policy.restart import RestartPolicy
-from router.policy.state import Model
+from router.policy.state import ModelState
 
 POISON = "poison"
 
@@ -77,7 +77,7 @@ class ScriptedEngine:
 class World:
     def __init__(self, **settings):
         self.now = 1000.0
-        self.model = Model("m", ModelConfig(model="m", **settings))
+        self.model = ModelState("m", ModelConfig(model="m", **settings))
         self.engines, self.entries, self.endings, self.weights = [], [], {}, 0
         self.open_seat()
 
@@ -96,8 +96,8 @@ class World:
         spec = SimpleNamespace(
             weights=self.weights, max_num_seqs=3, budget=1, device=Device("cpu", 1)
         )
-        generation = Generation(spec, None, replica=replica)
-        seat = Seat(generation, self.model, self, RestartPolicy(), on_vacated=list)
+        generation = ReplicaSpec(spec, None, replica=replica)
+        seat = Replica(generation, self.model, self, RestartPolicy(), on_vacated=list)
         self.model.seats.append(seat)
         self.model.promote(seat, self.now)
         self.model.advance(self.now)
@@ -107,7 +107,9 @@ class World:
             if entry.ended:
                 self.endings.setdefault(entry, (entry.error, list(entry.deltas)))
 
-        entry = Entry("id", wire.Generate(prompt, wire.Sampling(max_tokens=tokens), n), on_change)
+        entry = RequestRecord(
+            "id", wire.Generate(prompt, wire.Sampling(max_tokens=tokens), n), on_change
+        )
         self.entries.append(entry)
         self.model.submit(entry, self.now)
         self.model.advance(self.now)

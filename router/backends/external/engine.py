@@ -62,7 +62,7 @@ class CommandEngine:
         return self._resident
 
     async def run(self, env: Mapping[str, str]) -> None:
-        """Starts the server and follows it to its end. If cancelled, its warden ends it."""
+        """Starts the server and follows it to its end. If cancelled, its reaper ends it."""
         process = self._process
         try:
             with self._post, self._commands:

@@ -11,7 +11,7 @@ _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "re
 _FINISH_REASONS = ("stop", "length", "tool_calls")  # these become metric labels
 
 
-class Retelling:
+class ResponseRewriter:
     """One answer, under the model's name as the client gave it.
 
     Methods raise `ValueError` for what is not of the protocol, and `RequestError` for an error.

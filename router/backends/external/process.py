@@ -20,7 +20,7 @@ _ports_in_use: set[int] = set()  # a server may take minutes to bind the one tha
 
 
 class ServerProcess:
-    """Runs under a warden, which ends its descendants with it, also if the router is killed."""
+    """Runs under a reaper, which ends its descendants with it, also if the router is killed."""
 
     def __init__(self, spec: CommandSpec, output: OutputLog) -> None:
         self.port = 0
@@ -49,16 +49,16 @@ class ServerProcess:
                     env=env,
                     pass_fds=[theirs],
                     patient=True,
-                ) as warden,
+                ) as reaper,
                 anyio.create_task_group() as readers,
             ):
                 far_end.close()
-                assert warden.stdout is not None
-                readers.start_soon(self._output.follow, warden.stdout)
+                assert reaper.stdout is not None
+                readers.start_soon(self._output.follow, reaper.stdout)
                 readers.start_soon(self._read_status, status)
                 await self._started.wait()
                 yield
-                await self._end(warden)
+                await self._end(reaper)
                 readers.cancel_scope.deadline = anyio.current_time() + 0.5
 
     def resident_bytes(self) -> int:
@@ -89,12 +89,12 @@ class ServerProcess:
         self._started.set()
         self.ended.set()
 
-    async def _end(self, warden: Process) -> None:
+    async def _end(self, reaper: Process) -> None:
         if self.pid and not self.ended.is_set():
             with contextlib.suppress(psutil.Error):
                 self.was_frozen = psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
             with contextlib.suppress(ProcessLookupError):
-                warden.terminate()
+                reaper.terminate()
         await self.ended.wait()
 
 

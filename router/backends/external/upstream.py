@@ -9,7 +9,7 @@ import orjson
 
 from engine_proc.protocol import Forward, Relayed, RequestError
 from gpu_share.footprint import Kind
-from router.backends.external.events import Retelling, error_of
+from router.backends.external.events import ResponseRewriter, error_of
 
 _CANARIES: list[tuple[Kind, str, dict[str, Any]]] = [
     (
@@ -78,7 +78,7 @@ class Upstream:
 
     async def relay(self, ticket: int, asked: Forward, request_id: str) -> AsyncIterator[Relayed]:
         """Raises `Broken`, or `RequestError` with the server's own error."""
-        retelling = Retelling(ticket, asked.body.get("model"))
+        rewriter = ResponseRewriter(ticket, asked.body.get("model"))
         try:
             async with self.session.post(
                 asked.path,
@@ -89,12 +89,12 @@ class Upstream:
                 if response.status != 200:
                     raise error_of(await response.read(), response.status)
                 if response.content_type != "text/event-stream":
-                    yield retelling.whole(await response.read())
+                    yield rewriter.whole(await response.read())
                     return
                 async for line in response.content:
-                    if part := retelling.feed(line):
+                    if part := rewriter.feed(line):
                         yield part
-                yield retelling.end()
+                yield rewriter.end()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ValueError) as error:
             raise Broken(f"{type(error).__name__}: {error}"[:300]) from error
 
