@@ -297,8 +297,18 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class Scored:
+    """A part of a prompt's logprobs. The parts come in order, before the first token."""
+
     ticket: int
     prompt_logprobs: list[Logprob]
+    is_last: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Preparing:
+    """The intake has finished one more piece of its work on a request, so it is slow, not hung."""
+
+    ticket: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -350,7 +360,7 @@ class Pong:
 
 
 Command = Load | Tune | Submit | Abort | Ping
-_Progress = Accepted | Answered | Rejected | Released | Scored | Stepped | Relayed
+_Progress = Preparing | Accepted | Answered | Rejected | Released | Scored | Stepped | Relayed
 Event = Checking | Ready | Refused | Crashed | Pong | _Progress
 
 Message = TypeVar("Message")

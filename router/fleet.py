@@ -34,6 +34,7 @@ class Fleet:
         self._tasks = tasks
         self._leaving: dict[str, Lifecycle] = {}
         self.closing = False
+        self.config_error: str | None = None
         order = placing_order(config.models, services.devices)
         self._first_jobs = [self._add(name, config.models[name]) for name in order]
         self.models = {name: self.models[name] for name in config.models}
@@ -96,7 +97,13 @@ class Fleet:
     def _read(self) -> Config:
         if self.closing:
             raise unavailable(_SHUTTING_DOWN)
-        return load_config(self._path, {} if self.first.cluster else self.services.devices)[0]
+        try:
+            config, _ = load_config(self._path, {} if self.first.cluster else self.services.devices)
+        except ConfigError as error:
+            self.config_error = str(error)
+            raise
+        self.config_error = None
+        return config
 
     def _entry(self, name: str) -> tuple[str, ModelConfig]:
         entries: Mapping[str, ModelConfig] = self._read().models

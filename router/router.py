@@ -95,6 +95,11 @@ class Router(Inference):
         return self._fleet.config
 
     @property
+    def config_error(self) -> str | None:
+        """Why the file, or a part of it, was refused. None if all of it is in effect."""
+        return self._fleet.config_error
+
+    @property
     def state_dir(self) -> Path:
         """The one in use, whatever the file has said since."""
         return self._fleet.first.state_dir

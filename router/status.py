@@ -44,6 +44,7 @@ class ModelStatus:
     engines: list[EngineStatus]
     aliases: list[str]
     kind: Kind | None  # known while it has an engine
+    draining: bool = False  # it finishes its open requests, and holds or refuses new ones
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,9 @@ from router.schemas.results import Usage
 REQUEST_ID = ContextVar("REQUEST_ID", default="")
 """The id in the logs for the requests that this task submits, if it is not to be their own."""
 
+CLIENT = ContextVar("CLIENT", default="")
+"""Who submits this task's requests. The clients of a model take turns in its queue."""
+
 
 class Cursor:
     """Entering submits the requests; leaving aborts those that have not ended.

@@ -20,6 +20,7 @@ from engine_proc.protocol import (
     Relayed,
     Request,
     RequestError,
+    Scored,
     Submit,
 )
 from router.planning.spec import ReplicaSpec
@@ -58,6 +59,7 @@ class RequestRecord:
         self.generation: ReplicaSpec | None = None
         self.accepted: Accepted | None = None
         self.prompt_logprobs: list[Logprob] | None = None
+        self._scores: list[Logprob] = []
         self.deltas: list[Delta] = []
         self.tokens: list[list[int]] = [[] for _ in range(choices)]
         self.open_choices = set(range(choices))
@@ -117,6 +119,7 @@ class RequestRecord:
             self.fail(unavailable("The model's server ended during this answer. Send it again."))
 
     def submission(self, ticket: int) -> Submit:
+        self._scores = []
         return Submit(
             ticket,
             self.request,
@@ -130,6 +133,11 @@ class RequestRecord:
     def accept(self, accepted: Accepted) -> None:
         self.accepted = accepted
         self._on_change()
+
+    def score(self, part: Scored) -> None:
+        self._scores += part.prompt_logprobs
+        if part.is_last:
+            self.prompt_logprobs, self._scores = self._scores, []
 
     def append(self, delta: Delta) -> None:
         """Raises `ProtocolError` for anything but the next token of an open choice."""

@@ -10,6 +10,7 @@ from engine_proc.protocol import (
     Event,
     Ping,
     Pong,
+    Preparing,
     ProtocolError,
     Rejected,
     Relayed,
@@ -119,6 +120,8 @@ class EngineSession:
                         self.sequences -= 1
                         if not entry.open_choices:
                             on_release(self._release(delta.ticket))
+            case Preparing():
+                self.watchdog.intake_moved(now)
             case Accepted(ticket):
                 self.watchdog.left_intake(ticket, now)
                 self._entry(ticket).accept(event)
@@ -136,8 +139,8 @@ class EngineSession:
                 if event.finish_reason:
                     self.sequences -= 1
                     on_release(self._release(ticket))
-            case Scored(ticket, prompt_logprobs):
-                self._entry(ticket).prompt_logprobs = prompt_logprobs
+            case Scored(ticket):
+                self._entry(ticket).score(event)
             case Rejected(ticket, message, status, code, param):
                 self.watchdog.left_intake(ticket, now)
                 entry = self._release(ticket)

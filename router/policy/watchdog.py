@@ -22,6 +22,9 @@ class Watchdog:
             self._intake_moved_at = now
         self._in_intake.add(ticket)
 
+    def intake_moved(self, now: float) -> None:
+        self._intake_moved_at = now
+
     def left_intake(self, ticket: int, now: float) -> None:
         if ticket in self._in_intake:
             self._in_intake.remove(ticket)
