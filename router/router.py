@@ -128,7 +128,7 @@ class Router(Inference):
         return [device_status(device, models, services.allocator.ledger) for device in usable]
 
     def tallies(self) -> dict[str, ModelStats]:
-        return {name: lifecycle.model.tally for name, lifecycle in self._fleet.models.items()}
+        return {name: lifecycle.model.stats for name, lifecycle in self._fleet.models.items()}
 
     def timeline(self) -> list[Happening]:
         """The latest crashes and changes, oldest first."""

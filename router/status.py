@@ -85,67 +85,69 @@ def device_status(device: Device, models: Iterable[ModelState], ledger: Ledger) 
     shares = []
     for model in models:
         if claims := [share for share in ledger.claims(model.name) if share.device == device.key]:
-            seats = [
-                seat
-                for seat in model.seats
-                if any(share.device == device.key for share in seat.generation.place)
+            replicas = [
+                replica
+                for replica in model.replicas
+                if any(share.device == device.key for share in replica.spec.place)
             ]
-            reserved, used = max(s.size for s in claims), sum(s.memory_used() for s in seats)
+            reserved, used = max(s.size for s in claims), sum(s.memory_used() for s in replicas)
             on_demand = all(share.on_demand for share in claims)
-            shares.append(ShareStatus(model.name, reserved, used, on_demand, bool(seats)))
+            shares.append(ShareStatus(model.name, reserved, used, on_demand, bool(replicas)))
     return DeviceStatus(device.name, device.node, device.memory, shares)
 
 
 def model_status(model: ModelState) -> ModelStatus:
-    seats = sorted(model.seats, key=lambda seat: (not model.serves(seat), seat.replica))
-    engines = [_engine_status(model, seat) for seat in seats if seat.engine]
+    replicas = sorted(
+        model.replicas, key=lambda replica: (not model.serves(replica), replica.index)
+    )
+    engines = [_engine_status(model, replica) for replica in replicas if replica.engine]
     return ModelStatus(
         name=model.name,
         state=model.state,
         generation=model.generation,
         restarts=model.restarts,
         running=sum(engine.running for engine in engines),
-        waiting=len(model.queue) + sum(len(seat.backlog) for seat in seats),
+        waiting=len(model.queue) + sum(len(replica.backlog) for replica in replicas),
         last_error=model.last_error,
         engines=engines,
         aliases=model.settings.aliases,
-        kind=_kind(seats[0]) if seats else None,
+        kind=_kind(replicas[0]) if replicas else None,
     )
 
 
-def _kind(seat: Replica) -> Kind | None:
-    spec, ready = seat.generation.spec, seat.generation.ready
+def _kind(replica: Replica) -> Kind | None:
+    spec, ready = replica.spec.engine, replica.spec.ready
     if isinstance(spec, EngineSpec):
         return spec.kind
     return ready.kind if ready else None
 
 
-def _engine_status(model: ModelState, seat: Replica) -> EngineStatus:
-    assert seat.engine is not None
-    generation, ready = seat.generation, seat.generation.ready
+def _engine_status(model: ModelState, replica: Replica) -> EngineStatus:
+    assert replica.engine is not None
+    generation, ready = replica.spec, replica.spec.ready
     state: Literal["starting", "ready", "draining", "restarting", "stopping"]
-    if seat.ended:
+    if replica.ended:
         state = "stopping"
-    elif not seat.has_served:
+    elif not replica.has_served:
         state = "starting"
-    elif not seat.is_ready:
+    elif not replica.is_ready:
         state = "restarting"
     else:
-        state = "ready" if model.serves(seat) else "draining"
+        state = "ready" if model.serves(replica) else "draining"
     return EngineStatus(
-        pid=seat.engine.handle.pid,
+        pid=replica.engine.handle.pid,
         state=state,
-        running=len(seat.running),
+        running=len(replica.running),
         device=",".join(share.device.rpartition("/")[2] for share in generation.place),
         generation=generation.number or model.generation + 1,
         memory_budget_bytes=generation.share.size,
-        memory_used_bytes=seat.memory_used(),
-        batch_limit=seat.batch_limit.value,
+        memory_used_bytes=replica.memory_used(),
+        batch_limit=replica.batch_limit.value,
         runner=ready.runner if ready else None,
         max_model_len=ready.max_model_len if ready else None,
         kv_tokens=ready.kv_tokens if ready else None,
-        kv_cache_usage=seat.engine.cache_used,
-        replica=seat.replica,
-        node=generation.spec.device.node,
-        warnings=seat.engine.warnings,
+        kv_cache_usage=replica.engine.cache_used,
+        replica=replica.index,
+        node=generation.engine.device.node,
+        warnings=replica.engine.warnings,
     )

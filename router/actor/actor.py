@@ -97,7 +97,7 @@ class Actor:
             message()
         except Exception as error:
             self.log.exception("internal error")
-            for seat in self.model.seats:
+            for seat in self.model.replicas:
                 for entry in (*seat.running, *seat.backlog):
                     entry.fail(unavailable("The router met an internal error."))
                 seat.stop(self.now())

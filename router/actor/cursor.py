@@ -37,8 +37,8 @@ class Cursor:
 
     def __enter__(self) -> Self:
         self._began = self._actor.now()
-        for entry in self.entries:
-            self._actor.tell(partial(self._actor.model.submit, entry, self._began))
+        for record in self.entries:
+            self._actor.tell(partial(self._actor.model.submit, record, self._began))
         return self
 
     def __exit__(
@@ -47,26 +47,26 @@ class Cursor:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        for entry in self.entries:
-            self._actor.model.tally.count(entry, self._actor.now())
-            if not entry.ended:
-                self._actor.tell(partial(self._actor.model.abort, entry))
+        for record in self.entries:
+            self._actor.model.stats.count(record, self._actor.now())
+            if not record.ended:
+                self._actor.tell(partial(self._actor.model.abort, record))
         self._log_end()
 
     def usage(self) -> Usage:
         return Usage(
-            sum(entry.prompt_tokens or 0 for entry in self.entries),
-            sum(entry.deltas[0].cached_tokens for entry in self.entries if entry.deltas),
-            sum(entry.generated_tokens for entry in self.entries),
+            sum(record.prompt_tokens or 0 for record in self.entries),
+            sum(record.deltas[0].cached_tokens for record in self.entries if record.deltas),
+            sum(record.generated_tokens for record in self.entries),
         )
 
     def is_complete(self) -> bool:
         """Whether every request has been answered to its end."""
-        return not any(entry.open_choices or entry.error for entry in self.entries)
+        return not any(record.open_choices or record.error for record in self.entries)
 
     async def accepted(self) -> None:
         """Waits until an engine has found nothing wrong with any of the requests."""
-        while not all(entry.accepted for entry in self.entries):
+        while not all(record.accepted for record in self.entries):
             await self._change()
 
     async def finished(self) -> None:
@@ -78,9 +78,9 @@ class Cursor:
         read = [0] * len(self.entries)
         while True:
             batch: list[tuple[int, Delta]] = []
-            for index, entry in enumerate(self.entries):
-                batch += ((index, delta) for delta in entry.deltas[read[index] :])
-                read[index] = len(entry.deltas)
+            for index, record in enumerate(self.entries):
+                batch += ((index, delta) for delta in record.deltas[read[index] :])
+                read[index] = len(record.deltas)
             if batch:
                 yield batch
             elif self.is_complete():
@@ -90,17 +90,17 @@ class Cursor:
 
     async def relayed(self) -> AsyncIterator[list[Relayed]]:
         """Likewise, for the one request that went to another server."""
-        (entry,), read = self.entries, 0
-        while read < len(entry.relayed) or not self.is_complete():
-            if batch := entry.relayed[read:]:
+        (record,), read = self.entries, 0
+        while read < len(record.relayed) or not self.is_complete():
+            if batch := record.relayed[read:]:
                 read += len(batch)
                 yield batch
             else:
                 await self._change()
 
     def _log_end(self) -> None:
-        errors = [entry.error for entry in self.entries if entry.error]
-        outcome = "done" if all(entry.ended for entry in self.entries) else "left"
+        errors = [record.error for record in self.entries if record.error]
+        outcome = "done" if all(record.ended for record in self.entries) else "left"
         self._actor.log.info(
             "request",
             id=self.id,
@@ -111,8 +111,8 @@ class Cursor:
         )
 
     async def _change(self) -> None:
-        for entry in self.entries:
-            if entry.error:
-                raise entry.error.fresh()
+        for record in self.entries:
+            if record.error:
+                raise record.error.fresh()
         self._changed.clear()
         await self._changed.wait()

@@ -124,7 +124,7 @@ class Lifecycle:
 
     async def _perform(self, job: Job) -> None:
         # With no engine to keep serving, a newer wish need not wait for a slow load.
-        self._interruptible = self.model.serving is None
+        self._interruptible = self.model.any_serving is None
         self._tried_on = set(self._services.devices)
         with anyio.CancelScope() as self._scope:
             if self._interruptible and any(later.interrupts for later in self._jobs):
@@ -147,7 +147,7 @@ class Lifecycle:
         job.finish()
 
     def _chore(self) -> Work | None:
-        model, seats, now = self.model, self.model.replicas.values(), self.actor.now()
+        model, seats, now = self.model, self.model.serving.values(), self.actor.now()
         if model.failed:
             return self._retry if self._is_worth_retrying(now) else None
         if not seats:
@@ -199,7 +199,7 @@ class Lifecycle:
 
     async def _load(self) -> Action:
         self._asleep = None
-        if self.model.serving is None:
+        if self.model.any_serving is None:
             self.actor.set(failed=False)
             await self._steps.load(start=True)
         elif self._steps.missing():
@@ -217,7 +217,7 @@ class Lifecycle:
 
     async def _after_seat_ended(self) -> Action:
         """An ended seat keeps its place until another takes it, so its streams wait for that."""
-        seats = set(self.model.replicas.values())
+        seats = set(self.model.serving.values())
         seat = next((each for each in seats - self._known_ended if each.ended), None)
         if seat is None:
             return "unchanged"
@@ -232,7 +232,7 @@ class Lifecycle:
         if not alone:
             return await self._change(self.model.settings, force=True)
         self._asleep = None
-        self.actor.set(replicas={}, activity="starting")
+        self.actor.set(serving={}, activity="starting")
         await self._steps.load(start=True)
         return "loaded"
 

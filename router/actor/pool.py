@@ -46,10 +46,10 @@ class ReplicaPool:
 
         Each seat must then be given to `ready`.
         """
-        replicas = {generation.replica for generation in generations}
+        replicas = {generation.index for generation in generations}
 
         def last_seats() -> list[Replica]:
-            return [seat for seat in self._model.seats if seat.replica in replicas]
+            return [seat for seat in self._model.replicas if seat.index in replicas]
 
         await self._actor.until(lambda: all(seat.stuck for seat in last_seats()))
         if last_seats():
@@ -101,7 +101,7 @@ class ReplicaPool:
         Otherwise two models could each hold what the other waits for."""
 
         def wanted() -> Replica | None:
-            return next(filter(self.is_wanted_back, self._model.replicas.values()), None)
+            return next(filter(self.is_wanted_back, self._model.serving.values()), None)
 
         while not granted.is_set():
             if seat := wanted():
@@ -113,37 +113,37 @@ class ReplicaPool:
         return [Lease(model.name, share, lambda: model.last_used) for share in generation.place]
 
     def _start(self, generation: ReplicaSpec, leases: list[Lease], starts: int) -> Replica:
-        machine, held = self._services.machines[generation.spec.device.node], ExitStack()
+        machine, held = self._services.machines[generation.engine.device.node], ExitStack()
         for lease in leases:
             held.callback(self._services.allocator.release, lease)
         if not generation.is_command:
             machine.keep_warm(generation.env)
             held.callback(machine.release, generation.env)
         seat = Replica(generation, self._model, self, RestartPolicy(starts), on_vacated=held.close)
-        if (last := self._model.replicas.get(seat.replica)) and last.ended:
+        if (last := self._model.serving.get(seat.index)) and last.ended:
             seat.down_since = last.down_since
         self._holdings[seat] = _Holding(machine, leases, self._actor.now())
-        self._actor.tell(lambda: self._model.seats.append(seat))
+        self._actor.tell(lambda: self._model.replicas.append(seat))
         return seat
 
     def _stop(self, seat: Replica) -> None:
         self._actor.tell(lambda: seat.stop(self._actor.now()))
 
-    # The surroundings of a seat
+    # The host of a seat
 
-    def start_engine(self, seat: Replica, incarnation: int) -> EngineHandle:
+    def start_engine(self, seat: Replica, session: int) -> EngineHandle:
         def on_event(event: EngineEvent) -> None:
-            self._actor.tell(lambda: seat.on_event(incarnation, event, self._actor.now()))
+            self._actor.tell(lambda: seat.on_event(session, event, self._actor.now()))
             if isinstance(event, Ready):
-                self._log_ready(seat.generation, event, engine.pid)
+                self._log_ready(seat.spec, event, engine.pid)
 
-        launch = Launch(seat.generation.spec, seat.generation.env, on_event, self._actor.log)
+        launch = Launch(seat.spec.engine, seat.spec.env, on_event, self._actor.log)
         engine = self._holdings[seat].machine.start(launch, self._tasks)
         return engine
 
     def threads(self, seat: Replica, *, busy: bool) -> int:
         cores = self._holdings[seat].machine.cores
-        on_cpu = not seat.generation.spec.device.is_cuda
+        on_cpu = not seat.spec.engine.device.is_cuda
         cores.set_busy(seat, busy and on_cpu, self._actor.wake)
         return cores.threads(seat)
 

@@ -50,20 +50,20 @@ class Rollout:
     async def roll(self, old: Plan, new: Plan, changed: Sequence[int]) -> None:
         """Replicas that go are first and those that come last, so that the memory in use never
         exceeds both the old claim and the new. Raises `LoadFailed`, after going back."""
-        before, touched = dict(self._model.replicas), []
+        before, touched = dict(self._model.serving), []
         try:
             for index in (*range(len(new), len(old)), *changed, *range(len(old), len(new))):
                 touched.append(index)
                 await self._swap(index, new, starts=1)
         except LoadFailed as error:
-            now = self._model.replicas
+            now = self._model.serving
             undone = [i for i in reversed(touched) if i not in now or now[i] is not before.get(i)]
             await self._roll_back(undone, old, error)
             raise
 
     async def _swap(self, index: int, plan: Plan, starts: int) -> None:
         """Gives a replica the seat that `plan` has for it, or none. Raises `LoadFailed`."""
-        old, wanted = self._model.replicas.get(index), plan[index : index + 1]
+        old, wanted = self._model.serving.get(index), plan[index : index + 1]
         beside = self._seating.open_beside(wanted[0]) if old and wanted else None
         if beside:
             await self._promote(beside, plan)

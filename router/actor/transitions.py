@@ -45,7 +45,7 @@ class Transitions:
 
     def missing(self) -> list[int]:
         """The replicas that have no seat, or one that has ended."""
-        seats = self._model.replicas
+        seats = self._model.serving
         return [i for i in range(len(self.plan)) if i not in seats or seats[i].ended]
 
     async def load(self, *, start: bool, starts: int = MAX_FAILED_STARTS) -> None:
@@ -112,7 +112,7 @@ class Transitions:
                 for one, other in pairs:
                     one.ready = other.ready
             await self._arbiter.claim(name, kept + claim_of(new))
-            if self._model.replicas and (differs or len(new) != len(old)):
+            if self._model.serving and (differs or len(new) != len(old)):
                 await self._roll(old, new, range(len(pairs)) if differs else ())
             self.plan = new
         except DoesNotFit as error:
@@ -132,7 +132,7 @@ class Transitions:
         try:
             await self._rollout.roll(old, new, changed)
         except LoadFailed as error:
-            if not self._model.replicas:
+            if not self._model.serving:
                 self.fail(str(error))
             raise
         finally:
@@ -154,9 +154,9 @@ class Transitions:
             await self._actor.until(
                 lambda: not model.can_serve or not model.has_open(model.admit_up_to)
             )
-        self._actor.set(replicas={})
+        self._actor.set(serving={})
         async with anyio.create_task_group() as tasks:
-            for seat in model.seats:
+            for seat in model.replicas:
                 tasks.start_soon(self._seating.close, seat, deadline)
 
     async def give_way(self) -> None:

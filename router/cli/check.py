@@ -93,7 +93,7 @@ def _print_bar(device: Device, shares: Mapping[str, Share]) -> None:
 
 
 def _row(name: str, plan: ReplicaSpec, stated: bool) -> tuple[object, ...]:
-    if not isinstance(plan.spec, EngineSpec):
+    if not isinstance(plan.engine, EngineSpec):
         devices, size = ",".join(share.device for share in plan.place), plan.share.size
         return (
             name,
@@ -104,7 +104,7 @@ def _row(name: str, plan: ReplicaSpec, stated: bool) -> tuple[object, ...]:
             None,
             "a command; share not enforced",
         )
-    footprint, share = plan.spec.footprint, plan.share
+    footprint, share = plan.engine.footprint, plan.share
     kv_tokens, context = footprint.fit(share.size)
     notes = [] if stated else ["share computed"]
     if context < footprint.context:
@@ -114,7 +114,7 @@ def _row(name: str, plan: ReplicaSpec, stated: bool) -> tuple[object, ...]:
         name,
         share.device,
         *sizes,
-        kv_tokens if plan.spec.kind == "generate" else None,
+        kv_tokens if plan.engine.kind == "generate" else None,
         context,
         "; ".join(notes) or None,
     )

@@ -28,7 +28,7 @@ def replicate(
     if not options:
         raise DoesNotFit("no node of the cluster has a device that can hold it")
     places = place(name, entry.replicas, list(options), ledger, previous)
-    return [replace(options[each], replica=index) for index, each in enumerate(places)]
+    return [replace(options[each], index=index) for index, each in enumerate(places)]
 
 
 def claim_of(replicas: Iterable[ReplicaSpec]) -> list[Share]:
@@ -37,7 +37,7 @@ def claim_of(replicas: Iterable[ReplicaSpec]) -> list[Share]:
 
 def _moved(prepared: ReplicaSpec, entry: ModelConfig, group: Group) -> ReplicaSpec | None:
     """None if it cannot run on `group`."""
-    spec, (share, *further) = prepared.spec, shares_on(group, entry, prepared.share.size)
+    spec, (share, *further) = prepared.engine, shares_on(group, entry, prepared.share.size)
     if group[0].is_cuda != spec.device.is_cuda:
         return None
     if isinstance(spec, CommandSpec):
@@ -48,5 +48,5 @@ def _moved(prepared: ReplicaSpec, entry: ModelConfig, group: Group) -> ReplicaSp
         except DoesNotFit:
             return None
         spec = replace(spec, device=group[0], budget=share.size)
-    ready = prepared.ready if spec == prepared.spec else None
+    ready = prepared.ready if spec == prepared.engine else None
     return ReplicaSpec(spec, share, prepared.env, ready=ready, further_shares=tuple(further))

@@ -12,12 +12,12 @@ from router.backends.handle import CommandSpec
 class ReplicaSpec:
     """Each replica has its own, for its own device. They have the same number."""
 
-    spec: EngineSpec | CommandSpec
+    engine: EngineSpec | CommandSpec
     share: Share
     env: dict[str, str] = field(default_factory=dict, repr=False)
     number: int = 0  # given when it starts to serve
     ready: Ready | None = None  # what its first engine reported
-    replica: int = 0
+    index: int = 0
     further_shares: Place = ()  # for a command that spans devices
     fatal_parts: dict[str, str] = field(default_factory=dict)  # how each has ended an engine
 
@@ -27,11 +27,11 @@ class ReplicaSpec:
 
     @property
     def is_command(self) -> bool:
-        return isinstance(self.spec, CommandSpec)
+        return isinstance(self.engine, CommandSpec)
 
     def files_changed(self) -> bool:
-        return isinstance(self.spec, EngineSpec) and bool(self.spec.snapshot.changed_files())
+        return isinstance(self.engine, EngineSpec) and bool(self.engine.snapshot.changed_files())
 
     def answers_like(self, other: "ReplicaSpec") -> bool:
         siblings = self.number == other.number != 0
-        return self is other or siblings or (self.spec, self.env) == (other.spec, other.env)
+        return self is other or siblings or (self.engine, self.env) == (other.engine, other.env)

@@ -28,9 +28,9 @@ class Blame:
 
     def after_kill(self, held: Collection[RequestRecord]) -> bool:
         """A kill from outside. True if it must count as a fault: the OOM killer looks the same."""
-        for entry in held:
-            entry.kills += 1
-        if any(entry.kills >= KILLS_BEFORE_FAULT for entry in held):
+        for record in held:
+            record.kills += 1
+        if any(record.kills >= KILLS_BEFORE_FAULT for record in held):
             return True
         if self.on_trial:
             self._suspects.append(self.on_trial)
@@ -40,13 +40,13 @@ class Blame:
     def after_fault(self, held: Collection[RequestRecord]) -> None:
         if not self.is_open:
             self.culprits, self.all_heard = [], True
-            self.batch_size = sum(len(entry.open_choices) for entry in held)
-        for entry in held:
-            entry.strikes += 1
+            self.batch_size = sum(len(record.open_choices) for record in held)
+        for record in held:
+            record.strikes += 1
         if self.on_trial:
             self._accused, self.on_trial = self.on_trial, None
         else:
-            self._suspects = sorted({*self._suspects, *held}, key=lambda entry: entry.number)
+            self._suspects = sorted({*self._suspects, *held}, key=lambda record: record.number)
 
     def after_canary(self) -> RequestRecord | None:
         """An engine has started, so the model itself is sound. Returns whom that convicts."""

@@ -10,19 +10,19 @@ class Quarantine:
     def __init__(self) -> None:
         self._banned_until: dict[bytes, float] = {}
 
-    def convict(self, entry: RequestRecord, now: float) -> None:
-        self._banned_until[entry.fingerprint] = now + BAN_SECONDS
-        self.refuse(entry)
+    def convict(self, record: RequestRecord, now: float) -> None:
+        self._banned_until[record.fingerprint] = now + BAN_SECONDS
+        self.refuse(record)
 
-    def refuse(self, entry: RequestRecord) -> bool:
+    def refuse(self, record: RequestRecord) -> bool:
         """Fails the request if it is banned."""
-        if not self._banned_until or entry.fingerprint not in self._banned_until:
+        if not self._banned_until or record.fingerprint not in self._banned_until:
             return False
         message = (
             "This request crashed the model's engine, also when it ran alone. "
             "The same request is refused for ten minutes."
         )
-        entry.fail(RequestError(message, status=422, code="request_crashed_engine"))
+        record.fail(RequestError(message, status=422, code="request_crashed_engine"))
         return True
 
     def tick(self, now: float) -> None:

@@ -28,7 +28,7 @@ from router.policy.prefixes import prefix_marks
 
 
 class RequestRecord:
-    """Only the model's actor writes to an entry. Its client reads it through a cursor."""
+    """Only the model's actor writes to a record. Its client reads it through a cursor."""
 
     def __init__(
         self, id: str, request: Request, on_change: Callable[[], None], request_id: str = ""

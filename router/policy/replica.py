@@ -1,4 +1,4 @@
-"""An engine's place: it holds one generation, through any number of crashes and restarts."""
+"""An engine's place: it holds one spec, through any number of crashes and restarts."""
 
 from collections import deque
 from collections.abc import Callable
@@ -31,12 +31,12 @@ UNKILLABLE_SECONDS = 30.0
 
 
 class ReplicaHost(Protocol):
-    """All that a seat does to the world."""
+    """All that a replica does to the world."""
 
-    def start_engine(self, seat: "Replica", incarnation: int) -> EngineHandle:
-        """The engine's events must come back to `seat.on_event`, with `incarnation`."""
+    def start_engine(self, replica: "Replica", session: int) -> EngineHandle:
+        """The engine's events must come back to `replica.on_event`, with `session`."""
 
-    def threads(self, seat: "Replica", *, busy: bool) -> int:
+    def threads(self, replica: "Replica", *, busy: bool) -> int:
         """Says whether the engine needs the CPU now, and returns its share of the cores."""
 
     def report(self, incident: Incident) -> None:
@@ -44,11 +44,11 @@ class ReplicaHost(Protocol):
 
 
 class Owner(Protocol):
-    """What a seat shares with the other seats of its model."""
+    """What a replica shares with the other replicas of its model."""
 
     settings: ModelConfig
     quarantine: Quarantine
-    tally: ModelStats
+    stats: ModelStats
     restarts: int
     last_error: str | None
 
@@ -56,18 +56,18 @@ class Owner(Protocol):
 class Replica:
     def __init__(
         self,
-        generation: ReplicaSpec,
+        spec: ReplicaSpec,
         owner: Owner,
-        surroundings: ReplicaHost,
+        host: ReplicaHost,
         policy: RestartPolicy,
         on_vacated: Callable[[], None],
     ) -> None:
-        self.generation = generation
-        self.replica = generation.replica
+        self.spec = spec
+        self.index = spec.index
         self.on_vacated = on_vacated  # for when it has ended and its engine is gone
         self.engine: EngineSession | None = None
         self.backlog: deque[RequestRecord] = deque()  # taken, but not in the engine now
-        self.batch_limit = BatchLimit(generation.spec.max_num_seqs)
+        self.batch_limit = BatchLimit(spec.engine.max_num_seqs)
         self.has_been_ready = self.has_served = False
         self.ended = False
         self.refusal: Refused | None = None  # why, if it ended by itself
@@ -75,11 +75,11 @@ class Replica:
         self.down_since: float | None = None  # when its last ready engine ended
         self.stuck = False  # its process has outlived SIGKILL
         self._owner = owner
-        self._surroundings = surroundings
+        self._host = host
         self._policy = policy
         self._blame = Blame()
         self._inquiry: list[Incident] = []
-        self._incarnations = 0
+        self._sessions = 0
         self._start_at = 0.0
 
     @property
@@ -89,7 +89,7 @@ class Replica:
     @property
     def running(self) -> list[RequestRecord]:
         held = self.engine.held.values() if self.engine else ()
-        return [entry for entry in held if not entry.ended]
+        return [record for record in held if not record.ended]
 
     @property
     def is_idle(self) -> bool:
@@ -98,35 +98,35 @@ class Replica:
     def memory_used(self) -> int:
         if self.engine is None:
             return 0
-        if self.generation.spec.device.is_cuda:
+        if self.spec.engine.device.is_cuda:
             return self.engine.reported_memory
         return self.engine.handle.resident_bytes()
 
-    def has_room(self, entry: RequestRecord) -> bool:
-        return not self.backlog and not self._blame.is_open and self._fits(entry)
+    def has_room(self, record: RequestRecord) -> bool:
+        return not self.backlog and not self._blame.is_open and self._fits(record)
 
-    def suspects_one_like(self, entry: RequestRecord) -> bool:
+    def suspects_one_like(self, record: RequestRecord) -> bool:
         if not self._blame.is_open:
             return False
         here = (*self.backlog, *self.running)
-        return any(each.strikes and each.fingerprint == entry.fingerprint for each in here)
+        return any(each.strikes and each.fingerprint == record.fingerprint for each in here)
 
-    def take(self, entry: RequestRecord, now: float) -> None:
+    def take(self, record: RequestRecord, now: float) -> None:
         """Only after `has_room`."""
         assert self.engine is not None
-        self.engine.submit(entry, now)
+        self.engine.submit(record, now)
         if self._owner.settings.replicas > 1:
-            self.engine.prefixes.add(entry.marks)
+            self.engine.prefixes.add(record.marks)
 
-    def drop(self, entry: RequestRecord) -> None:
+    def drop(self, record: RequestRecord) -> None:
         """Forgets a request that has ended, if it is here."""
-        if entry in self.backlog:
-            self.backlog.remove(entry)
+        if record in self.backlog:
+            self.backlog.remove(record)
         elif self.engine:
-            self.engine.recall(entry)
+            self.engine.recall(record)
 
     def stop(self, now: float, refusal: Refused | None = None) -> None:
-        """Ends the seat. What it had taken is left in the backlog, for the model to take back."""
+        """Ends the replica. What it had taken is left in the backlog, for the model to take back."""
         if self.ended:
             return
         self.ended, self.refusal = True, refusal
@@ -166,15 +166,15 @@ class Replica:
                 engine.kill(Fault("hang", cause), now)
         elif silence := engine.check(now, settings.watchdog_timeout):
             engine.kill(Fault("hang", silence), now)
-        elif self.generation.is_command:
+        elif self.spec.is_command:
             return  # its share is passed to it, not enforced
-        elif (used := self.memory_used()) > (share := self.generation.spec.budget):
+        elif (used := self.memory_used()) > (share := self.spec.engine.budget):
             cause = f"it used {format_bytes(used)}, past its share of {format_bytes(share)}"
             engine.kill(Fault("memory", cause), now)
 
-    def on_event(self, incarnation: int, event: EngineEvent, now: float) -> None:
+    def on_event(self, session: int, event: EngineEvent, now: float) -> None:
         engine = self.engine
-        if engine is None or engine.number != incarnation:
+        if engine is None or engine.number != session:
             return
         if isinstance(event, Gone):
             self._after_end(engine, event, now)
@@ -205,22 +205,22 @@ class Replica:
                     engine.recall(self._blame.on_trial)
 
     def _start(self, now: float) -> None:
-        self._incarnations += 1
-        handle = self._surroundings.start_engine(self, self._incarnations)
-        spec, tune, first = self.generation.spec, self._tune(busy=True), self.generation.ready
-        self.engine = EngineSession(self._incarnations, handle, tune, now, self._owner.tally)
+        self._sessions += 1
+        handle = self._host.start_engine(self, self._sessions)
+        spec, tune, first = self.spec.engine, self._tune(busy=True), self.spec.ready
+        self.engine = EngineSession(self._sessions, handle, tune, now, self._owner.stats)
         kv_tokens = first.kv_tokens if first else None
-        fatal = dict(self.generation.fatal_parts)
+        fatal = dict(self.spec.fatal_parts)
         handle.send(tune if isinstance(spec, CommandSpec) else Load(spec, tune, kv_tokens, fatal))
 
     def _tune(self, *, busy: bool) -> Tune:
-        threads = self._surroundings.threads(self, busy=busy)
+        threads = self._host.threads(self, busy=busy)
         return Tune(threads, self.batch_limit.value, self._owner.settings.watchdog_timeout)
 
-    def _fits(self, entry: RequestRecord) -> bool:
+    def _fits(self, record: RequestRecord) -> bool:
         if self.engine is None or not self.engine.is_ready:
             return False
-        total = self.engine.sequences + len(entry.open_choices)
+        total = self.engine.sequences + len(record.open_choices)
         return not self.engine.held or total <= self.batch_limit.value
 
     def _resume(self, engine: EngineSession, now: float) -> None:
@@ -240,22 +240,22 @@ class Replica:
         engine.become_ready(now, ready.kv_tokens)
         engine.warnings = ready.notes
         if self.down_since is not None:
-            self._owner.tally.recovery.observe(now - self.down_since)
+            self._owner.stats.recovery.observe(now - self.down_since)
             self.down_since = None
         self.has_been_ready = True
-        self.generation.ready = self.generation.ready or ready
+        self.spec.ready = self.spec.ready or ready
         self._policy.after_start()
         if culprit := self._blame.after_canary():
             self._owner.quarantine.convict(culprit, now)
-            self._owner.tally.convicted += 1
+            self._owner.stats.convicted += 1
             self._policy.after_progress()
             self.backlog = deque(e for e in self.backlog if not self._owner.quarantine.refuse(e))
 
-    def _after_release(self, entry: RequestRecord) -> None:
+    def _after_release(self, record: RequestRecord) -> None:
         self._blame.after_release()
-        if not entry.ended:
-            self.backlog.appendleft(entry)
-        elif entry.error is None:
+        if not record.ended:
+            self.backlog.appendleft(record)
+        elif record.error is None:
             self._policy.after_progress()
 
     def _after_end(self, engine: EngineSession, gone: Gone, now: float) -> None:
@@ -264,8 +264,8 @@ class Replica:
             return
         fault, loading = diagnose(engine.fault, gone), engine.watchdog is None
         held = self._take_back(engine, now)
-        incident = Incident(fault, gone, engine.handle.pid, self.generation.number, loading, held)
-        incident.node = self.generation.spec.device.node
+        incident = Incident(fault, gone, engine.handle.pid, self.spec.number, loading, held)
+        incident.node = self.spec.engine.device.node
         self._owner.last_error = (
             f"the engine {'did not start' if loading else 'died'}: {fault.cause}"
         )
@@ -284,12 +284,12 @@ class Replica:
             if own_fault:
                 self._blame.after_fault(held)
                 self._inquiry.append(incident)
-                for entry in held:
-                    entry.suspected_at = self.replica
+                for record in held:
+                    record.suspected_at = self.index
             else:
                 incident.verdict = "no request: the signal came from outside"
             delay = self._policy.after_failure(now, own_fault=own_fault)
-        self._surroundings.report(incident)
+        self._host.report(incident)
         self.displaced = gone.lost_node is not None
         if delay is None or self.displaced:
             self.stop(now, Refused(self._owner.last_error))
@@ -298,7 +298,7 @@ class Replica:
 
     def _rules_out_part(self, engine: EngineSession, fault: Fault) -> bool:
         """Notes that the kernel or other part that the engine was trying has brought it down."""
-        part, fatal = engine.checking, self.generation.fatal_parts
+        part, fatal = engine.checking, self.spec.fatal_parts
         # A load that is only slow runs out of time at whatever part it has reached.
         if fault.kind not in ("exception", "signal", "exit") or part is None or part in fatal:
             return False
@@ -309,21 +309,21 @@ class Replica:
         """Returns what the engine held, including requests whose clients have left."""
         held = list(engine.held.values())
         engine.held.clear()
-        for entry in held:
-            entry.interrupt()
-        waiting = (entry for entry in (*held, *self.backlog) if not entry.ended)
-        self.backlog = deque(sorted(waiting, key=lambda entry: entry.number))
-        for entry in self.backlog:
-            entry.waiting_since = now
+        for record in held:
+            record.interrupt()
+        waiting = (record for record in (*held, *self.backlog) if not record.ended)
+        self.backlog = deque(sorted(waiting, key=lambda record: record.number))
+        for record in self.backlog:
+            record.waiting_since = now
         return held
 
     def _expire_backlog(self, now: float, timeout: float) -> None:
-        for entry in [entry for entry in self.backlog if now - entry.waiting_since > timeout]:
-            self.backlog.remove(entry)
-            entry.fail(unavailable(f"The model's engine did not come back within {timeout:g} s."))
+        for record in [record for record in self.backlog if now - record.waiting_since > timeout]:
+            self.backlog.remove(record)
+            record.fail(unavailable(f"The model's engine did not come back within {timeout:g} s."))
 
     def _give_verdict(self, now: float) -> None:
-        if convicted := [entry.id for entry in self._blame.culprits]:
+        if convicted := [record.id for record in self._blame.culprits]:
             for incident in self._inquiry:
                 incident.convicted = convicted
             self._close_inquiry(f"convicted: {', '.join(convicted)}")
@@ -340,5 +340,5 @@ class Replica:
     def _close_inquiry(self, verdict: str) -> None:
         for incident in self._inquiry:
             incident.verdict = verdict
-            self._surroundings.report(incident)
+            self._host.report(incident)
         self._inquiry = []

@@ -37,7 +37,7 @@ class EngineSession:
         handle: EngineHandle,
         tune: Tune,
         now: float,
-        tally: ModelStats | None = None,
+        stats: ModelStats | None = None,
     ) -> None:
         self.number = number
         self.handle = handle
@@ -56,7 +56,7 @@ class EngineSession:
         self._recalled: set[int] = set()
         self._tickets = itertools.count()
         self._tune = tune
-        self._tally = tally or ModelStats()
+        self._stats = stats or ModelStats()
 
     @property
     def is_ready(self) -> bool:
@@ -71,23 +71,23 @@ class EngineSession:
             self._tune = tune
             self.handle.send(tune)
 
-    def submit(self, entry: RequestRecord, now: float) -> None:
+    def submit(self, record: RequestRecord, now: float) -> None:
         assert self.watchdog is not None
-        ticket = entry.ticket = next(self._tickets)
-        self.held[ticket] = entry
-        self.sequences += len(entry.open_choices)
+        ticket = record.ticket = next(self._tickets)
+        self.held[ticket] = record
+        self.sequences += len(record.open_choices)
         self.watchdog.entered_intake(ticket, now)
-        self.handle.send(entry.submission(ticket))
-        if entry.stage == "new":
-            self._tally.queue_time.observe(now - entry.arrived_at)
-        self._tally.resumed += entry.stage == "interrupted"
-        entry.stage, self.last_taken = "submitted", entry.number
+        self.handle.send(record.submission(ticket))
+        if record.stage == "new":
+            self._stats.queue_time.observe(now - record.arrived_at)
+        self._stats.resumed += record.stage == "interrupted"
+        record.stage, self.last_taken = "submitted", record.number
 
-    def recall(self, entry: RequestRecord) -> None:
+    def recall(self, record: RequestRecord) -> None:
         """Asks the engine to stop work on a request. It stays held until the engine confirms."""
-        if self.held.get(entry.ticket) is entry and entry.ticket not in self._recalled:
-            self._recalled.add(entry.ticket)
-            self.handle.send(Abort(entry.ticket))
+        if self.held.get(record.ticket) is record and record.ticket not in self._recalled:
+            self._recalled.add(record.ticket)
+            self.handle.send(Abort(record.ticket))
 
     def kill(self, fault: Fault | None, now: float) -> None:
         self.fault = self.fault or fault
@@ -109,43 +109,43 @@ class EngineSession:
         self.watchdog.heard(now)
         match event:
             case Stepped(deltas):
-                self._tally.generation_tokens += len(deltas)
+                self._stats.generation_tokens += len(deltas)
                 for delta in deltas:
-                    entry = self._entry(delta.ticket)
-                    entry.append(delta)
+                    record = self._record(delta.ticket)
+                    record.append(delta)
                     if not delta.index:
-                        self._tally.generation_tokens -= delta.token is None
-                        self._note_first_token(entry, now)
+                        self._stats.generation_tokens -= delta.token is None
+                        self._note_first_token(record, now)
                     if delta.finish_reason:
                         self.sequences -= 1
-                        if not entry.open_choices:
+                        if not record.open_choices:
                             on_release(self._release(delta.ticket))
             case Preparing():
                 self.watchdog.intake_moved(now)
             case Accepted(ticket):
                 self.watchdog.left_intake(ticket, now)
-                self._entry(ticket).accept(event)
+                self._record(ticket).accept(event)
             case Answered(ticket):
                 self.watchdog.left_intake(ticket, now)
-                self._entry(ticket).finish(event)
+                self._record(ticket).finish(event)
                 self.sequences -= 1
                 on_release(self._release(ticket))
             case Relayed(ticket):
-                entry = self._entry(ticket)
-                entry.relay(event)
-                self._tally.generation_tokens += event.tokens
+                record = self._record(ticket)
+                record.relay(event)
+                self._stats.generation_tokens += event.tokens
                 if event.streamed and event.tokens:
-                    self._note_first_token(entry, now)
+                    self._note_first_token(record, now)
                 if event.finish_reason:
                     self.sequences -= 1
                     on_release(self._release(ticket))
             case Scored(ticket):
-                self._entry(ticket).score(event)
+                self._record(ticket).score(event)
             case Rejected(ticket, message, status, code, param):
                 self.watchdog.left_intake(ticket, now)
-                entry = self._release(ticket)
-                entry.fail(RequestError(message, status=status, code=code, param=param))
-                on_release(entry)
+                record = self._release(ticket)
+                record.fail(RequestError(message, status=status, code=code, param=param))
+                on_release(record)
             case Released(ticket):
                 self.watchdog.left_intake(ticket, now)
                 if ticket not in self._recalled:
@@ -157,17 +157,17 @@ class EngineSession:
             case _:
                 raise ProtocolError(f"an unexpected {type(event).__name__}")
 
-    def _note_first_token(self, entry: RequestRecord, now: float) -> None:
-        if entry.first_token_at is None:
-            entry.first_token_at = now
-            self._tally.first_token.observe(now - entry.arrived_at)
+    def _note_first_token(self, record: RequestRecord, now: float) -> None:
+        if record.first_token_at is None:
+            record.first_token_at = now
+            self._stats.first_token.observe(now - record.arrived_at)
 
-    def _entry(self, ticket: int) -> RequestRecord:
+    def _record(self, ticket: int) -> RequestRecord:
         if ticket not in self.held:
             raise ProtocolError("news of a request that it does not hold")
         return self.held[ticket]
 
     def _release(self, ticket: int) -> RequestRecord:
-        self.sequences -= len(self._entry(ticket).open_choices)
+        self.sequences -= len(self._record(ticket).open_choices)
         self._recalled.discard(ticket)
         return self.held.pop(ticket)

@@ -36,18 +36,18 @@ class ModelStats:
     latency: Histogram = field(default_factory=Histogram)
     recovery: Histogram = field(default_factory=Histogram)
 
-    def count(self, entry: RequestRecord, now: float) -> None:
+    def count(self, record: RequestRecord, now: float) -> None:
         """Once for each request, when its client is done with it."""
-        if isinstance(entry.request, Tokenize):
+        if isinstance(record.request, Tokenize):
             return
-        self.prompt_tokens += entry.prompt_tokens or 0
-        self.cached_tokens += entry.deltas[0].cached_tokens if entry.deltas else 0
-        if entry.error or not entry.ended:
-            self.failed[entry.error.status if entry.error else 499] += 1
+        self.prompt_tokens += record.prompt_tokens or 0
+        self.cached_tokens += record.deltas[0].cached_tokens if record.deltas else 0
+        if record.error or not record.ended:
+            self.failed[record.error.status if record.error else 499] += 1
             return
-        parts = entry.deltas or entry.relayed
+        parts = record.deltas or record.relayed
         self.finished[(parts[-1].finish_reason if parts else None) or "stop"] += 1
-        self.latency.observe(now - entry.arrived_at)
-        gaps = entry.generated_tokens / len(entry.tokens) - 1
-        if entry.first_token_at is not None and gaps > 0:
-            self.per_token.observe((now - entry.first_token_at) / gaps)
+        self.latency.observe(now - record.arrived_at)
+        gaps = record.generated_tokens / len(record.tokens) - 1
+        if record.first_token_at is not None and gaps > 0:
+            self.per_token.observe((now - record.first_token_at) / gaps)

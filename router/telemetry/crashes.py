@@ -133,25 +133,25 @@ def _report(model: str, settings: ModelConfig, incident: Incident) -> CrashRepor
         exit_code=incident.gone.exit_code,
         verdict=incident.verdict,
         convicted=incident.convicted,
-        requests=[_held(entry, settings.record_prompts) for entry in incident.held],
+        requests=[_held(record, settings.record_prompts) for record in incident.held],
         stacks=incident.fault.traceback or incident.gone.stacks,
         output=incident.gone.output,
     )
 
 
-def _held(entry: RequestRecord, with_prompt: bool) -> HeldRequest:
+def _held(record: RequestRecord, with_prompt: bool) -> HeldRequest:
     prompt = None
     if with_prompt:
-        request = entry.request
+        request = record.request
         encoded = orjson.dumps(request.prompt if isinstance(request, Generate) else request)
         cut = encoded[:_RECORDED_PROMPT_BYTES]
         prompt = orjson.loads(encoded) if cut == encoded else cut.decode(errors="ignore")
     return HeldRequest(
-        id=entry.id,
-        prompt_tokens=entry.prompt_tokens,
-        generated_tokens=entry.generated_tokens,
-        choices=len(entry.tokens),
-        strikes=entry.strikes,
+        id=record.id,
+        prompt_tokens=record.prompt_tokens,
+        generated_tokens=record.generated_tokens,
+        choices=len(record.tokens),
+        strikes=record.strikes,
         prompt=prompt,
-        request_id=entry.request_id,
+        request_id=record.request_id,
     )

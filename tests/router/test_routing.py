@@ -21,22 +21,22 @@ class Replicated(single.World):
     def __init__(self, **settings):
         super().__init__(replicas=2, **settings)
         self.open_seat(replica=1)
-        self.model.replicas[1].generation.number = self.model.replicas[0].generation.number
+        self.model.serving[1].spec.number = self.model.serving[0].spec.number
 
     def open_seat(self, replica=0, weights=1):
         device = Device(f"cuda:{replica}", 1)
         spec = SimpleNamespace(weights=weights, max_num_seqs=8, budget=1, device=device)
-        generation = ReplicaSpec(spec, None, replica=replica)
+        generation = ReplicaSpec(spec, None, index=replica)
         seat = Replica(generation, self.model, self, RestartPolicy(), on_vacated=list)
-        self.model.seats.append(seat)
+        self.model.replicas.append(seat)
         self.model.promote(seat, self.now)
         self.model.advance(self.now)
 
     def where(self, entry):
-        return next((seat.replica for seat in self.model.seats if entry in seat.running), None)
+        return next((seat.index for seat in self.model.replicas if entry in seat.running), None)
 
     def engine_of(self, replica):
-        return self.model.replicas[replica].engine.handle
+        return self.model.serving[replica].engine.handle
 
     def hear_out(self, engine):
         while engine.events:
@@ -47,7 +47,7 @@ def ready():
     world = Replicated()
     world.run(1)
     world.model.activity = None
-    for seat in world.model.seats:  # a scripted engine's cache is tiny
+    for seat in world.model.replicas:  # a scripted engine's cache is tiny
         seat.engine.prefixes = Prefixes(tokens=1 << 20)
     return world
 
@@ -88,7 +88,7 @@ def test_after_an_outside_kill_a_stream_moves_before_the_replacement_is_ready():
     world.hear_out(engine)
     assert (world.where(entry), world.model.state) == (1, "ready")
     world.run(9)
-    assert ([d.index for d in entry.deltas], world.model.tally.resumed) == (list(range(9)), 1)
+    assert ([d.index for d in entry.deltas], world.model.stats.resumed) == (list(range(9)), 1)
 
 
 def test_a_suspect_and_its_copy_stay_off_the_sibling_and_hold_up_nobody():
@@ -99,7 +99,7 @@ def test_a_suspect_and_its_copy_stay_off_the_sibling_and_hold_up_nobody():
     assert (world.where(copy), world.where(other)) == (None, 1)
     world.run(20)
     assert [e.error and e.error.status for e in (poison, copy, other)] == [422, 422, None]
-    assert (sibling.alive, world.model.restarts, world.model.tally.convicted) == (True, 2, 1)
+    assert (sibling.alive, world.model.restarts, world.model.stats.convicted) == (True, 2, 1)
 
 
 def test_a_suspect_whose_node_is_lost_waits_for_its_own_replica():
@@ -126,13 +126,13 @@ class ReplicatedSupervision(single.Supervision):
 
     @rule(replica=st.integers(0, 1), exit_code=st.sampled_from([-9, -11]))
     def either_engine_dies(self, replica, exit_code):
-        if self.world.model.replicas[replica].engine:
+        if self.world.model.serving[replica].engine:
             self.world.engine_of(replica).die(exit_code)
             self.excuses.add("request_crashed_engine")
 
     @rule(replica=st.integers(0, 1), cut_short=st.booleans())
     def reload(self, replica, cut_short):
-        old = self.world.model.replicas[replica]
+        old = self.world.model.serving[replica]
         self.world.open_seat(replica, weights=len(self.world.engines) + 1)
         if cut_short:
             old.stop(self.world.now)

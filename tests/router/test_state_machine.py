@@ -25,8 +25,8 @@ class ScriptedEngine:
 
     pid = 1
 
-    def __init__(self, seat, incarnation):
-        self.seat, self.incarnation = seat, incarnation
+    def __init__(self, seat, session):
+        self.seat, self.session = seat, session
         self.commands, self.events = deque(), deque()
         self.work = {}  # by ticket: the request, and each open choice's length
         self.alive = True
@@ -62,7 +62,7 @@ class ScriptedEngine:
         for ticket, (request, lengths) in list(self.work.items()) if self.alive else ():
             for choice, index in list(lengths.items()):
                 last = index + 1 == request.sampling.max_tokens + choice
-                token = self.seat.generation.spec.weights * 1000 + index
+                token = self.seat.spec.engine.weights * 1000 + index
                 deltas.append(
                     wire.Delta(ticket, choice, index, token, "", "length" if last else None)
                 )
@@ -81,8 +81,8 @@ class World:
         self.engines, self.entries, self.endings, self.weights = [], [], {}, 0
         self.open_seat()
 
-    def start_engine(self, seat, incarnation):
-        self.engines.append(ScriptedEngine(seat, incarnation))
+    def start_engine(self, seat, session):
+        self.engines.append(ScriptedEngine(seat, session))
         return self.engines[-1]
 
     def threads(self, seat, *, busy):
@@ -96,9 +96,9 @@ class World:
         spec = SimpleNamespace(
             weights=self.weights, max_num_seqs=3, budget=1, device=Device("cpu", 1)
         )
-        generation = ReplicaSpec(spec, None, replica=replica)
+        generation = ReplicaSpec(spec, None, index=replica)
         seat = Replica(generation, self.model, self, RestartPolicy(), on_vacated=list)
-        self.model.seats.append(seat)
+        self.model.replicas.append(seat)
         self.model.promote(seat, self.now)
         self.model.advance(self.now)
 
@@ -117,7 +117,7 @@ class World:
 
     def deliver(self, engine):
         if engine.events:
-            engine.seat.on_event(engine.incarnation, engine.events.popleft(), self.now)
+            engine.seat.on_event(engine.session, engine.events.popleft(), self.now)
             self.model.advance(self.now)
 
     def wait(self, seconds):
@@ -192,7 +192,7 @@ class Supervision(RuleBasedStateMachine):
 
     @rule(cut_short=st.booleans())
     def reload(self, cut_short):
-        old = self.world.model.serving
+        old = self.world.model.any_serving
         self.world.open_seat()
         if cut_short:
             old.stop(self.world.now)
@@ -203,7 +203,7 @@ class Supervision(RuleBasedStateMachine):
     def tokens_are_in_order_and_from_one_generation(self):
         for entry in self.world.entries:
             for deltas in entry.deltas_by_choice():
-                base = entry.generation.spec.weights * 1000 if deltas else 0
+                base = entry.generation.engine.weights * 1000 if deltas else 0
                 assert [delta.token for delta in deltas] == [base + i for i in range(len(deltas))]
 
     @invariant()
@@ -211,7 +211,7 @@ class Supervision(RuleBasedStateMachine):
         model = self.world.model
         places = [
             *model.queue.values(),
-            *(e for s in model.seats for e in (*s.backlog, *s.running)),
+            *(e for s in model.replicas for e in (*s.backlog, *s.running)),
         ]
         for entry in self.world.entries:
             assert places.count(entry) == (not entry.ended)
@@ -223,7 +223,7 @@ class Supervision(RuleBasedStateMachine):
         for _ in range(300):
             if all(entry.ended for entry in world.entries):
                 break
-            for replica, seat in list(world.model.replicas.items()):
+            for replica, seat in list(world.model.serving.items()):
                 if seat.ended:
                     world.open_seat(replica)
             world.run(10)
@@ -277,11 +277,11 @@ def test_nobody_is_convicted_while_the_next_engine_fails_its_canary():
 def test_a_process_that_outlives_sigkill_ends_the_seat_but_keeps_its_memory():
     world = World(watchdog_timeout=5)
     world.run(1)
-    seat, engine = world.model.serving, world.engines[0]
+    seat, engine = world.model.any_serving, world.engines[0]
     engine.kill = lambda dump_stacks: None
     world.wait(8 + UNKILLABLE_SECONDS)
     assert "outlived SIGKILL" in seat.refusal.message
-    assert world.model.seats == [seat]
+    assert world.model.replicas == [seat]
     engine.die(-9)
     world.run(1)
-    assert (world.model.seats, len(world.engines)) == ([], 1)
+    assert (world.model.replicas, len(world.engines)) == ([], 1)
