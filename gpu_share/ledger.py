@@ -98,31 +98,31 @@ class Ledger:
         return [lease for lease in self._leases if lease.share.device == device]
 
     def _settle(self) -> None:
-        """Grants in order. The first that must wait asks on-demand models to make room."""
+        """Grants leases in order. The first that must wait asks on-demand models to make room."""
         for device, total in self.totals.items():
-            for lease in self._on(device):
-                if lease.granted:
-                    continue
-                missing = self.leased(device) + lease.share.size - total
+            leases, victims = self._on(device), []
+            for waiter in (lease for lease in leases if not lease.granted):
+                missing = self.leased(device) + waiter.share.size - total
                 if missing > 0:
-                    self._evict(device, missing, lease.model)
+                    victims = self._victims(leases, missing, waiter.model)
                     break
-                lease.granted = True
+                waiter.granted = True
+            for lease in leases:
+                lease.wanted_back = lease in victims
 
-    def _evict(self, device: str, missing: int, waiter: str) -> None:
-        holders = [lease for lease in self._on(device) if lease.granted and lease.model != waiter]
-        missing -= sum(lease.share.size for lease in holders if lease.wanted_back)
+    def _victims(self, leases: list[Lease], missing: int, waiter: str) -> list[Lease]:
+        """Chooses those that have been asked already, and then the least recently used."""
         victims = []
-        for lease in sorted(holders, key=lambda lease: lease.last_used()):
+        for lease in sorted(leases, key=lambda lease: (not lease.wanted_back, lease.last_used())):
             evictable = any(share.on_demand for share in self._claims.get(lease.model, ()))
-            if missing > 0 and evictable and not lease.wanted_back:
+            if missing > 0 and evictable and lease.granted and lease.model != waiter:
                 victims.append(lease)
                 missing -= lease.share.size
-        for lease in reversed(victims):
+        for lease in victims[::-1]:
             if missing + lease.share.size <= 0:  # a later, larger victim made this one needless
                 missing += lease.share.size
-            else:
-                lease.wanted_back = True
+                victims.remove(lease)
+        return victims
 
 
 def check_fits(device: str, total: int, claims: Mapping[str, list[Share]]) -> None:

@@ -1,21 +1,25 @@
 """The set of running models, kept in line with the config file."""
 
+import asyncio
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import structlog
-from anyio.abc import TaskGroup
 
 from engine_proc.protocol import RequestError
-from router.actor.lifecycle import Job, Lifecycle
+from router.actor.actor import Actor
 from router.actor.services import Services
+from router.background import Background
 from router.config.document import ConfigError
 from router.config.load import load_config
 from router.config.schema import Config, ModelConfig
 from router.config.shares import placing_order
+from router.policy.messages import Configure, Load, Message, Mode, PredecessorClosed, Remove, Unload
 from router.policy.record import unavailable
+from router.policy.state import Outcome, Reply
 from router.status import Change, ReloadResult
 
 log = structlog.get_logger()
@@ -25,29 +29,36 @@ _SHUTTING_DOWN = "The server is shutting down."
 
 
 class Fleet:
-    def __init__(self, path: Path, config: Config, services: Services, tasks: TaskGroup) -> None:
-        self.config = config  # as last applied
-        self.models: dict[str, Lifecycle] = {}
-        self._path = path
-        self.first = config
+    def __init__(self, path: Path, config: Config, services: Services, tasks: Background) -> None:
+        self.first = self.config = config  # at the start, and as last applied
+        self.models: dict[str, Actor] = {}
         self.services = services
-        self._tasks = tasks
-        self._leaving: dict[str, Lifecycle] = {}
         self.closing = False
-        self.config_error: str | None = None
+        self._path = path
+        self._tasks = tasks
+        self._leaving: dict[str, Actor] = {}
+        self._file_error: str | None = None
         order = placing_order(config.models, services.devices)
-        self._first_jobs = [self._add(name, config.models[name]) for name in order]
+        self._first_loads = [
+            self._apply(name, config.models[name], "edit", False) for name in order
+        ]
         self.models = {name: self.models[name] for name in config.models}
 
-    def find(self, name: str) -> Lifecycle:
-        """By name or alias. Raises `RequestError`."""
+    @property
+    def config_error(self) -> str | None:
+        states = (actor.state for actor in self.models.values())
+        refusals = (f"{state.name}: {state.refusal}" for state in states if state.refusal)
+        return self._file_error or "\n".join(refusals) or None
+
+    def find(self, name: str) -> Actor:
+        """Finds a model by its name or an alias. Raises `RequestError`."""
         if self.closing:
             raise unavailable(_SHUTTING_DOWN)
         if name in self.models:
             return self.models[name]
-        for lifecycle in self.models.values():
-            if name in lifecycle.model.settings.aliases:
-                return lifecycle
+        for actor in self.models.values():
+            if name in actor.state.settings.aliases:
+                return actor
         nearest = difflib.get_close_matches(name[:256], self.models, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else "GET /v1/models lists them."
         message = f"There is no model {name[:256]!r}. {hint}"
@@ -55,44 +66,44 @@ class Fleet:
 
     async def started(self) -> None:
         """Waits until each model that the file first had is loaded, or has failed."""
-        for job in self._first_jobs:
-            await job.done.wait()
+        for change in self._first_loads:
+            await asyncio.shield(change)
 
     async def apply_file(self, mode: Literal["edit", "recheck"]) -> ReloadResult:
         """Raises `ConfigError`, and then nothing has changed."""
         self.config = config = self._read()
-        jobs = {name: self._remove(name) for name in list(self.models) if name not in config.models}
+        removed = [self._remove(name) for name in list(self.models) if name not in config.models]
         order = placing_order(config.models, self.services.devices)
         applied = {name: self._apply(name, config.models[name], mode) for name in order}
-        jobs |= {name: applied[name] for name in config.models}
         self.models = {name: self.models[name] for name in config.models}
         fixed = [key for key in _FIXED_KEYS if getattr(config, key) != getattr(self.first, key)]
         if fixed:
             log.warning("restart needed to apply", keys=fixed)
-        return ReloadResult([await self._outcome(*pair) for pair in jobs.values()], fixed)
+        changes = (*removed, *(applied[name] for name in config.models))
+        return ReloadResult([await change for change in changes], fixed)
 
     async def reload(self, name: str) -> Change:
-        return await self._outcome(*self._apply(*self._entry(name), "force"))
+        return await self._apply(*self._entry(name), "force")
 
     async def load(self, name: str) -> Change:
-        lifecycle, job = self._apply(*self._entry(name), "recheck")
-        change = await self._outcome(lifecycle, job)
-        if change.error or self.models.get(change.name) is not lifecycle or self.closing:
+        name, entry = self._entry(name)
+        checked, actor = self._apply(name, entry, "recheck"), self.models[name]
+        change = await checked
+        if change.error or self.models.get(name) is not actor or self.closing:
             return change
-        return await self._outcome(lifecycle, lifecycle.load())
+        return await self._ask(actor, Load)
 
     async def unload(self, name: str) -> Change:
-        lifecycle = self.find(name)
-        return await self._outcome(lifecycle, lifecycle.unload())
+        return await self._ask(self.find(name), Unload)
 
     async def close(self) -> None:
         """Refuses new requests, and drains every model."""
         if not self.closing:
             self.closing = True
-            for lifecycle in self.models.values():
-                lifecycle.remove(_SHUTTING_DOWN)
-        for lifecycle in [*self.models.values(), *self._leaving.values()]:
-            await lifecycle.closed.wait()
+            for actor in self.models.values():
+                self._ask(actor, partial(Remove, _SHUTTING_DOWN), report=False)
+        for actor in [*self.models.values(), *self._leaving.values()]:
+            await actor.closed.wait()
 
     def _read(self) -> Config:
         if self.closing:
@@ -100,51 +111,67 @@ class Fleet:
         try:
             config, _ = load_config(self._path, {} if self.first.cluster else self.services.devices)
         except ConfigError as error:
-            self.config_error = str(error)
+            self._file_error = str(error)
             raise
-        self.config_error = None
+        self._file_error = None
         return config
 
     def _entry(self, name: str) -> tuple[str, ModelConfig]:
         entries: Mapping[str, ModelConfig] = self._read().models
         if name not in entries:
-            name = self.find(name).model.name
+            name = self.find(name).state.name
         if name not in entries:
             raise ConfigError(f"{self._path} no longer has {name!r}. Reload the whole file.")
         return name, entries[name]
 
     def _apply(
-        self, name: str, entry: ModelConfig, mode: Literal["edit", "recheck", "force"]
-    ) -> tuple[Lifecycle, Job]:
-        if lifecycle := self.models.get(name):
-            return lifecycle, lifecycle.apply(entry, mode)
-        job = self._add(name, entry)
-        return self.models[name], job
+        self, name: str, entry: ModelConfig, mode: Mode, report: bool = True
+    ) -> asyncio.Future[Change]:
+        if name not in self.models:
+            predecessor, mode = self._leaving.get(name), "add"
+            actor = Actor(name, entry, self.services, has_predecessor=predecessor is not None)
+            self.models[name] = actor
+            self._tasks.start_soon(self._run, actor)
+            if predecessor:
+                self._tasks.start_soon(self._hand_over, predecessor, actor)
+        return self._ask(self.models[name], partial(Configure, entry, mode), report)
 
-    def _add(self, name: str, entry: ModelConfig) -> Job:
-        self.models[name] = lifecycle = Lifecycle(name, entry, self.services)
-        self._tasks.start_soon(self._run, lifecycle)
-        return lifecycle.add(self._leaving.get(name))
+    def _remove(self, name: str) -> asyncio.Future[Change]:
+        self._leaving[name] = actor = self.models.pop(name)
+        reason = f"The model {name!r} was removed from the config file."
+        return self._ask(actor, partial(Remove, reason))
 
-    def _remove(self, name: str) -> tuple[Lifecycle, Job]:
-        self._leaving[name] = lifecycle = self.models.pop(name)
-        return lifecycle, lifecycle.remove(f"The model {name!r} was removed from the config file.")
+    async def _run(self, actor: Actor) -> None:
+        await actor.run()
+        if self._leaving.get(actor.state.name) is actor:
+            del self._leaving[actor.state.name]
 
-    async def _run(self, lifecycle: Lifecycle) -> None:
-        await lifecycle.run()
-        if self._leaving.get(lifecycle.model.name) is lifecycle:
-            del self._leaving[lifecycle.model.name]
+    async def _hand_over(self, predecessor: Actor, successor: Actor) -> None:
+        await predecessor.closed.wait()
+        successor.post(PredecessorClosed())
 
-    async def _outcome(self, lifecycle: Lifecycle, job: Job) -> Change:
-        await job.done.wait()
-        model = lifecycle.model
-        action: Literal["refused"] | None = "refused" if job.error else None
-        change = Change(model.name, action or job.action, job.changed, model.generation, job.error)
-        if job.error:
-            log.error("change refused", model=model.name, cause=job.error)
-        elif job.action != "unchanged":
-            log.info("change applied", model=model.name, action=job.action, keys=job.changed)
+    def _ask(
+        self, actor: Actor, message: Callable[[Reply], Message], report: bool = True
+    ) -> asyncio.Future[Change]:
+        """Posts a message. The work goes on, and is logged, even if the caller stops waiting."""
+        future: asyncio.Future[Change] = asyncio.get_running_loop().create_future()
+
+        def reply(outcome: Outcome) -> None:
+            name, generation = actor.state.name, actor.state.generation
+            change = Change(name, outcome.action, list(outcome.changed), generation, outcome.error)
+            if not future.done():
+                future.set_result(change)
+            if report:
+                self._report(change)
+
+        actor.post(message(reply))
+        return future
+
+    def _report(self, change: Change) -> None:
+        if change.error:
+            log.error("change refused", model=change.name, cause=change.error)
+        elif change.action != "unchanged":
+            log.info("change applied", model=change.name, action=change.action, keys=change.changed)
         if change.action in ("reloaded", "updated", "removed", "refused"):
-            text = job.error or ", ".join(job.changed)
-            self.services.timeline.add(model.name, change.action, text)
-        return change
+            text = change.error or ", ".join(change.changed)
+            self.services.timeline.add(change.name, change.action, text)

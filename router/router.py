@@ -5,12 +5,12 @@ import os
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
 import anyio
 import structlog
-from anyio.abc import TaskGroup
 
 from engine_proc.protocol import Request, RequestError
 from gpu_share.ledger import Ledger
@@ -18,6 +18,7 @@ from router.actor.allocator import MemoryAllocator
 from router.actor.cursor import Cursor
 from router.actor.services import Services
 from router.backends.machines import open_machines
+from router.background import Background
 from router.config.document import ConfigError
 from router.config.load import load_config
 from router.config.schema import Config
@@ -44,7 +45,7 @@ class Router(Inference):
     """Made by `Router.open`. A method that takes a model's name raises `RequestError` for an
     unknown one, and one that reads the file raises `ConfigError` if that is not valid."""
 
-    def __init__(self, fleet: Fleet, watcher: Watcher, tasks: TaskGroup) -> None:
+    def __init__(self, fleet: Fleet, watcher: Watcher, tasks: Background) -> None:
         self._fleet = fleet
         self._watcher = watcher
         self._tasks = tasks
@@ -71,13 +72,14 @@ class Router(Inference):
             open_machines(config, devices, ledger) as (machines, devices),
             anyio.create_task_group() as tasks,
         ):
-            tasks.start_soon(crash_log.run)
+            background = Background(tasks)
+            background.start_soon(crash_log.run)
             services = Services(
                 path.parent, devices, machines, MemoryAllocator(ledger), crash_log, timeline
             )
-            router = cls(Fleet(path, config, services, tasks), watcher, tasks)
+            router = cls(Fleet(path, config, services, background), watcher, background)
             if watch:
-                tasks.start_soon(watcher.run, router._after_edit)
+                background.keep_running(partial(watcher.run, router._after_edit))
             try:
                 yield router
                 await router.drain()
@@ -110,25 +112,25 @@ class Router(Inference):
 
     def submit(self, model: str, *requests: Request, id: str | None = None) -> Cursor:
         """A context manager that runs requests, and aborts them if it is left early."""
-        return Cursor(self._fleet.find(model).actor, id or f"req-{secrets.token_hex(12)}", requests)
+        return Cursor(self._fleet.find(model), id or f"req-{secrets.token_hex(12)}", requests)
 
     def relays(self, model: str) -> bool:
-        return self._fleet.find(model).model.relays
+        return self._fleet.find(model).state.relays
 
     def status(self) -> list[ModelStatus]:
-        return [model_status(lifecycle.model) for lifecycle in self._fleet.models.values()]
+        return [model_status(actor.state) for actor in self._fleet.models.values()]
 
     def model_status(self, model: str) -> ModelStatus:
-        return model_status(self._fleet.find(model).model)
+        return model_status(self._fleet.find(model).state)
 
     def devices(self) -> list[DeviceStatus]:
         services = self._fleet.services
-        models = [lifecycle.model for lifecycle in self._fleet.models.values()]
+        models = [actor.state for actor in self._fleet.models.values()]
         usable = (device for device in services.devices.values() if not device.problem)
         return [device_status(device, models, services.allocator.ledger) for device in usable]
 
     def tallies(self) -> dict[str, ModelStats]:
-        return {name: lifecycle.model.stats for name, lifecycle in self._fleet.models.items()}
+        return {name: actor.state.stats for name, actor in self._fleet.models.items()}
 
     def timeline(self) -> list[Happening]:
         """The latest crashes and changes, oldest first."""

@@ -8,9 +8,8 @@ from engine_proc.protocol import EngineSpec
 from gpu_share.devices import Device
 from gpu_share.footprint import Kind
 from gpu_share.ledger import Ledger
-from router.actor.lifecycle import Action
 from router.policy.replica import Replica
-from router.policy.state import ModelState, State
+from router.policy.state import Action, ModelState, State
 
 
 @dataclass(frozen=True)
@@ -107,12 +106,20 @@ def model_status(model: ModelState) -> ModelStatus:
         generation=model.generation,
         restarts=model.restarts,
         running=sum(engine.running for engine in engines),
-        waiting=len(model.queue) + sum(len(replica.backlog) for replica in replicas),
-        last_error=model.last_error,
+        waiting=sum(len(group.waiting) for group in model.queue)
+        + sum(len(replica.backlog) for replica in replicas),
+        last_error=_last_error(model),
         engines=engines,
         aliases=model.settings.aliases,
         kind=_kind(replicas[0]) if replicas else None,
+        draining=model.is_draining,
     )
+
+
+def _last_error(model: ModelState) -> str | None:
+    if model.refusal and model.phase != "failed":
+        return f"the reload was refused: {model.refusal}"
+    return model.last_error
 
 
 def _kind(replica: Replica) -> Kind | None:

@@ -2,103 +2,94 @@
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from functools import partial
 
 import anyio
 import structlog
 
-from router.policy.record import unavailable
+from router.actor.claims import Claims
+from router.actor.reconciler import Reconciler
+from router.actor.services import Services
+from router.background import Background
+from router.config.schema import ModelConfig
+from router.policy.messages import Message, SharesChanged, Tick, handle, recover
 from router.policy.state import ModelState
-
-Message = Callable[[], object]
 
 _TICK_SECONDS = 0.2
 _CLIENTS_PER_TURN = 128
 
 
 class Actor:
-    """Runs messages one at a time. No message waits for anything, so nothing needs a lock."""
+    """Handles messages one at a time. Handling never waits, so the state needs no lock."""
 
-    def __init__(self, model: ModelState) -> None:
-        self.model = model
-        self.log = structlog.get_logger().bind(model=model.name)
+    def __init__(
+        self, name: str, settings: ModelConfig, services: Services, *, has_predecessor: bool
+    ) -> None:
+        self.state = ModelState(name, settings, has_predecessor)
+        self.log = structlog.get_logger().bind(model=name)
         self.now = asyncio.get_running_loop().time  # anyio's clock, without its search for the loop
-        self._mailbox: deque[Message] = deque()
+        self.closed = anyio.Event()
+        self._services = services
+        self._mailbox: deque[Message] = deque([Tick(frozenset(services.devices))])
         self._has_mail = asyncio.Event()
-        self._waiters: dict[anyio.Event, Callable[[], object]] = {}
-        self._news: OrderedDict[asyncio.Event, None] = OrderedDict()
-        self._stopped = False
+        self._to_wake: OrderedDict[asyncio.Event, None] = OrderedDict()
+        if not has_predecessor:
+            Claims(self.state, services).reserve_stated_share()
 
-    def tell(self, message: Message) -> None:
-        if not self._stopped:
+    def post(self, message: Message) -> None:
+        if not self.state.is_closed:
             self._mailbox.append(message)
             self._has_mail.set()
 
-    def wake(self) -> None:
-        """Has the actor look again at things that others own, such as its share of the cores."""
-        self.tell(lambda: None)
-
-    def notify(self, client: asyncio.Event) -> None:
+    def wake_client(self, client: asyncio.Event) -> None:
         """Sets the event soon, in turn with those of the model's other clients.
 
         Only so many are woken in one turn of the event loop. Thousands of streams then cannot
         stall another model's, and when the router lags, each write carries several tokens.
         """
-        if not self._news:
+        if not self._to_wake:
             asyncio.get_running_loop().call_soon(self._wake_clients)
-        self._news[client] = None
-
-    def _wake_clients(self) -> None:
-        for _ in range(min(len(self._news), _CLIENTS_PER_TURN)):
-            self._news.popitem(last=False)[0].set()
-        if self._news:
-            asyncio.get_running_loop().call_soon(self._wake_clients)
-
-    def set(self, **fields: object) -> None:
-        """Tells the actor to assign the model's fields."""
-        self.tell(lambda: vars(self.model).update(fields))
-
-    async def until(self, condition: Callable[[], object] = lambda: True) -> None:
-        """Returns once all earlier messages have run and `condition` has held after that."""
-        event = anyio.Event()
-        self.tell(lambda: self._waiters.setdefault(event, condition))
-        try:
-            await event.wait()
-        finally:
-            self.tell(lambda: self._waiters.pop(event, None))
+        self._to_wake[client] = None
 
     async def run(self) -> None:
+        """Runs until the model has been removed and its engines are gone."""
+        listeners = self._services.allocator.listeners
+        listener = partial(self.post, SharesChanged())
+        listeners.append(listener)
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._tick)
-                while True:
+                background = Background(tasks)
+                reconciler = Reconciler(self.state, self._services, background, self.post, self.log)
+                while not self.state.is_closed:
                     await self._has_mail.wait()
                     self._has_mail.clear()
                     while self._mailbox:
-                        self._guard(self._mailbox.popleft())
-                    self._guard(self._settle)
+                        self._take(self._mailbox.popleft(), reconciler)
+                    self._take(None, reconciler)
+                tasks.cancel_scope.cancel()
         finally:
-            self._stopped = True
+            listeners.remove(listener)
+            self.closed.set()
+
+    def _take(self, message: Message | None, reconciler: Reconciler) -> None:
+        """Handles a message, or reconciles once none is left. An exception ends no other work."""
+        try:
+            if message is None:
+                reconciler.reconcile(self.now())
+            else:
+                handle(self.state, message, self.now())
+        except Exception as error:
+            self.log.exception("internal error")
+            recover(self.state, message, f"an internal error: {error!r}", self.now())
 
     async def _tick(self) -> None:
         while True:
             await anyio.sleep(_TICK_SECONDS)
-            self.tell(lambda: self.model.tick(self.now()))
+            self.post(Tick(frozenset(self._services.devices)))
 
-    def _settle(self) -> None:
-        self.model.advance(self.now())
-        for event, condition in self._waiters.items():
-            if not event.is_set() and condition():
-                event.set()
-
-    def _guard(self, message: Message) -> None:
-        """A bug here costs this model its engines and open requests, and no other model a thing."""
-        try:
-            message()
-        except Exception as error:
-            self.log.exception("internal error")
-            for seat in self.model.replicas:
-                for entry in (*seat.running, *seat.backlog):
-                    entry.fail(unavailable("The router met an internal error."))
-                seat.stop(self.now())
-            self.model.fail(f"an internal error: {error!r}")
+    def _wake_clients(self) -> None:
+        for _ in range(min(len(self._to_wake), _CLIENTS_PER_TURN)):
+            self._to_wake.popitem(last=False)[0].set()
+        if self._to_wake:
+            asyncio.get_running_loop().call_soon(self._wake_clients)

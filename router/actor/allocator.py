@@ -1,77 +1,59 @@
-"""Lets models wait for the ledger."""
+"""Shares the ledger among the models' actors, and tells them when it has changed."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
-import anyio
-
-from gpu_share.footprint import DoesNotFit
 from gpu_share.ledger import Lease, Ledger, Share
 
 
 class MemoryAllocator:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self._changed = anyio.Event()
-        self._changing: Counter[str] = Counter()
-        self._blocked: set[str] = set()
+        self.listeners: list[Callable[[], None]] = []
+        self._shrinking: set[str] = set()  # models whose claim may be about to shrink
+        self._blocked: set[str] = set()  # models that do not fit beside the present claims
 
-    @contextmanager
-    def changing(self, model: str) -> Iterator[None]:
-        """Marks a model whose claim may be about to shrink."""
-        self._changing[model] += 1
-        try:
-            yield
-        finally:
-            self._changing -= Counter([model])
-            self._notify()
-
-    def claim_now(self, model: str, shares: Sequence[Share]) -> None:
+    def claim(self, model: str, shares: Sequence[Share]) -> None:
         """Raises `DoesNotFit`."""
         self.ledger.claim(model, shares)
+        self._blocked.clear()
         self._notify()
 
-    async def claim(self, model: str, shares: Sequence[Share]) -> None:
-        """Shrinks go before growths: raises `DoesNotFit` only once no other change can help."""
-        try:
-            while True:
-                try:
-                    self.claim_now(model, shares)
-                    return
-                except DoesNotFit:
-                    self._blocked.add(model)
-                    if self._blocked.issuperset(self._changing):
-                        raise
-                await self._changed.wait()
-        finally:
+    def announce(self, model: str, may_shrink: bool, is_blocked: bool) -> None:
+        """Says how a model's edit stands, for the models that may be waiting for its memory."""
+        if not is_blocked:
             self._blocked.discard(model)
+        if may_shrink:
+            self._shrinking.add(model)
+        elif model in self._shrinking:
+            self._shrinking.remove(model)
+            self._notify()
 
-    async def acquire(self, *leases: Lease) -> None:
-        """All or nothing. They queue in one go, so every device has the same order of models."""
+    def should_wait(self, model: str) -> bool:
+        """Whether a model that does not fit may yet do so, after other models have shrunk.
+
+        When all of those are waiting too, the last to ask is refused, which frees the others.
+        """
+        self._blocked.add(model)
+        return not self._shrinking <= self._blocked
+
+    def request(self, leases: Sequence[Lease]) -> None:
+        """They queue in one go, so that every device has the same order of models."""
         for lease in leases:
             self.ledger.request(lease)
-        try:
-            while not all(lease.granted for lease in leases):
-                await self._changed.wait()
-        except BaseException:
-            for lease in leases:
-                self.release(lease)
-            raise
+        self._notify()
 
     def borrow(self, leases: Sequence[Lease]) -> bool:
-        """All at once from spare memory, or none."""
+        """Grants all the leases at once from spare memory, or none."""
         granted = [lease for lease in leases if self.ledger.borrow(lease)]
-        if len(granted) == len(leases):
-            return True
-        for lease in granted:
-            self.release(lease)
-        return False
+        if len(granted) < len(leases):
+            self.release(granted)
+        return len(granted) == len(leases)
 
-    def release(self, lease: Lease) -> None:
-        self.ledger.release(lease)
+    def release(self, leases: Sequence[Lease]) -> None:
+        for lease in leases:
+            self.ledger.release(lease)
         self._notify()
 
     def _notify(self) -> None:
-        self._changed.set()
-        self._changed = anyio.Event()
+        for listener in self.listeners:
+            listener()

@@ -1,4 +1,4 @@
-"""A client's view of its requests. It reads the journal, so a slow client holds up nobody."""
+"""A client's view of its requests. It reads their records, so a slow client holds up nobody."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -9,7 +9,8 @@ from typing import Self
 
 from engine_proc.protocol import Delta, Relayed, Request
 from router.actor.actor import Actor
-from router.policy.record import RequestRecord
+from router.policy.messages import Abort, Submit
+from router.policy.record import RequestGroup, RequestRecord
 from router.schemas.results import Usage
 
 REQUEST_ID = ContextVar("REQUEST_ID", default="")
@@ -30,15 +31,14 @@ class Cursor:
         self._actor = actor
         self._changed = asyncio.Event()  # set for each token, and unlike anyio's it can be reused
         names = [id] if len(requests) == 1 else [f"{id}-{i}" for i in range(len(requests))]
-        self.entries = [
-            RequestRecord(*pair, partial(actor.notify, self._changed), REQUEST_ID.get())
-            for pair in zip(names, requests, strict=True)
-        ]
+        group = RequestGroup(
+            CLIENT.get(), REQUEST_ID.get(), partial(actor.wake_client, self._changed)
+        )
+        self.entries = [RequestRecord(*pair, group) for pair in zip(names, requests, strict=True)]
 
     def __enter__(self) -> Self:
         self._began = self._actor.now()
-        for record in self.entries:
-            self._actor.tell(partial(self._actor.model.submit, record, self._began))
+        self._actor.post(Submit(self.entries))
         return self
 
     def __exit__(
@@ -48,21 +48,22 @@ class Cursor:
         traceback: TracebackType | None,
     ) -> None:
         for record in self.entries:
-            self._actor.model.stats.count(record, self._actor.now())
-            if not record.ended:
-                self._actor.tell(partial(self._actor.model.abort, record))
+            self._actor.state.stats.count(record, self._actor.now())
+        if not all(record.ended for record in self.entries):
+            self._actor.post(Abort(self.entries))
         self._log_end()
 
     def usage(self) -> Usage:
+        outputs = [record.output for record in self.entries]
         return Usage(
-            sum(record.prompt_tokens or 0 for record in self.entries),
-            sum(record.deltas[0].cached_tokens for record in self.entries if record.deltas),
-            sum(record.generated_tokens for record in self.entries),
+            sum(output.prompt_tokens or 0 for output in outputs),
+            sum(output.cached_tokens for output in outputs),
+            sum(output.generated_tokens for output in outputs),
         )
 
     def is_complete(self) -> bool:
         """Whether every request has been answered to its end."""
-        return not any(record.open_choices or record.error for record in self.entries)
+        return not any(record.output.open_choices or record.error for record in self.entries)
 
     async def accepted(self) -> None:
         """Waits until an engine has found nothing wrong with any of the requests."""
@@ -74,7 +75,7 @@ class Cursor:
             await self._change()
 
     async def batches(self) -> AsyncIterator[list[tuple[int, Delta]]]:
-        """All the deltas since the last batch, each with the index of its request."""
+        """Yields all the deltas since the last batch, each with the index of its request."""
         read = [0] * len(self.entries)
         while True:
             batch: list[tuple[int, Delta]] = []
@@ -89,7 +90,7 @@ class Cursor:
                 await self._change()
 
     async def relayed(self) -> AsyncIterator[list[Relayed]]:
-        """Likewise, for the one request that went to another server."""
+        """Yields the new parts of the one request that went to another server."""
         (record,), read = self.entries, 0
         while read < len(record.relayed) or not self.is_complete():
             if batch := record.relayed[read:]:

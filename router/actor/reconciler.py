@@ -1,259 +1,242 @@
-"""Chooses a model's next transition: what was asked of it, or else what its state calls for."""
+"""Carries out the steps that `next_step` chooses. None of them waits for anything."""
 
-import math
-from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Literal
+import itertools
+from collections.abc import Callable
+from typing import assert_never
 
 import anyio
+from structlog.typing import FilteringBoundLogger
 
-from router.actor.actor import Actor
+from gpu_share.footprint import DoesNotFit
+from router.actor.claims import Claims
 from router.actor.pool import ReplicaPool
 from router.actor.services import Services
-from router.actor.transitions import Transitions
-from router.config.schema import ModelConfig
-from router.planning.files import LoadFailed
-from router.policy.replica import Replica
-from router.policy.restart import MAX_FAILED_STARTS
-from router.policy.state import ModelState
+from router.backends.download import LoadFailed
+from router.background import Background
+from router.planning.prepare import prepare
+from router.planning.spec import MAX_FAILED_STARTS, Failure, ReplicaSpec
+from router.policy import dispatch, steps
+from router.policy.messages import Fetched, Message
+from router.policy.record import unavailable
+from router.policy.state import Drain, Edit, ModelState, Outcome
+from router.policy.steps import Do
 
 RETRY_SECONDS = 60.0
-
-Action = Literal["added", "reloaded", "updated", "unchanged", "removed", "loaded", "unloaded"]
-Work = Callable[[], Awaitable[Action]]
-
-
-@dataclass(eq=False)
-class Job:
-    """Something asked of a model. It goes on even if whoever asked stops waiting."""
-
-    work: Work | None
-    interrupts: bool = False
-    changed: list[str] = field(default_factory=list)  # keys of the entry
-    action: Action = "unchanged"
-    error: str | None = None
-    done: anyio.Event = field(default_factory=anyio.Event)
-    held: ExitStack = field(default_factory=ExitStack)
-
-    def finish(self) -> None:
-        self.held.close()
-        self.done.set()
+_MOST_PLANS = 8
+_MOST_STEPS = 1000
 
 
-class Lifecycle:
-    def __init__(self, name: str, settings: ModelConfig, services: Services) -> None:
-        self.actor = Actor(ModelState(name, settings))
-        self.model = self.actor.model
-        self.wanted = settings  # the last entry that was asked for and not refused
-        self.closed = anyio.Event()
+class Reconciler:
+    def __init__(
+        self,
+        state: ModelState,
+        services: Services,
+        tasks: Background,
+        post: Callable[[Message], None],
+        log: FilteringBoundLogger,
+    ) -> None:
+        self._state = state
         self._services = services
-        self._jobs: deque[Job] = deque()
-        self._scope = anyio.CancelScope()  # of the work in progress
-        self._interruptible = self._removed = False
-        self._asleep: Literal["idle", "by hand"] | None = None
-        self._retry_at = math.inf
-        self._tried_on: set[str] = set()  # the devices that there were when the last job began
-        self._known_ended: set[Replica] = set()
-        self._predecessor: Lifecycle | None = None
-        self._tasks = anyio.create_task_group()
-        self._seating = ReplicaPool(self.actor, services, self._tasks)
-        self._steps = Transitions(self.actor, services, self._seating)
+        self._tasks = tasks
+        self._post = post
+        self._log = log
+        self._claims = Claims(state, services)
+        self._pool = ReplicaPool(state, services, tasks, post, log)
+        self._fetches: dict[Edit, anyio.CancelScope] = {}
 
-    def add(self, predecessor: "Lifecycle | None") -> Job:
-        """The first job. A `predecessor` of the same name must be gone before this one loads."""
-        self._predecessor = predecessor
-        if predecessor is None:
-            self._steps.claim_stated_share()
-        return self._ask(partial(self._begin, self.wanted, "added"), interrupt=False)
+    def reconcile(self, now: float) -> None:
+        """Takes steps until none is left."""
+        state = self._state
+        dispatch.advance(state, now)
+        taken = itertools.count()
+        while step := steps.next_step(state, now):
+            if next(taken) > _MOST_STEPS:  # or a bug here would stop every model
+                raise RuntimeError(f"the steps do not come to an end: {step}")
+            self._take(step, now)
+            dispatch.advance(state, now)
+        for edit, scope in self._fetches.items():
+            if edit is not state.edit:
+                scope.cancel()
+        if not state.has_predecessor:
+            is_blocked = state.edit is not None and state.edit.stage == "blocked"
+            self._services.allocator.announce(state.name, steps.may_shrink(state), is_blocked)
 
-    def apply(self, settings: ModelConfig, mode: Literal["edit", "recheck", "force"]) -> Job:
-        """`recheck` also looks for new files, and `force` reloads even if there are none."""
-        changed, same = self.wanted.changed_keys(settings), self.wanted.loads_like(settings)
-        self.wanted = settings
-        if same and self.model.settings.loads_like(settings):
-            self.actor.set(settings=settings)
-        settled = bool(self._steps.plan) or self.model.failed
-        if same and (mode == "edit" or (mode == "recheck" and not settled)):
-            job = Job(None, action="updated" if changed else "unchanged")
-            job.finish()
-        else:
-            work = partial(self._change, settings, force=mode == "force")
-            job = self._ask(work, interrupt=mode == "force" or not same)
-        job.changed = changed
-        return job
+    def _take(self, step: steps.Step, now: float) -> None:
+        state = self._state
+        match step:
+            case steps.Start(spec):
+                self._start(spec)
+            case steps.Replace(old, spec):
+                if self._claims.cover(spec) and not self._pool.open_beside(spec):
+                    state.retire(old, now + state.settings.drain_timeout)
+            case steps.Promote(replica):
+                if state.turn is None:
+                    self._services.timeline.add(state.name, "loaded")
+                state.promote(replica, now)
+            case steps.Retire(replica):
+                state.retire(replica, now + state.settings.drain_timeout)
+            case steps.Stop(replica):
+                replica.stop(now)
+            case steps.Release(replica):
+                self._pool.release(replica)
+            case steps.Answer(awaited, error):
+                state.answer(awaited, error)
+            case steps.StartDrain(cause):
+                deadline = now + state.settings.drain_timeout
+                state.phase, state.drain = "draining", Drain(cause, deadline, state.arrivals)
+            case Do.RESUME:
+                state.phase, state.drain = "loaded", None
+            case Do.UNLOAD:
+                self._unload(now)
+            case Do.WAKE:
+                state.wake()
+            case Do.FETCH:
+                assert state.edit is not None
+                state.edit.stage, self._fetches[state.edit] = "fetching", anyio.CancelScope()
+                self._tasks.start_soon(self._fetch, state.edit)
+            case Do.CLAIM:
+                self._adopt_edit()
+            case Do.COMMIT:
+                del state.plans[:-1]
+                if state.desired.loads_like(state.settings):
+                    state.refusal = None
+            case Do.ROLL_BACK:
+                self._roll_back()
+            case Do.TRIM_CLAIM:
+                self._claims.trim()
+            case Do.FINISH_EDIT:
+                self._finish_edit()
+            case Do.REFETCH:
+                self._log.warning("loading anew", cause=state.plans[-1].failures()[0].cause)
+                state.edit = Edit(state.settings, force=True)
+            case Do.RELOCATE:
+                for spec in state.plans[-1].specs:
+                    if spec.failure and spec.failure.kind == "node_lost":
+                        spec.failure, spec.starts = None, MAX_FAILED_STARTS
+            case Do.REPORT_MISSING:
+                cause = state.plans[-1].failures()[0].cause
+                self._log.error("replica missing", cause=cause)
+                state.last_error = f"a replica is missing: {cause}"
+                state.retry_at = now + RETRY_SECONDS
+            case Do.FAIL:
+                self._fail(now)
+            case Do.RETRY:
+                self._retry()
+            case Do.CLOSE:
+                dispatch.fail_queue(state, unavailable(str(state.removal)))
+                self._claims.release()
+                state.answer("removed")
+                state.is_closed = True
+            case _:
+                assert_never(step)
 
-    def load(self) -> Job:
-        return self._ask(self._load, interrupt=False)
-
-    def unload(self) -> Job:
-        return self._ask(partial(self._unload, "by hand"), interrupt=True)
-
-    def remove(self, reason: str) -> Job:
-        """Drops all other work. Open requests get `drain_timeout` to finish."""
-        while self._jobs:
-            job = self._jobs.pop()
-            job.error = reason
-            job.finish()
-        self._scope.cancel()
-        return self._ask(partial(self._remove, reason), interrupt=True)
-
-    async def run(self) -> None:
-        async with self._tasks:
-            self._tasks.start_soon(self.actor.run)
-            if self._predecessor:
-                await self._predecessor.closed.wait()
-                self._predecessor = None
-            while not self._removed:
-                await self.actor.until(lambda: self._jobs or self._chore())
-                await self._perform(self._jobs.popleft() if self._jobs else Job(self._chore()))
-            self._tasks.cancel_scope.cancel()
-        self.closed.set()
-
-    def _ask(self, work: Work, *, interrupt: bool) -> Job:
-        job = Job(work, interrupt)
-        if interrupt:  # the jobs that interrupt are also those that may give memory back
-            job.held.enter_context(self._services.allocator.changing(self.model.name))
-        if interrupt and self._interruptible:
-            self._scope.cancel()
-        self._jobs.append(job)
-        self.actor.wake()
-        return job
-
-    async def _perform(self, job: Job) -> None:
-        # With no engine to keep serving, a newer wish need not wait for a slow load.
-        self._interruptible = self.model.any_serving is None
-        self._tried_on = set(self._services.devices)
-        with anyio.CancelScope() as self._scope:
-            if self._interruptible and any(later.interrupts for later in self._jobs):
-                self._scope.cancel()
+    async def _fetch(self, edit: Edit) -> None:
+        with self._fetches[edit]:
             try:
-                job.action = await job.work() if job.work else job.action
+                base, devices = self._services.base, self._services.devices
+                self._post(Fetched(edit, await prepare(edit.settings, base, devices, self._log)))
             except LoadFailed as error:
-                job.error = str(error)
-            except Exception as error:
-                self.actor.log.exception("internal error")
-                job.error = f"an internal error: {error!r}"
-                self._steps.fail(job.error)
-        if self._scope.cancelled_caught:
-            job.error = "a later change took its place"
-        self._interruptible = False
-        self._retry_at = self.actor.now() + RETRY_SECONDS
-        await self.actor.until()
-        if not self._jobs and not self.wanted.loads_like(self.model.settings):
-            self.wanted = self.model.settings  # refused or interrupted: the next edit tries again
-        job.finish()
+                self._post(Fetched(edit, str(error)))
+        del self._fetches[edit]
 
-    def _chore(self) -> Work | None:
-        model, seats, now = self.model, self.model.serving.values(), self.actor.now()
-        if model.failed:
-            return self._retry if self._is_worth_retrying(now) else None
-        if not seats:
-            on_demand = model.settings.on_demand
-            called = model.queue and (on_demand or self._asleep != "by hand")
-            return self._load if called or not (on_demand or self._asleep) else None
-        for seat in seats:
-            if seat.ended and seat not in self._known_ended:
-                return self._after_seat_ended
-            if self._seating.is_wanted_back(seat):
-                return self._give_way
-        if self._steps.missing() and self._is_worth_retrying(now):
-            return partial(self._restore, starts=1)
-        ttl = model.settings.ttl
-        if ttl and now - model.last_used > ttl and not model.has_open():
-            return partial(self._unload, "idle")
-        return None
-
-    def _is_worth_retrying(self, now: float) -> bool:
-        return now >= self._retry_at or self._services.devices.keys() != self._tried_on
-
-    async def _begin(self, settings: ModelConfig, action: Action) -> Action:
-        """For a model with nothing to fall back on."""
-        self._steps.plan = []
-        self._adopt(settings)
-        self.actor.set(failed=False, last_error=None)
-        self.actor.tell(self.model.forgive)
-        await self.actor.until()
-        await self._steps.load(start=not settings.on_demand and self._asleep != "by hand")
-        return action
-
-    async def _change(self, settings: ModelConfig, *, force: bool) -> Action:
-        if not self._steps.plan or self.model.failed:
-            return await self._begin(settings, "reloaded")
-        before = self.model.settings
+    def _adopt_edit(self) -> None:
+        """Makes the edit's plan the target, if its memory can be claimed."""
+        state, edit, old = self._state, self._state.edit, self._state.target
+        assert edit is not None
         try:
-            replaced = await self._steps.replace(settings, force=force)
-        except LoadFailed as error:
-            self.actor.set(last_error=f"the reload was refused: {error}")
-            raise
-        self._adopt(settings)
-        if replaced:
-            return "reloaded"
-        return "unchanged" if before == settings else "updated"
+            plan = self._claims.plan(edit)
+        except DoesNotFit as error:
+            if self._services.allocator.should_wait(state.name):
+                edit.stage = "blocked"
+            else:
+                edit.error = str(error)
+            return
+        edit.stage, edit.plan = "rolling", plan
+        if plan is old:
+            return
+        edit.can_roll_back, state.retry_at = old is not None, None
+        if edit.action != "added" and not (old and old.specs[0] is plan.specs[0]):
+            edit.action = "reloaded"
+        state.plans.append(plan)
+        state.has_spare_claim = True
+        del state.plans[1:-_MOST_PLANS]
+        if state.phase == "unloaded" and state.loads_unasked:
+            state.wake()
+        # With an engine to go back to, one failed start is enough to refuse the edit.
+        is_replacing = old is not None and not old.has_failed
+        plan.try_again(1 if is_replacing or state.phase == "failed" else MAX_FAILED_STARTS)
 
-    def _adopt(self, settings: ModelConfig) -> None:
-        """Keys that need no reload may have been edited again while this one went on."""
-        self.actor.set(settings=self.wanted if self.wanted.loads_like(settings) else settings)
+    def _roll_back(self) -> None:
+        state = self._state
+        cause = state.plans[-1].failures()[0].cause
+        if state.edit and state.is_rolling_out:
+            state.edit.error = cause
+        else:  # the edit was accepted while the model was unloaded
+            state.refusal = cause if state.desired.loads_like(state.settings) else state.refusal
+            self._log.error("change refused", cause=cause)
+            self._services.timeline.add(state.name, "refused", cause)
+        state.roll_back()
 
-    async def _load(self) -> Action:
-        self._asleep = None
-        if self.model.any_serving is None:
-            self.actor.set(failed=False)
-            await self._steps.load(start=True)
-        elif self._steps.missing():
-            await self._restore(MAX_FAILED_STARTS)
-        return "loaded"
+    def _finish_edit(self) -> None:
+        state, edit, target = self._state, self._state.edit, self._state.target
+        assert edit is not None
+        state.edit, error = None, edit.error
+        if edit.plan and target and target.has_failed:
+            cause = target.failures()[0].cause
+            error = error or cause
+            if error != cause:
+                error += f". The old generation could not start again: {cause}"
+        if error is None:
+            if edit.can_roll_back:
+                dispatch.forgive(state)
+            if edit.replies and not edit.changed:  # the same settings have passed this time
+                state.refusal = None
+        elif target is None:
+            state.last_error = error
+        else:
+            is_only_failed = target.has_failed and edit.settings.loads_like(target.settings)
+            if edit.replies and not is_only_failed:
+                state.refusal = error
+            for spec in target.specs:
+                if spec.failure and (target.has_failed or not edit.replies):
+                    spec.failure = Failure(error)
+        for reply in edit.replies:
+            reply(Outcome("refused" if error else edit.action, error, edit.changed))
 
-    async def _restore(self, starts: int) -> Action:
-        await self._steps.restore(starts)
-        return "loaded"
+    def _start(self, spec: ReplicaSpec) -> None:
+        state = self._state
+        if any(replica.index == spec.index for replica in state.replicas):
+            spec.failure = Failure("its last process has outlived SIGKILL, and still holds memory")
+        elif spec.share.device not in self._services.devices:
+            self._claims.relocate(spec)
+        elif self._claims.cover(spec):
+            self._pool.open(spec)
 
-    async def _retry(self) -> Action:
-        start = not self.model.settings.on_demand and self._asleep != "by hand"
-        await self._steps.load(start=start, starts=1)
-        return "loaded"
+    def _unload(self, now: float) -> None:
+        state, drain = self._state, self._state.drain
+        if drain and state.turn and not state.removal:
+            self._log.info("unloaded", cause=drain.cause)
+            self._services.timeline.add(state.name, "unloaded", drain.cause)
+        for replica in state.replicas:
+            if not replica.is_retired:
+                state.retire(replica, drain.deadline if drain else now)
+        state.phase, state.drain, state.turn, state.retry_at = "unloaded", None, None, None
 
-    async def _after_seat_ended(self) -> Action:
-        """An ended seat keeps its place until another takes it, so its streams wait for that."""
-        seats = set(self.model.serving.values())
-        seat = next((each for each in seats - self._known_ended if each.ended), None)
-        if seat is None:
-            return "unchanged"
-        self._known_ended = self._known_ended & seats | {seat}
-        refusal, alone = seat.refusal, not self.model.can_serve
-        if seat.displaced:
-            return await self._restore(MAX_FAILED_STARTS)
-        if refusal and not refusal.files_changed:
-            (self._steps.fail if alone else self._steps.note_missing)(refusal.message)
-            return "unchanged"
-        self.actor.log.warning("loading anew", cause=refusal and refusal.message)
-        if not alone:
-            return await self._change(self.model.settings, force=True)
-        self._asleep = None
-        self.actor.set(serving={}, activity="starting")
-        await self._steps.load(start=True)
-        return "loaded"
+    def _fail(self, now: float) -> None:
+        state = self._state
+        cause = state.target.failures()[0].cause if state.target else str(state.last_error)
+        self._log.error("model failed", cause=cause)
+        self._services.timeline.add(state.name, "failed", cause)
+        state.phase, state.turn, state.drain, state.last_error = "failed", None, None, cause
+        state.retry_at = now + RETRY_SECONDS
+        if state.target and not state.target.has_run and not state.settings.on_demand:
+            state.plans, state.refusal, state.has_spare_claim = [], None, True  # frees its share
 
-    async def _give_way(self) -> Action:
-        await self._steps.give_way()
-        self._note_unloaded("another model needs the memory")
-        self._asleep = "idle"
-        return "unloaded"
-
-    async def _unload(self, why: Literal["idle", "by hand"]) -> Action:
-        self._asleep = why
-        self.actor.set(activity=None)
-        await self._steps.unload()
-        self._note_unloaded(why)
-        return "unloaded"
-
-    def _note_unloaded(self, cause: str) -> None:
-        self.actor.log.info("unloaded", cause=cause)
-        self._services.timeline.add(self.model.name, "unloaded", cause)
-
-    async def _remove(self, reason: str) -> Action:
-        await self._steps.remove(reason)
-        self._removed = True
-        return "removed"
+    def _retry(self) -> None:
+        state = self._state
+        state.retry_at = None
+        if state.target:
+            state.target.try_again(starts=1)
+        has_other_wish = state.target is None or not state.desired.loads_like(state.settings)
+        if state.phase == "failed" and state.edit is None and has_other_wish:
+            state.edit = Edit(state.desired)

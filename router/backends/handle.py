@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from anyio.abc import TaskGroup
 from structlog.typing import FilteringBoundLogger
 
 from engine_proc.protocol import Command, EngineSpec, Event
 from gpu_share.cores import CoreShares
 from gpu_share.devices import Device
+from router.background import Background
 
 
 @dataclass(frozen=True)
@@ -82,5 +82,5 @@ class Machine(Protocol):
 
     def release(self, env: Mapping[str, str]) -> None: ...
 
-    def start(self, launch: Launch, tasks: TaskGroup) -> EngineHandle:
+    def start(self, launch: Launch, tasks: Background) -> EngineHandle:
         """The engine ends with `tasks` at the latest."""

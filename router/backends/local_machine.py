@@ -10,6 +10,7 @@ from router.backends.external.engine import CommandEngine
 from router.backends.handle import CommandSpec, EngineHandle, Launch
 from router.backends.process.engine import LocalEngine
 from router.backends.process.forkservers import ForkServers
+from router.background import Background
 
 
 class LocalMachine:
@@ -23,7 +24,7 @@ class LocalMachine:
     def release(self, env: Mapping[str, str]) -> None:
         self._fork_servers.release(env)
 
-    def start(self, launch: Launch, tasks: TaskGroup) -> EngineHandle:
+    def start(self, launch: Launch, tasks: Background) -> EngineHandle:
         if isinstance(launch.spec, CommandSpec):
             server = CommandEngine(launch.spec, launch.on_event, launch.log)
             tasks.start_soon(server.run, launch.env)

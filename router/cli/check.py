@@ -13,11 +13,11 @@ from gpu_share.footprint import DoesNotFit
 from gpu_share.ledger import Ledger, Share
 from gpu_share.placement import combined
 from gpu_share.sizes import format_bytes
+from router.backends.download import LoadFailed
 from router.cli.output import plain, print_table
 from router.config.document import ConfigError
 from router.config.load import load_config, stated_share
 from router.config.shares import place_stated, placing_order
-from router.planning.files import LoadFailed
 from router.planning.prepare import prepare
 from router.planning.replicate import claim_of, replicate
 from router.planning.spec import ReplicaSpec

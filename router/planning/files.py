@@ -1,7 +1,6 @@
 """Finds a model's files, in a folder or on the hub, and reads their headers."""
 
 import os
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -10,14 +9,12 @@ from typing import Any
 
 import anyio
 import orjson
-from anyio.streams.buffered import BufferedByteReceiveStream
 from structlog.typing import FilteringBoundLogger
 
 from engine_proc.protocol import Snapshot, stamp
 from gpu_share.footprint import Tensors
-from gpu_share.sizes import format_bytes
 from gpu_share.weight_files import WEIGHTS, weight_files
-from router.backends.helper import run_helper
+from router.backends.download import LoadFailed, fetch
 from router.config.schema import ModelConfig
 
 _DESCRIPTIONS = (
@@ -26,10 +23,6 @@ _DESCRIPTIONS = (
 )
 _MODULES = ("[0-9]_*/config.json", "[0-9]_*/model.safetensors")  # of sentence-transformers
 _LARGEST_HEADER = 100 << 20
-
-
-class LoadFailed(Exception):
-    """A model could not be loaded. Says why."""
 
 
 @dataclass(frozen=True)
@@ -54,45 +47,10 @@ async def find_files(
         if entry.model.startswith((".", "/", "~")):
             raise LoadFailed(f"the folder {os.path.normpath(folder)} does not exist")
         hub_id, wanted = entry.model, patterns + [WEIGHTS, *_MODULES] * weights
-        answer = await _fetch(hub_id, entry.revision or "main", wanted, env, log)
+        answer = await fetch(hub_id, entry.revision or "main", wanted, env, log)
         folder, tensors = Path(answer["folder"]), answer["tensors"]
     files = await anyio.to_thread.run_sync(_read, folder, [*patterns, WEIGHTS], tensors)
     return replace(files, snapshot=replace(files.snapshot, hub_id=hub_id))
-
-
-async def fetch_copy(
-    other: Snapshot, env: Mapping[str, str], log: FilteringBoundLogger
-) -> Snapshot:
-    """This machine's copy of what another machine has from the hub. Raises `LoadFailed`."""
-    assert other.hub_id is not None
-    answer = await _fetch(other.hub_id, Path(other.folder).name, list(other.stamps), env, log)
-    stamps = {name: stamp(Path(answer["folder"], name)) for name in other.stamps}
-    return Snapshot(answer["folder"], stamps, other.hub_id)
-
-
-async def _fetch(
-    hub_id: str,
-    revision: str,
-    patterns: list[str],
-    env: Mapping[str, str],
-    log: FilteringBoundLogger,
-) -> dict[str, Any]:
-    arguments = [hub_id, revision, *patterns]
-    module = "engine_proc.process.fetch"
-    async with run_helper(module, arguments, env=env, stderr=subprocess.DEVNULL) as process:
-        assert process.stdout is not None
-        lines = BufferedByteReceiveStream(process.stdout)
-        while True:
-            try:
-                news: dict[str, Any] = orjson.loads(await lines.receive_until(b"\n", 64 << 20))
-            except anyio.IncompleteRead:
-                news = {"error": "the download was interrupted"}
-            if "error" in news:
-                raise LoadFailed(f"cannot fetch {hub_id}: {news['error']}")
-            if "folder" in news:
-                return news
-            done, total = format_bytes(news["done"]), format_bytes(news["total"])
-            log.info("downloading", progress=f"{done} of {total}")
 
 
 def _read(folder: Path, patterns: list[str], tensors: Tensors) -> Files:

@@ -1,4 +1,4 @@
-"""Turns a model's entry into a generation: files fetched, share worked out, fit checked."""
+"""Fetches a model's files, works out its share, and checks that it fits in that."""
 
 import os
 from collections.abc import Mapping
@@ -9,10 +9,11 @@ from structlog.typing import FilteringBoundLogger
 from engine_proc.protocol import EngineSpec
 from gpu_share.devices import Device
 from gpu_share.footprint import DoesNotFit, Needs, detect_kind, estimate, resolve_dtype
+from router.backends.download import LoadFailed
 from router.backends.handle import CommandSpec
 from router.config.schema import ModelConfig
 from router.config.shares import candidates, shares_on, stated_size, why_no_candidate
-from router.planning.files import Files, LoadFailed, find_files
+from router.planning.files import Files, find_files
 from router.planning.spec import ReplicaSpec
 
 
@@ -24,10 +25,25 @@ async def prepare(
     *,
     weights: bool = True,
 ) -> ReplicaSpec:
-    """For the largest device that it may use; `replicate` then places it.
+    """Returns a spec for the largest device that the model may use. `replicate` then places it.
 
-    `base` is the config file's folder. Raises `LoadFailed`.
+    `base` is the config file's folder. Raises `LoadFailed`, whatever is wrong with the files.
     """
+    try:
+        return await _prepare(entry, base, devices, log, weights)
+    except (LoadFailed, DoesNotFit) as error:
+        raise LoadFailed(str(error)) from error
+    except Exception as error:  # a checkpoint's JSON may hold anything, such as null for a table
+        raise LoadFailed(f"its files cannot be understood: {error!r}") from error
+
+
+async def _prepare(
+    entry: ModelConfig,
+    base: Path,
+    devices: Mapping[str, Device],
+    log: FilteringBoundLogger,
+    weights: bool,
+) -> ReplicaSpec:
     env = {name: value.get_secret_value() for name, value in entry.env.items()}
     files = None if entry.command else await find_files(entry, base, env, log, weights=weights)
     if not (groups := candidates(entry, devices)):
@@ -62,8 +78,6 @@ def _engine_spec(
         footprint = estimate(files.config, files.tensors, needs)
         budget = stated_size(entry, device) or footprint.default_share()
         footprint.fit(budget)
-    except DoesNotFit as error:
-        raise LoadFailed(str(error)) from error
     except (ArithmeticError, TypeError) as error:
         raise LoadFailed(f"the sizes in its config.json make no sense: {error}") from error
     return EngineSpec(

@@ -1,4 +1,4 @@
-"""Makes a prepared generation into one for each replica, on the device chosen for it."""
+"""Chooses a device for each replica, and makes a copy of the prepared spec for it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -21,8 +21,7 @@ def replicate(
     ledger: Ledger,
     previous: Sequence[str] = (),
 ) -> list[ReplicaSpec]:
-    """None has served yet. Raises `DoesNotFit` if no device is of the kind and size it needs."""
-    entry = entry.model_copy(update={"on_demand": prepared.share.on_demand})
+    """Raises `DoesNotFit` if no device is of the kind and size that the model needs."""
     moved = [_moved(prepared, entry, group) for group in candidates(entry, devices)]
     options = {each.place: each for each in moved if each}
     if not options:
@@ -31,12 +30,12 @@ def replicate(
     return [replace(options[each], index=index) for index, each in enumerate(places)]
 
 
-def claim_of(replicas: Iterable[ReplicaSpec]) -> list[Share]:
-    return combined(generation.place for generation in replicas)
+def claim_of(specs: Iterable[ReplicaSpec]) -> list[Share]:
+    return combined(spec.place for spec in specs)
 
 
 def _moved(prepared: ReplicaSpec, entry: ModelConfig, group: Group) -> ReplicaSpec | None:
-    """None if it cannot run on `group`."""
+    """Returns None if the model cannot run on `group`."""
     spec, (share, *further) = prepared.engine, shares_on(group, entry, prepared.share.size)
     if group[0].is_cuda != spec.device.is_cuda:
         return None

@@ -1,25 +1,40 @@
-"""One load of a model's entry, frozen so that every restart runs the very same model."""
+"""What a model's engines run. Every restart uses the same spec, and so the very same model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from engine_proc.protocol import EngineSpec, Ready
 from gpu_share.ledger import Share
-from gpu_share.placement import Place
+from gpu_share.placement import Place, combined
 from router.backends.handle import CommandSpec
+from router.config.schema import ModelConfig
+
+MAX_FAILED_STARTS = 5
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a replica has no engine. Only `refused` says that something is wrong with the model."""
+
+    cause: str
+    kind: Literal["refused", "files_changed", "node_lost", "no_room"] = "refused"
 
 
 @dataclass(eq=False)
 class ReplicaSpec:
-    """Each replica has its own, for its own device. They have the same number."""
+    """One replica's engine and device, and what has been learned by running it."""
 
     engine: EngineSpec | CommandSpec
     share: Share
     env: dict[str, str] = field(default_factory=dict, repr=False)
-    number: int = 0  # given when it starts to serve
-    ready: Ready | None = None  # what its first engine reported
     index: int = 0
     further_shares: Place = ()  # for a command that spans devices
+    number: int = 0  # the model's generation, given when it starts to serve
+    ready: Ready | None = None  # what its first engine reported
     fatal_parts: dict[str, str] = field(default_factory=dict)  # how each has ended an engine
+    starts: int = MAX_FAILED_STARTS  # how often its first engine may fail to start
+    failure: Failure | None = None
+    down_since: float | None = None  # when its last ready engine ended
 
     @property
     def place(self) -> Place:
@@ -29,9 +44,34 @@ class ReplicaSpec:
     def is_command(self) -> bool:
         return isinstance(self.engine, CommandSpec)
 
-    def files_changed(self) -> bool:
-        return isinstance(self.engine, EngineSpec) and bool(self.engine.snapshot.changed_files())
-
     def answers_like(self, other: "ReplicaSpec") -> bool:
         siblings = self.number == other.number != 0
         return self is other or siblings or (self.engine, self.env) == (other.engine, other.env)
+
+
+@dataclass(eq=False)
+class Plan:
+    """A model's settings, with a spec for each of the replicas that they call for."""
+
+    settings: ModelConfig
+    specs: list[ReplicaSpec]
+
+    @property
+    def has_run(self) -> bool:
+        return any(spec.ready for spec in self.specs)
+
+    @property
+    def has_failed(self) -> bool:
+        return all(spec.failure and spec.failure.kind == "refused" for spec in self.specs)
+
+    def failures(self) -> list[Failure]:
+        return [spec.failure for spec in self.specs if spec.failure]
+
+    def try_again(self, starts: int = MAX_FAILED_STARTS) -> None:
+        for spec in self.specs:
+            spec.failure, spec.starts = None, starts
+
+    def claim(self) -> list[Share]:
+        """The memory of all the replicas together, as one share on each device."""
+        shares = (share for spec in self.specs for share in spec.place)
+        return combined([tuple(replace(s, on_demand=self.settings.on_demand) for s in shares)])

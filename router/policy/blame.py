@@ -13,21 +13,21 @@ class Blame:
 
     def __init__(self) -> None:
         self.on_trial: RequestRecord | None = None
-        self._suspects: list[RequestRecord] = []  # oldest first
-        self._accused: RequestRecord | None = (
-            None  # alone in an engine that died; awaits the next canary
-        )
-        self._steps = 0
         self.culprits: list[RequestRecord] = []
+        self.untried: list[RequestRecord] = []  # suspects whose clients left before their replay
         self.batch_size = 0  # of the fault that opened the inquiry
-        self.all_heard = True  # no suspect has left without its trial
+        self._suspects: list[RequestRecord] = []  # oldest first
+        self._struck: list[RequestRecord] = []  # whose strikes a conviction would explain
+        # This request was alone in an engine that died. The next engine's canary convicts it.
+        self._accused: RequestRecord | None = None
+        self._steps = 0
 
     @property
     def is_open(self) -> bool:
         return bool(self._suspects or self.on_trial or self._accused)
 
     def after_kill(self, held: Collection[RequestRecord]) -> bool:
-        """A kill from outside. True if it must count as a fault: the OOM killer looks the same."""
+        """Returns whether a kill from outside counts as a fault. The OOM killer looks the same."""
         for record in held:
             record.kills += 1
         if any(record.kills >= KILLS_BEFORE_FAULT for record in held):
@@ -39,12 +39,14 @@ class Blame:
 
     def after_fault(self, held: Collection[RequestRecord]) -> None:
         if not self.is_open:
-            self.culprits, self.all_heard = [], True
-            self.batch_size = sum(len(record.open_choices) for record in held)
+            self.culprits, self.untried, self._struck = [], [], list(held)
+            self.batch_size = sum(len(record.output.open_choices) for record in held)
         for record in held:
             record.strikes += 1
         if self.on_trial:
             self._accused, self.on_trial = self.on_trial, None
+        elif len(held) == 1 and all(record.ended and record.strikes > 1 for record in held):
+            (self._accused,) = held  # it ran alone, so a replay for no client would add nothing
         else:
             self._suspects = sorted({*self._suspects, *held}, key=lambda record: record.number)
 
@@ -53,6 +55,10 @@ class Blame:
         convicted, self._accused = self._accused, None
         if convicted:
             self.culprits.append(convicted)
+            # The bystanders lose their strike, or the next poison would replay them to their end.
+            while self._struck:
+                if (bystander := self._struck.pop()) is not convicted:
+                    bystander.strikes = max(0, bystander.strikes - 1)
         return convicted
 
     def after_failed_start(self) -> None:
@@ -61,20 +67,22 @@ class Blame:
             self._accused = None
 
     def next_trial(self) -> RequestRecord | None:
-        """The newest suspect. Call only while the engine holds nothing."""
-        while self._suspects and self._suspects[-1].ended:
-            self._suspects.pop()
-            self.all_heard = False
+        """Returns the newest suspect. Call this only while the engine holds nothing.
+
+        A suspect that has no client any more is replayed only from its second strike.
+        """
+        while self._suspects and self._suspects[-1].ended and self._suspects[-1].strikes < 2:
+            self.untried.append(self._suspects.pop())
         self.on_trial = self._suspects.pop() if self._suspects else None
         self._steps = 0
         return self.on_trial
 
     def after_step(self) -> bool:
-        """Counts a step that gave a token. True when the suspect on trial has passed."""
+        """Counts a step that gave a token. Returns whether the suspect on trial has passed."""
         self._steps += 1
-        return bool(
-            self.on_trial and self.on_trial.strikes < 2 and self._steps >= FIRST_TRIAL_STEPS
-        )
+        suspect = self.on_trial
+        runs_to_its_end = suspect is None or (suspect.strikes > 1 and not suspect.ended)
+        return not runs_to_its_end and self._steps >= FIRST_TRIAL_STEPS
 
     def after_release(self) -> None:
         """The engine has let go of a request, and has survived it."""

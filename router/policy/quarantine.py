@@ -1,4 +1,4 @@
-"""Refuses a convicted request for a while, without letting it near an engine."""
+"""Remembers suspects and culprits by fingerprint, so that sending one again clears nothing."""
 
 from engine_proc.protocol import RequestError
 from router.policy.record import RequestRecord
@@ -9,6 +9,7 @@ BAN_SECONDS = 600.0
 class Quarantine:
     def __init__(self) -> None:
         self._banned_until: dict[bytes, float] = {}
+        self._suspected_until: dict[bytes, float] = {}
 
     def convict(self, record: RequestRecord, now: float) -> None:
         self._banned_until[record.fingerprint] = now + BAN_SECONDS
@@ -25,8 +26,20 @@ class Quarantine:
         record.fail(RequestError(message, status=422, code="request_crashed_engine"))
         return True
 
+    def keep_strike(self, record: RequestRecord, now: float) -> None:
+        """Keeps the strike of a suspect whose client left before its replay."""
+        self._suspected_until[record.fingerprint] = now + BAN_SECONDS
+
+    def pass_on_strike(self, record: RequestRecord) -> None:
+        """Gives a new suspect the strike that was kept from an earlier copy of it."""
+        if self._suspected_until and self._suspected_until.pop(record.fingerprint, 0.0):
+            record.strikes += 1
+
     def tick(self, now: float) -> None:
-        self._banned_until = {key: end for key, end in self._banned_until.items() if end > now}
+        for deadlines in (self._banned_until, self._suspected_until):
+            for fingerprint in [key for key, end in deadlines.items() if end <= now]:
+                del deadlines[fingerprint]
 
     def clear(self) -> None:
         self._banned_until.clear()
+        self._suspected_until.clear()

@@ -1,7 +1,9 @@
 """Everything about an open request that must outlive an engine."""
 
 import secrets
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from typing import Literal
@@ -16,23 +18,34 @@ from engine_proc.protocol import (
     Forward,
     Generate,
     Logprob,
-    ProtocolError,
     Relayed,
     Request,
     RequestError,
-    Scored,
     Submit,
 )
+from router.backends.external.output import RelayedStream
+from router.backends.output import Output, Part, Result, Tokens
 from router.planning.spec import ReplicaSpec
 from router.policy.prefixes import prefix_marks
+
+
+@dataclass(eq=False)
+class RequestGroup:
+    """The records of one client request, one for each prompt. The same weights answer them all."""
+
+    client: str = ""
+    request_id: str = ""  # in the logs
+    on_change: Callable[[], object] = tuple
+    waiting: deque["RequestRecord"] = field(default_factory=deque)  # those in the model's queue
+    waiting_since: float = 0.0
+    spec: ReplicaSpec | None = None
+    bound: set[int] = field(default_factory=set)  # the numbers of those that depend on `spec`
 
 
 class RequestRecord:
     """Only the model's actor writes to a record. Its client reads it through a cursor."""
 
-    def __init__(
-        self, id: str, request: Request, on_change: Callable[[], None], request_id: str = ""
-    ) -> None:
+    def __init__(self, id: str, request: Request, group: RequestGroup) -> None:
         """Raises `RequestError` for a request that could not be sent to an engine."""
         try:
             encoded = orjson.dumps(request)
@@ -40,47 +53,28 @@ class RequestRecord:
             raise RequestError(f"The request is not valid JSON: {error}") from None
         if len(encoded) > MAX_FRAME_BYTES * 3 // 4:
             raise RequestError("The request is too large.", status=413)
-        seed, choices = (
-            (request.sampling.seed, request.n) if isinstance(request, Generate) else (0, 1)
-        )
+        seed = request.sampling.seed if isinstance(request, Generate) else 0
         self.id = id
-        self.request_id = request_id or id  # in the logs
+        self.request_id = group.request_id or id
         self.request = request
+        self.group = group
         self.seed = secrets.randbits(63) if seed is None else seed
         self.number = 0  # in order of arrival at the model
         self.ticket = -1  # in the engine that last held it
-        self.arrived_at = self.waiting_since = 0.0
+        self.arrived_at = self.interrupted_at = 0.0
         self.first_token_at: float | None = None
         self.stage: Literal["new", "submitted", "interrupted"] = "new"
         self.suspected_at: int | None = None  # the replica at whose fault it was present
-        self.strikes = 0  # faults that it was present at
-        self.kills = 0  # outside kills that it has lived through
-
-        self.generation: ReplicaSpec | None = None
+        self.strikes = 0  # faults that it was present at, and that no other request explains
+        self.kills = 0  # kills from outside that it has lived through
+        self.generation: ReplicaSpec | None = None  # what answers it
         self.accepted: Accepted | None = None
-        self.prompt_logprobs: list[Logprob] | None = None
-        self._scores: list[Logprob] = []
-        self.deltas: list[Delta] = []
-        self.tokens: list[list[int]] = [[] for _ in range(choices)]
-        self.open_choices = set(range(choices))
-        self.answer: Answered | None = None
-        self.relayed: list[Relayed] = []
+        self.output = _output_for(request)
         self.error: RequestError | None = None
-        self._on_change = on_change
 
     @property
     def ended(self) -> bool:
-        return self.error is not None or not self.open_choices
-
-    @property
-    def prompt_tokens(self) -> int | None:
-        """None until an engine has read the request."""
-        news = self.relayed[-1] if self.relayed else self.answer or self.accepted
-        return news.prompt_tokens if news else None
-
-    @property
-    def generated_tokens(self) -> int:
-        return sum(map(len, self.tokens)) + sum(part.tokens for part in self.relayed)
+        return self.error is not None or not self.output.open_choices
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -90,88 +84,83 @@ class RequestRecord:
     def marks(self) -> list[int]:
         return prefix_marks(self.request)
 
+    # For readers that know the kind of output. Each is empty for any other kind.
+
+    @property
+    def deltas(self) -> list[Delta]:
+        return self.output.deltas if isinstance(self.output, Tokens) else []
+
+    @property
+    def prompt_logprobs(self) -> list[Logprob] | None:
+        return self.output.prompt_logprobs if isinstance(self.output, Tokens) else None
+
+    @property
+    def answer(self) -> Answered | None:
+        return self.output.answer if isinstance(self.output, Result) else None
+
+    @property
+    def relayed(self) -> list[Relayed]:
+        return self.output.parts if isinstance(self.output, RelayedStream) else []
+
     def deltas_by_choice(self) -> list[list[Delta]]:
-        choices: list[list[Delta]] = [[] for _ in self.tokens]
+        choices: list[list[Delta]] = [[] for _ in range(self.output.choices)]
         for delta in self.deltas:
             choices[delta.choice].append(delta)
         return choices
 
-    def can_run_on(self, generation: ReplicaSpec) -> bool:
-        """False if it began on one that answers otherwise, or is for the other kind of engine."""
-        if self.deltas and self.generation:
-            return self.generation.answers_like(generation)
-        return generation.is_command == isinstance(self.request, Forward)
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its answer, or that of another prompt of its group, has begun on some weights."""
+        bound = self.group.bound
+        return self.output.has_begun or len(bound) > (self.number in bound)
 
-    def bind(self, generation: ReplicaSpec) -> bool:
-        """Gives the request to a generation, if it can run on that."""
-        if not self.can_run_on(generation):
-            return False
-        if not self.deltas:
-            if self.generation and not self.generation.answers_like(generation):
-                self.accepted = self.prompt_logprobs = None
-            self.generation = generation
-        return True
+    def can_run_on(self, spec: ReplicaSpec) -> bool:
+        if self.group.spec and self.is_pinned:
+            return self.group.spec.answers_like(spec)
+        return spec.is_command == isinstance(self.request, Forward)
+
+    def bind(self, spec: ReplicaSpec) -> None:
+        """Gives the request to a spec that it can run on. Other weights start it afresh."""
+        if self.generation and not self.generation.answers_like(spec):
+            self.accepted, self.output = None, _output_for(self.request)
+        if not self.is_pinned:
+            self.group.spec = spec
+        self.generation = self.group.spec
+        self.group.bound.add(self.number)
 
     def interrupt(self) -> None:
-        """Its engine has ended. Another server's answer cannot be taken up where it broke off."""
+        """Notes that its engine has ended."""
         self.stage = "interrupted"
-        if self.relayed:
+        if not self.output.can_resume:
             self.fail(unavailable("The model's server ended during this answer. Send it again."))
 
     def submission(self, ticket: int) -> Submit:
-        self._scores = []
+        prompt_ids = self.accepted.prompt_ids if self.accepted else None
+        generated, scored = self.output.resume()
         return Submit(
-            ticket,
-            self.request,
-            self.seed,
-            self.accepted.prompt_ids if self.accepted else None,
-            [(choice, list(self.tokens[choice])) for choice in sorted(self.open_choices)],
-            scored=self.prompt_logprobs is not None,
-            request_id=self.request_id,
+            ticket, self.request, self.seed, prompt_ids, generated, scored, self.request_id
         )
 
     def accept(self, accepted: Accepted) -> None:
-        self.accepted = accepted
-        self._on_change()
+        self.accepted, self.output.prompt_tokens = accepted, accepted.prompt_tokens
+        self.group.on_change()
 
-    def score(self, part: Scored) -> None:
-        self._scores += part.prompt_logprobs
-        if part.is_last:
-            self.prompt_logprobs, self._scores = self._scores, []
-
-    def append(self, delta: Delta) -> None:
-        """Raises `ProtocolError` for anything but the next token of an open choice."""
-        is_open = self.accepted is not None and delta.choice in self.open_choices
-        if not is_open or delta.index != len(self.tokens[delta.choice]):
-            raise ProtocolError(f"token {delta.index} of choice {delta.choice} out of order")
-        if self.error is None:  # if not, the engine has yet to hear of the abort
-            self.deltas.append(delta)
-        if delta.token is not None:
-            self.tokens[delta.choice].append(delta.token)
-        if delta.finish_reason:
-            self.open_choices.remove(delta.choice)
-        self._on_change()
-
-    def relay(self, part: Relayed) -> None:
-        if self.error is None:
-            self.relayed.append(part)
-        if part.finish_reason:
-            self.open_choices.clear()
-        self._on_change()
-
-    def finish(self, answer: Answered) -> None:
-        """Raises `ProtocolError` if the request is one to generate."""
-        if isinstance(self.request, Generate):
-            raise ProtocolError("a whole answer where tokens were due")
-        self.answer = answer
-        self.open_choices.clear()
-        self._on_change()
+    def add(self, part: Part) -> None:
+        """Raises `ProtocolError` for a part that is out of place."""
+        self.output.add(part, keep=self.error is None)  # the engine hears late of an abort
+        self.group.on_change()
 
     def fail(self, error: RequestError) -> None:
         """Does nothing to a request that has ended."""
         if not self.ended:
             self.error = error
-            self._on_change()
+            self.group.on_change()
+
+
+def _output_for(request: Request) -> Output:
+    if isinstance(request, Generate):
+        return Tokens(request.n)
+    return RelayedStream() if isinstance(request, Forward) else Result()
 
 
 def unavailable(message: str) -> RequestError:

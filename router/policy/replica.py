@@ -1,7 +1,7 @@
-"""An engine's place: it holds one spec, through any number of crashes and restarts."""
+"""One copy of a model. It runs one engine at a time, and starts another after each crash."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Protocol
 
 from engine_proc.protocol import (
@@ -14,10 +14,11 @@ from engine_proc.protocol import (
     Stepped,
     Tune,
 )
+from gpu_share.ledger import Lease
 from gpu_share.sizes import format_bytes
 from router.backends.handle import CommandSpec, EngineEvent, EngineHandle, Gone, Lost
 from router.config.schema import ModelConfig
-from router.planning.spec import ReplicaSpec
+from router.planning.spec import Failure, ReplicaSpec
 from router.policy.batch_limit import BatchLimit
 from router.policy.blame import Blame
 from router.policy.fault import Fault, Incident, diagnose
@@ -31,7 +32,7 @@ UNKILLABLE_SECONDS = 30.0
 
 
 class ReplicaHost(Protocol):
-    """All that a replica does to the world."""
+    """Does a replica's I/O for it."""
 
     def start_engine(self, replica: "Replica", session: int) -> EngineHandle:
         """The engine's events must come back to `replica.on_event`, with `session`."""
@@ -46,37 +47,36 @@ class ReplicaHost(Protocol):
 class Owner(Protocol):
     """What a replica shares with the other replicas of its model."""
 
-    settings: ModelConfig
     quarantine: Quarantine
     stats: ModelStats
     restarts: int
     last_error: str | None
 
+    @property
+    def settings(self) -> ModelConfig: ...
+
+    @property
+    def startup_timeout(self) -> float: ...
+
 
 class Replica:
     def __init__(
-        self,
-        spec: ReplicaSpec,
-        owner: Owner,
-        host: ReplicaHost,
-        policy: RestartPolicy,
-        on_vacated: Callable[[], None],
+        self, spec: ReplicaSpec, owner: Owner, host: ReplicaHost, leases: Sequence[Lease] = ()
     ) -> None:
         self.spec = spec
         self.index = spec.index
-        self.on_vacated = on_vacated  # for when it has ended and its engine is gone
+        self.leases = leases  # it starts no engine until they are granted
         self.engine: EngineSession | None = None
         self.backlog: deque[RequestRecord] = deque()  # taken, but not in the engine now
         self.batch_limit = BatchLimit(spec.engine.max_num_seqs)
         self.has_been_ready = self.has_served = False
+        self.first_started_at = 0.0
+        self.stop_at: float | None = None  # once it is retired
         self.ended = False
-        self.refusal: Refused | None = None  # why, if it ended by itself
-        self.displaced = False  # it ended because its node was lost
-        self.down_since: float | None = None  # when its last ready engine ended
         self.stuck = False  # its process has outlived SIGKILL
         self._owner = owner
         self._host = host
-        self._policy = policy
+        self._policy = RestartPolicy(spec.starts)
         self._blame = Blame()
         self._inquiry: list[Incident] = []
         self._sessions = 0
@@ -85,6 +85,10 @@ class Replica:
     @property
     def is_ready(self) -> bool:
         return self.engine is not None and self.engine.is_ready
+
+    @property
+    def is_retired(self) -> bool:
+        return self.stop_at is not None
 
     @property
     def running(self) -> list[RequestRecord]:
@@ -109,11 +113,15 @@ class Replica:
         if not self._blame.is_open:
             return False
         here = (*self.backlog, *self.running)
-        return any(each.strikes and each.fingerprint == record.fingerprint for each in here)
+        suspects = (each for each in here if each.suspected_at is not None)
+        return any(each.fingerprint == record.fingerprint for each in suspects)
 
     def take(self, record: RequestRecord, now: float) -> None:
-        """Only after `has_room`."""
+        """Gives the engine a request that it has room for, unless the request is banned."""
         assert self.engine is not None
+        if self._owner.quarantine.refuse(record):
+            return
+        record.bind(self.spec)
         self.engine.submit(record, now)
         if self._owner.settings.replicas > 1:
             self.engine.prefixes.add(record.marks)
@@ -125,11 +133,11 @@ class Replica:
         elif self.engine:
             self.engine.recall(record)
 
-    def stop(self, now: float, refusal: Refused | None = None) -> None:
-        """Ends the replica. What it had taken is left in the backlog, for the model to take back."""
+    def stop(self, now: float, failure: Failure | None = None) -> None:
+        """Ends the replica, and leaves its requests in the backlog for the model to take back."""
         if self.ended:
             return
-        self.ended, self.refusal = True, refusal
+        self.ended, self.spec.failure = True, failure or self.spec.failure
         if self.engine:
             self._take_back(self.engine, now)
             self.engine.kill(None, now)
@@ -137,7 +145,8 @@ class Replica:
 
     def advance(self, now: float) -> None:
         """Starts an engine if one is due, and gives it the backlog."""
-        if self.engine is None and not self.ended and now >= self._start_at:
+        is_due = self.engine is None and not self.ended and now >= self._start_at
+        if is_due and all(lease.granted for lease in self.leases):
             self._start(now)
         if self.engine and self.engine.is_ready:
             self._resume(self.engine, now)
@@ -159,10 +168,10 @@ class Replica:
         if engine.killed_at is not None:
             if now - engine.killed_at > UNKILLABLE_SECONDS and not self.stuck:
                 self.stuck = True
-                self.stop(now, Refused(f"its process {engine.handle.pid} has outlived SIGKILL"))
+                self.stop(now, Failure(f"its process {engine.handle.pid} has outlived SIGKILL"))
         elif not engine.is_ready:
-            if now - engine.started_at > settings.startup_timeout:
-                cause = f"it was not ready within startup_timeout ({settings.startup_timeout:g} s)"
+            if now - engine.started_at > (timeout := self._owner.startup_timeout):
+                cause = f"it was not ready within startup_timeout ({timeout:g} s)"
                 engine.kill(Fault("hang", cause), now)
         elif silence := engine.check(now, settings.watchdog_timeout):
             engine.kill(Fault("hang", silence), now)
@@ -186,10 +195,12 @@ class Replica:
             engine.kill(Fault("exception", event.message, event.traceback), now)
         elif isinstance(event, Refused) and not engine.is_ready:
             engine.checking = None  # a refusal is about the model or its memory, not about a kernel
-            if self.has_been_ready and not event.files_changed:  # these very files have loaded
+            if event.files_changed:
+                self.stop(now, Failure(event.message, "files_changed"))
+            elif self.has_been_ready:  # these very files have loaded, so it is worth another try
                 engine.kill(Fault("exception", event.message), now)
             else:
-                self.stop(now, event)
+                self.stop(now, Failure(event.message))
         elif isinstance(event, Checking) and not engine.is_ready:
             engine.checking = event.part
         elif isinstance(event, Ready) and not engine.is_ready:
@@ -206,6 +217,7 @@ class Replica:
 
     def _start(self, now: float) -> None:
         self._sessions += 1
+        self.first_started_at = self.first_started_at or now
         handle = self._host.start_engine(self, self._sessions)
         spec, tune, first = self.spec.engine, self._tune(busy=True), self.spec.ready
         self.engine = EngineSession(self._sessions, handle, tune, now, self._owner.stats)
@@ -220,7 +232,7 @@ class Replica:
     def _fits(self, record: RequestRecord) -> bool:
         if self.engine is None or not self.engine.is_ready:
             return False
-        total = self.engine.sequences + len(record.open_choices)
+        total = self.engine.sequences + len(record.output.open_choices)
         return not self.engine.held or total <= self.batch_limit.value
 
     def _resume(self, engine: EngineSession, now: float) -> None:
@@ -228,7 +240,8 @@ class Replica:
             if engine.held:
                 return
             if suspect := self._blame.next_trial():
-                self.backlog.remove(suspect)
+                if not suspect.ended:
+                    self.backlog.remove(suspect)
                 engine.submit(suspect, now)
                 return
         if self._inquiry:
@@ -239,9 +252,9 @@ class Replica:
     def _after_canary(self, engine: EngineSession, ready: Ready, now: float) -> None:
         engine.become_ready(now, ready.kv_tokens)
         engine.warnings = ready.notes
-        if self.down_since is not None:
-            self._owner.stats.recovery.observe(now - self.down_since)
-            self.down_since = None
+        if self.spec.down_since is not None:
+            self._owner.stats.recovery.observe(now - self.spec.down_since)
+            self.spec.down_since = None
         self.has_been_ready = True
         self.spec.ready = self.spec.ready or ready
         self._policy.after_start()
@@ -279,20 +292,22 @@ class Replica:
             delay = self._policy.after_failed_start(now, own_fault=not fault.from_outside)
         else:
             self._owner.restarts += 1
-            self.down_since = engine.killed_at or now
+            self.spec.down_since = engine.killed_at or now
             own_fault = not fault.from_outside or self._blame.after_kill(held)
             if own_fault:
-                self._blame.after_fault(held)
-                self._inquiry.append(incident)
                 for record in held:
                     record.suspected_at = self.index
+                    self._owner.quarantine.pass_on_strike(record)
+                self._blame.after_fault(held)
+                self._inquiry.append(incident)
             else:
                 incident.verdict = "no request: the signal came from outside"
             delay = self._policy.after_failure(now, own_fault=own_fault)
         self._host.report(incident)
-        self.displaced = gone.lost_node is not None
-        if delay is None or self.displaced:
-            self.stop(now, Refused(self._owner.last_error))
+        if gone.lost_node:
+            self.stop(now, Failure(self._owner.last_error, "node_lost"))
+        elif delay is None:
+            self.stop(now, Failure(self._owner.last_error))
         else:
             self._start_at = now + delay
 
@@ -314,20 +329,23 @@ class Replica:
         waiting = (record for record in (*held, *self.backlog) if not record.ended)
         self.backlog = deque(sorted(waiting, key=lambda record: record.number))
         for record in self.backlog:
-            record.waiting_since = now
+            record.interrupted_at = now
         return held
 
     def _expire_backlog(self, now: float, timeout: float) -> None:
-        for record in [record for record in self.backlog if now - record.waiting_since > timeout]:
+        for record in [record for record in self.backlog if now - record.interrupted_at > timeout]:
             self.backlog.remove(record)
             record.fail(unavailable(f"The model's engine did not come back within {timeout:g} s."))
 
     def _give_verdict(self, now: float) -> None:
+        for record in self._blame.untried:
+            if record.strikes:
+                self._owner.quarantine.keep_strike(record, now)
         if convicted := [record.id for record in self._blame.culprits]:
             for incident in self._inquiry:
                 incident.convicted = convicted
             self._close_inquiry(f"convicted: {', '.join(convicted)}")
-        elif not self._blame.all_heard:
+        elif self._blame.untried:
             self._close_inquiry("unresolved: a suspect had ended before its replay")
         else:
             self.batch_limit.after_unexplained_fault(self._blame.batch_size, now)

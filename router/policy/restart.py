@@ -2,7 +2,8 @@
 
 from collections import deque
 
-MAX_FAILED_STARTS = 5
+from router.planning.spec import MAX_FAILED_STARTS
+
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30.0
 _WINDOW, _FAULTS_IN_WINDOW = 300.0, 10
 
@@ -18,7 +19,7 @@ class RestartPolicy:
         self._faults: deque[float] = deque()
 
     def after_failure(self, now: float, *, own_fault: bool) -> float:
-        """The delay after an engine that had been ready."""
+        """Returns the delay after an engine that had been ready."""
         if now - self._last_failure > _WINDOW:
             self._streak = 0
         self._last_failure = now
@@ -31,7 +32,7 @@ class RestartPolicy:
         return min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(level - 1, 16)) if level > 0 else 0.0
 
     def after_failed_start(self, now: float, *, own_fault: bool) -> float | None:
-        """The delay, or None to give up. A kill from outside is given the full number of tries."""
+        """Returns the delay, or None to give up. Kills from outside get all the tries."""
         self._starts_left -= 1
         if self._starts_left <= 0 and (own_fault or self._streak + 1 >= MAX_FAILED_STARTS):
             return None

@@ -32,12 +32,7 @@ _UNKNOWN_CACHE_TOKENS = 1 << 17
 
 class EngineSession:
     def __init__(
-        self,
-        number: int,
-        handle: EngineHandle,
-        tune: Tune,
-        now: float,
-        stats: ModelStats | None = None,
+        self, number: int, handle: EngineHandle, tune: Tune, now: float, stats: ModelStats
     ) -> None:
         self.number = number
         self.handle = handle
@@ -56,7 +51,7 @@ class EngineSession:
         self._recalled: set[int] = set()
         self._tickets = itertools.count()
         self._tune = tune
-        self._stats = stats or ModelStats()
+        self._stats = stats
 
     @property
     def is_ready(self) -> bool:
@@ -75,12 +70,12 @@ class EngineSession:
         assert self.watchdog is not None
         ticket = record.ticket = next(self._tickets)
         self.held[ticket] = record
-        self.sequences += len(record.open_choices)
+        self.sequences += len(record.output.open_choices)
         self.watchdog.entered_intake(ticket, now)
         self.handle.send(record.submission(ticket))
         if record.stage == "new":
             self._stats.queue_time.observe(now - record.arrived_at)
-        self._stats.resumed += record.stage == "interrupted"
+        self._stats.resumed += record.stage == "interrupted" and not record.ended
         record.stage, self.last_taken = "submitted", record.number
 
     def recall(self, record: RequestRecord) -> None:
@@ -103,7 +98,7 @@ class EngineSession:
         return self.watchdog.diagnosis(now, timeout)
 
     def apply(self, event: Event, now: float, on_release: Callable[[RequestRecord], None]) -> None:
-        """Writes an event to the journal. Raises `ProtocolError` if it makes no sense."""
+        """Writes an event to its records. Raises `ProtocolError` if it makes no sense."""
         if self.watchdog is None:
             raise ProtocolError(f"{type(event).__name__} before it was ready")
         self.watchdog.heard(now)
@@ -112,13 +107,13 @@ class EngineSession:
                 self._stats.generation_tokens += len(deltas)
                 for delta in deltas:
                     record = self._record(delta.ticket)
-                    record.append(delta)
+                    record.add(delta)
                     if not delta.index:
                         self._stats.generation_tokens -= delta.token is None
                         self._note_first_token(record, now)
                     if delta.finish_reason:
                         self.sequences -= 1
-                        if not record.open_choices:
+                        if not record.output.open_choices:
                             on_release(self._release(delta.ticket))
             case Preparing():
                 self.watchdog.intake_moved(now)
@@ -127,12 +122,12 @@ class EngineSession:
                 self._record(ticket).accept(event)
             case Answered(ticket):
                 self.watchdog.left_intake(ticket, now)
-                self._record(ticket).finish(event)
+                self._record(ticket).add(event)
                 self.sequences -= 1
                 on_release(self._release(ticket))
             case Relayed(ticket):
                 record = self._record(ticket)
-                record.relay(event)
+                record.add(event)
                 self._stats.generation_tokens += event.tokens
                 if event.streamed and event.tokens:
                     self._note_first_token(record, now)
@@ -140,7 +135,7 @@ class EngineSession:
                     self.sequences -= 1
                     on_release(self._release(ticket))
             case Scored(ticket):
-                self._record(ticket).score(event)
+                self._record(ticket).add(event)
             case Rejected(ticket, message, status, code, param):
                 self.watchdog.left_intake(ticket, now)
                 record = self._release(ticket)
@@ -168,6 +163,6 @@ class EngineSession:
         return self.held[ticket]
 
     def _release(self, ticket: int) -> RequestRecord:
-        self.sequences -= len(self._record(ticket).open_choices)
+        self.sequences -= len(self._record(ticket).output.open_choices)
         self._recalled.discard(ticket)
         return self.held.pop(ticket)

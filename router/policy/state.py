@@ -1,50 +1,142 @@
-"""One model's state: its queue, and its replicas. Only the model's actor writes it."""
+"""All of one model's state. Only the model's actor writes to it."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from engine_proc.protocol import RequestError
+from gpu_share.ledger import Share
 from router.config.schema import ModelConfig
-from router.planning.spec import ReplicaSpec
+from router.planning.spec import MAX_FAILED_STARTS, Plan, ReplicaSpec
 from router.policy.quarantine import Quarantine
-from router.policy.record import RequestRecord, unavailable
+from router.policy.queue import FairQueue
 from router.policy.replica import Replica
-from router.policy.routing import choose, permitted
 from router.policy.stats import ModelStats
 
 State = Literal["unloaded", "starting", "ready", "restarting", "reloading", "failed"]
-Activity = Literal["starting", "reloading"]
+"""What the status shows."""
+
+Phase = Literal["unloaded", "loaded", "draining", "failed"]
+Action = Literal["added", "reloaded", "updated", "unchanged", "removed", "loaded", "unloaded"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    action: Action | Literal["refused"]
+    error: str | None = None
+    changed: Sequence[str] = ()  # keys of the settings
+
+
+Reply = Callable[[Outcome], None]
+
+
+@dataclass(eq=False)
+class Edit:
+    """Settings on their way into effect."""
+
+    settings: ModelConfig
+    replies: list[Reply] = field(default_factory=list)  # none if the router itself began it
+    action: Action = "unchanged"
+    changed: Sequence[str] = ()
+    force: bool = False  # replace the engines even if they would be the same
+    stage: Literal["new", "fetching", "fetched", "blocked", "rolling"] = "new"
+    prepared: ReplicaSpec | None = None  # once fetched
+    plan: Plan | None = None  # once rolling
+    can_roll_back: bool = False  # `plan` was put on top of another
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """When a model's last engine became ready, and for whom."""
+
+    began: float
+    load_seconds: float
+    arrivals: int  # the number of the last request that was waiting for it
+
+
+@dataclass(frozen=True)
+class Drain:
+    cause: str
+    deadline: float
+    arrivals: int  # the number of the last request that is still served
 
 
 class ModelState:
-    def __init__(self, name: str, settings: ModelConfig) -> None:
+    def __init__(self, name: str, settings: ModelConfig, has_predecessor: bool = False) -> None:
         self.name = name
-        self.settings = settings
+
+        # What is asked for
+        self.desired = settings  # the file's, even if they were refused
+        self.edit: Edit | None = None
+        self.refusal: str | None = None  # why older settings are in effect than `desired`
+        self.stay_unloaded = False  # it was unloaded by hand
+        self.removal: str | None = None  # what its clients are told
+        self.awaited: dict[Action, list[Reply]] = {"loaded": [], "unloaded": [], "removed": []}
+
+        # The first plan is the last good one. Any others have yet to prove that they load, and
+        # each falls back on the one before it. An unloaded model can gather several.
+        self.plans: list[Plan] = []
+        self.claim: list[Share] = []  # as the ledger has it
+        self.has_spare_claim = False  # the claim may be more than the target needs
+        self.first_devices: list[str] = []  # where a stated share was claimed before any plan
+
+        self.phase: Phase = "unloaded" if settings.on_demand else "loaded"
+        self.turn: Turn | None = None  # from the first ready engine until it is unloaded
+        self.drain: Drain | None = None  # while the phase is draining
+        self.retry_at: float | None = None  # set once a failure has been reported
+        self.devices: frozenset[str] = frozenset()  # at the last tick
+        self.has_predecessor = has_predecessor  # a removed model of this name is still draining
+        self.is_closed = False
+
+        self.replicas: list[Replica] = []  # each until its process is gone
+        self.serving: dict[int, Replica] = {}  # by index, those that get new requests
+        self.queue = FairQueue()
         self.quarantine = Quarantine()
-        self.stats = ModelStats()
-        self.generation = self._loads = 0
-        self.restarts = 0
-        self.last_error: str | None = None
-        self.failed = False
-        self.activity: Activity | None = None if settings.on_demand else "starting"
-        self.last_used = 0.0
-        self.replicas: list[Replica] = []
-        self.serving: dict[int, Replica] = {}  # the replicas that get new requests
-        self.queue: OrderedDict[int, RequestRecord] = OrderedDict()  # by number
         self.arrivals = 0
-        self.admit_up_to = math.inf  # the number of the last request that may be given a replica
+        self.last_used = 0.0
+
+        self.stats = ModelStats()
+        self.generation = self.generations = self.restarts = 0  # serving now, and ever numbered
+        self.last_error: str | None = None
 
     @property
-    def any_serving(self) -> Replica | None:
-        """One of the replicas that get new requests."""
-        return next(iter(self.serving.values()), None)
+    def target(self) -> Plan | None:
+        """The plan that the replicas are brought in line with."""
+        return self.plans[-1] if self.plans else None
 
     @property
-    def can_serve(self) -> bool:
-        """Whether a replica has an engine, or is about to get one."""
-        return any(not replica.ended for replica in self.serving.values())
+    def is_rolling_out(self) -> bool:
+        edit = self.edit
+        return edit is not None and edit.can_roll_back and edit.plan in self.plans[1:]
+
+    @property
+    def settings(self) -> ModelConfig:
+        """The settings in effect. During a rollout they are still the old ones."""
+        if not self.plans:
+            return self.desired
+        return self.plans[-2 if self.is_rolling_out else -1].settings
+
+    @property
+    def startup_timeout(self) -> float:
+        """New engines get their own settings' time to load."""
+        return (self.plans[-1].settings if self.plans else self.desired).startup_timeout
+
+    @property
+    def loads_unasked(self) -> bool:
+        settings = self.plans[-1].settings if self.plans else self.desired
+        return not (settings.on_demand or self.stay_unloaded or self.removal)
+
+    @property
+    def wanted(self) -> list[ReplicaSpec]:
+        """The specs that should have an engine now. A failed model may be on another try."""
+        is_off = self.phase == "unloaded" or (self.phase == "failed" and not self.loads_unasked)
+        return self.plans[-1].specs if self.plans and not is_off else []
+
+    @property
+    def is_draining(self) -> bool:
+        finishing = any(replica.is_retired and not replica.ended for replica in self.replicas)
+        return self.phase == "draining" or (finishing and not self.serving)
 
     @property
     def relays(self) -> bool:
@@ -55,157 +147,58 @@ class ModelState:
 
     @property
     def state(self) -> State:
-        if self.failed:
-            return "failed"
-        if self.activity:
-            return self.activity
-        if not self.serving:
-            return "unloaded"
-        return (
-            "ready" if any(replica.is_ready for replica in self.serving.values()) else "restarting"
-        )
+        if self.phase in ("failed", "unloaded"):
+            return self.phase
+        if self.turn is None or (self.edit and self.edit.action == "added"):
+            return "starting"
+        if self.edit and self.edit.can_roll_back:
+            return "reloading"
+        return "ready" if any(each.is_ready for each in self.serving.values()) else "restarting"
 
     def serves(self, replica: Replica) -> bool:
         return self.serving.get(replica.index) is replica
 
     def has_open(self, up_to: float = math.inf) -> bool:
         """Whether any of the first `up_to` requests is still waiting or running."""
-        if self.queue and next(iter(self.queue)) <= up_to:
+        if any(group.waiting[0].number <= up_to for group in self.queue):
             return True
-        return any(
-            e.number <= up_to
-            for replica in self.replicas
-            for e in (*replica.backlog, *replica.running)
-        )
+        taken = (record for each in self.replicas for record in (*each.backlog, *each.running))
+        return any(record.number <= up_to for record in taken)
 
-    def submit(self, record: RequestRecord, now: float) -> None:
-        if self.failed:
-            record.fail(self._failure())
-            return
-        if self.quarantine.refuse(record):
-            return
-        self.arrivals += 1
-        record.number = self.arrivals
-        record.arrived_at = record.waiting_since = self.last_used = now
-        self.queue[record.number] = record
-        self._dispatch(now)
-        # Even with no queue at all, one request must be able to wake a sleeping model.
-        room = max(self.settings.max_queue, not self.serving)
-        if record.number in self.queue and len(self.queue) > room:
-            message = f"The queue of {self.name!r} is full ({room} requests). Try again shortly."
-            self.queue.pop(record.number).fail(RequestError(message, status=429, code="queue_full"))
+    def wake(self) -> None:
+        """Loads an unloaded model. Its next engines are a new generation."""
+        self.phase, self.stay_unloaded, self.retry_at = "loaded", False, None
+        for plan in self.plans:
+            plan.specs = [replace(spec, number=0, down_since=None) for spec in plan.specs]
+            plan.try_again(MAX_FAILED_STARTS if plan is self.plans[0] else 1)
 
-    def abort(self, record: RequestRecord) -> None:
-        if record.ended:
-            return
-        record.fail(RequestError("The client left.", status=499))
-        if self.queue.pop(record.number, None) is None:
-            for replica in self.replicas:
-                replica.drop(record)
+    def roll_back(self) -> None:
+        """Drops the target for the plan before it, which gets the full number of starts."""
+        self.plans.pop()
+        self.has_spare_claim = True
+        for spec in self.plans[-1].specs:
+            spec.starts = MAX_FAILED_STARTS
 
-    def promote(self, replica: Replica, now: float, siblings: Iterable[ReplicaSpec] = ()) -> None:
-        """Sends new requests to `replica`, in place of the last replica of that replica.
-
-        A generation that has not served before is counted, once for all its `siblings`.
-        """
+    def promote(self, replica: Replica, now: float) -> None:
+        """Sends new requests to `replica`, in place of the last one with its index."""
         if not replica.spec.number:
-            self._loads, self.last_error = self._loads + 1, None
-            for generation in (replica.spec, *siblings):
-                generation.number = self._loads
-        self.generation = replica.spec.number
-        self.serving[replica.index], replica.has_served = replica, True
-        self.failed, self.admit_up_to, self.last_used = False, math.inf, now
+            self.generations, self.last_error = self.generations + 1, None
+            for spec in (replica.spec, *self.wanted):
+                spec.number = self.generations
+        if not replica.has_served:
+            self.turn = Turn(now, now - replica.first_started_at, self.arrivals)
+        self.serving[replica.index], self.generation = replica, replica.spec.number
+        replica.has_served, replica.stop_at, self.last_used = True, None, now
+        if self.phase == "failed":
+            self.phase = "loaded"
 
-    def retire(self, *replicas: Replica) -> None:
-        """Sends them no new requests."""
-        self.serving = {
-            index: replica for index, replica in self.serving.items() if replica not in replicas
-        }
+    def retire(self, replica: Replica, deadline: float) -> None:
+        """Sends it no new requests. It is stopped when it is idle, or at the deadline."""
+        replica.stop_at = deadline
+        if self.serves(replica):
+            del self.serving[replica.index]
 
-    def hold_new_requests(self) -> None:
-        """Those already here are still served; later ones wait for the next replica."""
-        self.admit_up_to = self.arrivals
-
-    def forgive(self) -> None:
-        self.quarantine.clear()
-        for record in self.queue.values():
-            record.strikes, record.kills, record.suspected_at = 0, 0, None
-
-    def fail(self, cause: str) -> None:
-        self.failed, self.last_error, self.serving = True, cause, {}
-        self.fail_queue(self._failure())
-
-    def fail_queue(self, error: RequestError) -> None:
-        while self.queue:
-            self.queue.popitem()[1].fail(error)
-
-    def tick(self, now: float) -> None:
-        self.quarantine.tick(now)
-        for replica in self.replicas:
-            replica.tick(now)
-        timeout = self.settings.queue_timeout
-        for record in [e for e in self.queue.values() if now - e.waiting_since > timeout]:
-            del self.queue[record.number]
-            message = f"The request waited {timeout:g} s for {self.name!r}, which is {self.state}."
-            record.fail(unavailable(message))
-
-    def advance(self, now: float) -> None:
-        """Does whatever the last messages have made possible."""
-        for replica in self.replicas:
-            replica.advance(now)
-            if replica.ended and replica.backlog:
-                self.queue.update((record.number, record) for record in replica.backlog)
-                self.queue = OrderedDict(sorted(self.queue.items()))
-                replica.backlog.clear()
-            elif replica.backlog and len(self.serving) > 1:
-                self._hand_over(replica, now)
-        if self.failed:
-            self.fail_queue(self._failure())
-        self._dispatch(now)
-        for replica in list(self.replicas):
-            replica.retune()
-            if not replica.is_idle:
-                self.last_used = now
-            if replica.ended and replica.engine is None:
-                self.replicas.remove(replica)
-                replica.on_vacated()
-
-    def _hand_over(self, replica: Replica, now: float) -> None:
-        """Moves requests whose engine has died to siblings that have room, suspects excepted."""
-        siblings = [each for each in self.serving.values() if each is not replica]
-        for record in [record for record in replica.backlog if record.suspected_at is None]:
-            if sibling := choose(record, permitted(record, siblings)):
-                replica.backlog.remove(record)
-                self._give(record, sibling, now)
-
-    def _dispatch(self, now: float) -> None:
-        replicas, placed = list(self.serving.values()), []
-        for record in self.queue.values() if replicas else ():
-            if record.number > self.admit_up_to:
-                break
-            allowed = permitted(record, replicas)
-            if replica := choose(record, allowed):
-                self._give(record, replica, now)
-            elif len(allowed) == len(replicas):
-                break  # all are full; one that may use only some of them holds up nobody
-            elif allowed or not self._is_stranded(record):
-                continue
-            else:
-                message = (
-                    f"The files or settings of {self.name!r} changed while this answer was being "
-                    "written, and it cannot go on with other weights. Send the request again."
-                )
-                record.fail(unavailable(message))
-            placed.append(record.number)
-        for number in placed:
-            del self.queue[number]
-
-    def _is_stranded(self, record: RequestRecord) -> bool:
-        return not any(record.can_run_on(replica.spec) for replica in self.serving.values())
-
-    def _give(self, record: RequestRecord, replica: Replica, now: float) -> None:
-        if not self.quarantine.refuse(record) and record.bind(replica.spec):
-            replica.take(record, now)
-
-    def _failure(self) -> RequestError:
-        return unavailable(f"The model {self.name!r} has failed: {self.last_error}")
+    def answer(self, awaited: Action, error: str | None = None) -> None:
+        """Replies to all who wait for the model to be loaded, unloaded or removed."""
+        while self.awaited[awaited]:
+            self.awaited[awaited].pop()(Outcome("refused" if error else awaited, error))

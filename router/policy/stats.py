@@ -37,17 +37,17 @@ class ModelStats:
     recovery: Histogram = field(default_factory=Histogram)
 
     def count(self, record: RequestRecord, now: float) -> None:
-        """Once for each request, when its client is done with it."""
+        """Counts a request once, when its client is done with it."""
         if isinstance(record.request, Tokenize):
             return
-        self.prompt_tokens += record.prompt_tokens or 0
-        self.cached_tokens += record.deltas[0].cached_tokens if record.deltas else 0
+        output = record.output
+        self.prompt_tokens += output.prompt_tokens or 0
+        self.cached_tokens += output.cached_tokens
         if record.error or not record.ended:
             self.failed[record.error.status if record.error else 499] += 1
             return
-        parts = record.deltas or record.relayed
-        self.finished[(parts[-1].finish_reason if parts else None) or "stop"] += 1
+        self.finished[output.finish_reason] += 1
         self.latency.observe(now - record.arrived_at)
-        gaps = record.generated_tokens / len(record.tokens) - 1
+        gaps = output.generated_tokens / output.choices - 1
         if record.first_token_at is not None and gaps > 0:
             self.per_token.observe((now - record.first_token_at) / gaps)

@@ -1,6 +1,7 @@
 """Tells a hung engine from a slow one."""
 
 _PING_SECONDS = 1.0
+_STALL_SECONDS = 1.0
 
 
 class Watchdog:
@@ -38,9 +39,12 @@ class Watchdog:
         return True
 
     def diagnosis(self, now: float, timeout: float) -> str | None:
-        """Why the engine counts as hung, if it does. Must be asked several times a second."""
-        if now - self._checked_at > 1:  # the router itself stood still, and heard nothing
-            self._heard_at = self._intake_moved_at = now
+        """Says why the engine counts as hung, if it does. Must be asked several times a second."""
+        if (stall := now - self._checked_at) > _STALL_SECONDS:
+            # The router itself stood still and heard nothing, so that time does not count.
+            self._heard_at = min(now, self._heard_at + stall)
+            self._pinged_at = min(now, self._pinged_at + stall)
+            self._intake_moved_at = min(now, self._intake_moved_at + stall)
         self._checked_at = now
         if self._awaiting_pong and now - max(self._heard_at, self._pinged_at) > timeout:
             return f"it finished no step for {timeout:g} s"

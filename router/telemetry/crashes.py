@@ -114,7 +114,7 @@ class CrashLog:
             draft.replace(folder / f"{report.id}.json")
             for path in report_paths(self._state_dir)[:-KEPT_REPORTS]:
                 path.unlink(missing_ok=True)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             log.error("crash report not written", report=report.id, error=str(error))
 
 
@@ -148,9 +148,9 @@ def _held(record: RequestRecord, with_prompt: bool) -> HeldRequest:
         prompt = orjson.loads(encoded) if cut == encoded else cut.decode(errors="ignore")
     return HeldRequest(
         id=record.id,
-        prompt_tokens=record.prompt_tokens,
-        generated_tokens=record.generated_tokens,
-        choices=len(record.tokens),
+        prompt_tokens=record.output.prompt_tokens,
+        generated_tokens=record.output.generated_tokens,
+        choices=record.output.choices,
         strikes=record.strikes,
         prompt=prompt,
         request_id=record.request_id,

@@ -123,3 +123,11 @@ def test_a_second_copy_cannot_take_what_a_resident_model_is_owed():
     ledger.claim("not loaded yet", [Share("a", 3)])
     assert not ledger.borrow(Lease("m", first.share, float))
     assert ledger.borrow(Lease("m", Share("a", 3), float))
+
+
+def test_a_victim_is_no_longer_asked_to_leave_once_its_waiter_has_left():
+    ledger = Ledger(TOTALS)
+    victim, waiter = loaded(ledger, "victim", 6, used=0), loaded(ledger, "waiter", 6, used=1)
+    assert victim.wanted_back
+    ledger.release(waiter)
+    assert not victim.wanted_back

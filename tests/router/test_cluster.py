@@ -13,7 +13,7 @@ import structlog
 from huggingface_hub import hf_hub_download
 
 from engine_proc.protocol import Snapshot
-from router.planning.files import fetch_copy
+from router.backends.download import fetch_copy
 from tests.router.test_command import other
 from tests.support.cluster import ADDRESS, RayNode
 from tests.support.models import EMBEDDER

@@ -173,7 +173,7 @@ def test_the_python_api_reaches_it(tmp_path):
 
 
 def test_a_failed_model_is_tried_again_by_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr("router.actor.lifecycle.RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("router.actor.reconciler.RETRY_SECONDS", 0.1)
     entry, path = other(device="cpu"), tmp_path / "models.yaml"
     entry["command"][0] = "./python"
     path.write_text(json.dumps({"state_dir": ".", "models": {"m": entry}}))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from engine_proc.protocol import Generate
 from router.policy.batch_limit import BatchLimit
 from router.policy.quarantine import Quarantine
-from router.policy.record import RequestRecord
+from router.policy.record import RequestGroup, RequestRecord
 from router.policy.restart import RestartPolicy
 from router.policy.watchdog import Watchdog
 
@@ -57,7 +57,7 @@ def test_the_batch_limit_halves_recovers_and_recovers_more_slowly_after_a_relaps
 
 def test_a_ban_covers_the_same_request_for_ten_minutes():
     def entry(prompt):
-        return RequestRecord("id", Generate(prompt), list)
+        return RequestRecord("id", Generate(prompt), RequestGroup())
 
     quarantine = Quarantine()
     quarantine.convict(entry("poison"), now=0)
@@ -80,3 +80,11 @@ def test_a_router_that_was_itself_suspended_blames_no_engine():
     watchdog = Watchdog(0)
     assert watchdog.take_ping(1, timeout=10)
     assert watchdog.diagnosis(500, timeout=10) is None
+
+
+def test_only_the_time_of_the_routers_own_stalls_is_forgiven():
+    watchdog, now = Watchdog(0), 1
+    assert watchdog.take_ping(now, timeout=10)
+    while not watchdog.diagnosis(now, timeout=10) and now < 100:
+        now += 1 if now % 6 else 3  # it stalls for half of the time
+    assert now == 18

@@ -1,17 +1,12 @@
 """Which replica gets a request, on scripted engines."""
 
-from types import SimpleNamespace
-
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, rule
 
 from gpu_share.devices import Device
 from router.backends.handle import Gone
-from router.planning.spec import ReplicaSpec
 from router.policy.prefixes import Prefixes
-from router.policy.replica import Replica
-from router.policy.restart import RestartPolicy
 from tests.router import test_state_machine as single
 
 POISON = single.POISON
@@ -20,20 +15,14 @@ POISON = single.POISON
 class Replicated(single.World):
     def __init__(self, **settings):
         super().__init__(replicas=2, **settings)
-        self.open_seat(replica=1)
+        self.open_replica(index=1)
         self.model.serving[1].spec.number = self.model.serving[0].spec.number
 
-    def open_seat(self, replica=0, weights=1):
-        device = Device(f"cuda:{replica}", 1)
-        spec = SimpleNamespace(weights=weights, max_num_seqs=8, budget=1, device=device)
-        generation = ReplicaSpec(spec, None, index=replica)
-        seat = Replica(generation, self.model, self, RestartPolicy(), on_vacated=list)
-        self.model.replicas.append(seat)
-        self.model.promote(seat, self.now)
-        self.model.advance(self.now)
+    def open_replica(self, index=0, weights=1):
+        self.add_replica(index, weights=weights, max_num_seqs=8, device=Device(f"cuda:{index}", 1))
 
-    def where(self, entry):
-        return next((seat.index for seat in self.model.replicas if entry in seat.running), None)
+    def where(self, record):
+        return next((each.index for each in self.model.replicas if record in each.running), None)
 
     def engine_of(self, replica):
         return self.model.serving[replica].engine.handle
@@ -46,9 +35,8 @@ class Replicated(single.World):
 def ready():
     world = Replicated()
     world.run(1)
-    world.model.activity = None
-    for seat in world.model.replicas:  # a scripted engine's cache is tiny
-        seat.engine.prefixes = Prefixes(tokens=1 << 20)
+    for each in world.model.replicas:  # a scripted engine's cache is tiny
+        each.engine.prefixes = Prefixes(tokens=1 << 20)
     return world
 
 
@@ -81,14 +69,14 @@ def test_past_a_prefix_that_both_hold_the_rest_decides():
 
 def test_after_an_outside_kill_a_stream_moves_before_the_replacement_is_ready():
     world = ready()
-    entry = world.submit("a", 9)
+    record = world.submit("a", 9)
     world.run(3)
     engine = world.engine_of(0)
     engine.die(-9)
     world.hear_out(engine)
-    assert (world.where(entry), world.model.state) == (1, "ready")
+    assert (world.where(record), world.model.state) == (1, "ready")
     world.run(9)
-    assert ([d.index for d in entry.deltas], world.model.stats.resumed) == (list(range(9)), 1)
+    assert ([d.index for d in record.deltas], world.model.stats.resumed) == (list(range(9)), 1)
 
 
 def test_a_suspect_and_its_copy_stay_off_the_sibling_and_hold_up_nobody():
@@ -111,7 +99,7 @@ def test_a_suspect_whose_node_is_lost_waits_for_its_own_replica():
     replacement.events.append(Gone(lost_node="n"))
     world.run(10)
     assert (poison.ended, world.engine_of(1).alive, world.model.restarts) == (False, True, 1)
-    world.open_seat(replica=0)
+    world.open_replica(index=0)
     world.run(20)
     assert (poison.error.status, len(world.engine_of(1).work)) == (422, 0)
 
@@ -126,24 +114,24 @@ class ReplicatedSupervision(single.Supervision):
 
     @rule(replica=st.integers(0, 1), exit_code=st.sampled_from([-9, -11]))
     def either_engine_dies(self, replica, exit_code):
-        if self.world.model.serving[replica].engine:
+        if (serving := self.world.model.serving.get(replica)) and serving.engine:
             self.world.engine_of(replica).die(exit_code)
             self.excuses.add("request_crashed_engine")
 
     @rule(replica=st.integers(0, 1), cut_short=st.booleans())
     def reload(self, replica, cut_short):
-        old = self.world.model.serving[replica]
-        self.world.open_seat(replica, weights=len(self.world.engines) + 1)
-        if cut_short:
+        old = self.world.model.serving.get(replica)
+        self.world.open_replica(replica, weights=len(self.world.engines) + 1)
+        if old and cut_short:
             old.stop(self.world.now)
-            self.world.model.advance(self.world.now)
+            self.world.advance()
             self.excuses.add("model_unavailable")
 
     @invariant()
     def a_suspect_runs_on_one_replica_only(self):
-        for entry in self.world.entries:
-            if entry.strikes and (replica := self.world.where(entry)) is not None:
-                assert self.faulted_at.setdefault(entry, replica) == replica
+        for record in self.world.records:
+            if record.strikes and (replica := self.world.where(record)) is not None:
+                assert self.faulted_at.setdefault(record, replica) == replica
 
 
 TestReplicatedSupervision = ReplicatedSupervision.TestCase

@@ -1,4 +1,4 @@
-"""The actor's decisions under any order of faults, aborts, reloads and stale events."""
+"""A model's requests under any order of faults, aborts, reloads, and late or lost events."""
 
 from collections import deque
 from types import SimpleNamespace
@@ -12,9 +12,10 @@ from gpu_share.devices import Device
 from router.backends.handle import Gone, Lost
 from router.config.schema import ModelConfig
 from router.planning.spec import ReplicaSpec
-from router.policy.record import RequestRecord
-from router.policy.replica import UNKILLABLE_SECONDS, Replica
-from router.policy.restart import RestartPolicy
+from router.policy import dispatch
+from router.policy.messages import Abort, Submit, Tick, handle
+from router.policy.record import RequestGroup, RequestRecord
+from router.policy.replica import Replica
 from router.policy.state import ModelState
 
 POISON = "poison"
@@ -25,8 +26,8 @@ class ScriptedEngine:
 
     pid = 1
 
-    def __init__(self, seat, session):
-        self.seat, self.session = seat, session
+    def __init__(self, replica, session):
+        self.replica, self.session = replica, session
         self.commands, self.events = deque(), deque()
         self.work = {}  # by ticket: the request, and each open choice's length
         self.alive = True
@@ -62,7 +63,7 @@ class ScriptedEngine:
         for ticket, (request, lengths) in list(self.work.items()) if self.alive else ():
             for choice, index in list(lengths.items()):
                 last = index + 1 == request.sampling.max_tokens + choice
-                token = self.seat.spec.engine.weights * 1000 + index
+                token = self.replica.spec.engine.weights * 1000 + index
                 deltas.append(
                     wire.Delta(ticket, choice, index, token, "", "length" if last else None)
                 )
@@ -78,53 +79,59 @@ class World:
     def __init__(self, **settings):
         self.now = 1000.0
         self.model = ModelState("m", ModelConfig(model="m", **settings))
-        self.engines, self.entries, self.endings, self.weights = [], [], {}, 0
-        self.open_seat()
+        self.engines, self.records, self.endings, self.weights = [], [], {}, 0
+        self.open_replica()
 
-    def start_engine(self, seat, session):
-        self.engines.append(ScriptedEngine(seat, session))
+    def start_engine(self, replica, session):
+        self.engines.append(ScriptedEngine(replica, session))
         return self.engines[-1]
 
-    def threads(self, seat, *, busy):
+    def threads(self, replica, *, busy):
         return 1
 
     def report(self, incident):
         pass
 
-    def open_seat(self, replica=0):
+    def open_replica(self, index=0):
         self.weights += 1
-        spec = SimpleNamespace(
-            weights=self.weights, max_num_seqs=3, budget=1, device=Device("cpu", 1)
-        )
-        generation = ReplicaSpec(spec, None, index=replica)
-        seat = Replica(generation, self.model, self, RestartPolicy(), on_vacated=list)
-        self.model.replicas.append(seat)
-        self.model.promote(seat, self.now)
-        self.model.advance(self.now)
+        self.add_replica(index, weights=self.weights, max_num_seqs=3, device=Device("cpu", 1))
+
+    def add_replica(self, index, **engine):
+        spec = ReplicaSpec(SimpleNamespace(budget=1, **engine), None, index=index)
+        replica = Replica(spec, self.model, self)
+        self.model.replicas.append(replica)
+        if old := self.model.serving.get(index):
+            self.model.retire(old, self.now)
+        self.model.promote(replica, self.now)
+        self.advance()
+
+    def advance(self):
+        dispatch.advance(self.model, self.now)
+
+    def tell(self, message):
+        handle(self.model, message, self.now)
+        self.advance()
 
     def submit(self, prompt, tokens, n=1):
         def on_change():
-            if entry.ended:
-                self.endings.setdefault(entry, (entry.error, list(entry.deltas)))
+            if record.ended:
+                self.endings.setdefault(record, (record.error, list(record.deltas)))
 
-        entry = RequestRecord(
-            "id", wire.Generate(prompt, wire.Sampling(max_tokens=tokens), n), on_change
-        )
-        self.entries.append(entry)
-        self.model.submit(entry, self.now)
-        self.model.advance(self.now)
-        return entry
+        request = wire.Generate(prompt, wire.Sampling(max_tokens=tokens), n)
+        record = RequestRecord("id", request, RequestGroup(on_change=on_change))
+        self.records.append(record)
+        self.tell(Submit([record]))
+        return record
 
     def deliver(self, engine):
         if engine.events:
-            engine.seat.on_event(engine.session, engine.events.popleft(), self.now)
-            self.model.advance(self.now)
+            engine.replica.on_event(engine.session, engine.events.popleft(), self.now)
+            self.advance()
 
     def wait(self, seconds):
         for _ in range(int(seconds * 2)):
             self.now += 0.5
-            self.model.tick(self.now)
-            self.model.advance(self.now)
+            self.tell(Tick(frozenset()))
 
     def run(self, rounds):
         for _ in range(rounds):
@@ -154,13 +161,12 @@ class Supervision(RuleBasedStateMachine):
         n=st.integers(1, 2),
     )
     def submit(self, poison, tokens, n):
-        self.world.submit(POISON if poison else str(len(self.world.entries)), tokens, n)
+        self.world.submit(POISON if poison else str(len(self.world.records)), tokens, n)
 
-    @precondition(lambda self: self.world.entries)
+    @precondition(lambda self: self.world.records)
     @rule(pick=st.integers(0, 5))
     def client_leaves(self, pick):
-        self.world.model.abort(self.world.entries[-1 - pick % len(self.world.entries)])
-        self.world.model.advance(self.world.now)
+        self.world.tell(Abort([self.world.records[-1 - pick % len(self.world.records)]]))
 
     @rule(pick=pick, moves=st.text("rsd", min_size=1, max_size=8))
     def engine_reads_steps_or_is_heard(self, pick, moves):
@@ -192,53 +198,52 @@ class Supervision(RuleBasedStateMachine):
 
     @rule(cut_short=st.booleans())
     def reload(self, cut_short):
-        old = self.world.model.any_serving
-        self.world.open_seat()
+        old = self.world.model.replicas[-1]
+        self.world.open_replica()
         if cut_short:
             old.stop(self.world.now)
-            self.world.model.advance(self.world.now)
+            self.world.advance()
             self.excuses.add("model_unavailable")
 
     @invariant()
     def tokens_are_in_order_and_from_one_generation(self):
-        for entry in self.world.entries:
-            for deltas in entry.deltas_by_choice():
-                base = entry.generation.engine.weights * 1000 if deltas else 0
+        for record in self.world.records:
+            for deltas in record.deltas_by_choice():
+                base = record.generation.engine.weights * 1000 if deltas else 0
                 assert [delta.token for delta in deltas] == [base + i for i in range(len(deltas))]
 
     @invariant()
     def an_open_request_is_in_exactly_one_place_and_an_ended_one_never_changes(self):
         model = self.world.model
         places = [
-            *model.queue.values(),
+            *(record for group in model.queue for record in group.waiting),
             *(e for s in model.replicas for e in (*s.backlog, *s.running)),
         ]
-        for entry in self.world.entries:
-            assert places.count(entry) == (not entry.ended)
-            if entry.ended:
-                assert self.world.endings[entry] == (entry.error, entry.deltas)
+        for record in self.world.records:
+            assert places.count(record) == (not record.ended)
+            if record.ended:
+                assert self.world.endings[record] == (record.error, record.deltas)
 
     def teardown(self):
         world = self.world
         for _ in range(300):
-            if all(entry.ended for entry in world.entries):
+            if all(record.ended for record in world.records):
                 break
-            for replica, seat in list(world.model.serving.items()):
-                if seat.ended:
-                    world.open_seat(replica)
+            for index in set(range(world.model.settings.replicas)) - set(world.model.serving):
+                world.open_replica(index)
             world.run(10)
-        if any(engine.seat.refusal for engine in world.engines):
+        if any(engine.replica.spec.failure for engine in world.engines):
             self.excuses.add("model_unavailable")
-        for entry in world.entries:
-            assert entry.ended
+        for record in world.records:
+            assert record.ended
             allowed = {None, "queue_full"} | self.excuses  # a client that left has no code
-            if entry.request.prompt == POISON:
-                assert entry.error.code in allowed | {"request_crashed_engine"}
-            elif entry.error:
-                assert entry.error.code in allowed
+            if record.request.prompt == POISON:
+                assert record.error.code in allowed | {"request_crashed_engine"}
+            elif record.error:
+                assert record.error.code in allowed
             else:
-                wanted = [entry.request.sampling.max_tokens + c for c in range(entry.request.n)]
-                assert [len(deltas) for deltas in entry.deltas_by_choice()] == wanted
+                wanted = [record.request.sampling.max_tokens + c for c in range(record.request.n)]
+                assert [len(deltas) for deltas in record.deltas_by_choice()] == wanted
 
 
 TestSupervision = Supervision.TestCase
@@ -254,8 +259,7 @@ def test_the_next_suspect_waits_until_the_engine_has_let_go_of_the_last():
     engine.read()
     world.deliver(engine)
     engine.read()  # the poison is on trial, and its client leaves
-    world.model.abort(poison)
-    world.model.advance(world.now)
+    world.tell(Abort([poison]))
     engine.step()
     world.run(60)
     assert (len(innocent.deltas), innocent.error) == (30, None)
@@ -264,24 +268,11 @@ def test_the_next_suspect_waits_until_the_engine_has_let_go_of_the_last():
 def test_nobody_is_convicted_while_the_next_engine_fails_its_canary():
     world = World()
     world.run(1)
-    entry = world.submit("fine", 30)
+    record = world.submit("fine", 30)
     for _ in range(2):  # in the batch, then alone
         world.run(3)
         world.engines[-1].die(-11)
         world.run(1)
     world.engines[-1].die(1)
     world.run(60)
-    assert (len(entry.deltas), entry.error, entry.strikes) == (30, None, 2)
-
-
-def test_a_process_that_outlives_sigkill_ends_the_seat_but_keeps_its_memory():
-    world = World(watchdog_timeout=5)
-    world.run(1)
-    seat, engine = world.model.any_serving, world.engines[0]
-    engine.kill = lambda dump_stacks: None
-    world.wait(8 + UNKILLABLE_SECONDS)
-    assert "outlived SIGKILL" in seat.refusal.message
-    assert world.model.replicas == [seat]
-    engine.die(-9)
-    world.run(1)
-    assert (world.model.replicas, len(world.engines)) == ([], 1)
+    assert (len(record.deltas), record.error, record.strikes) == (30, None, 2)

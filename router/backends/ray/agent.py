@@ -16,10 +16,11 @@ from structlog.typing import EventDict, FilteringBoundLogger
 
 from engine_proc.protocol import Command, EngineSpec, Load, Refused, Snapshot
 from gpu_share.devices import Device, detect_devices, usable_cores
+from router.backends.download import LoadFailed, fetch_copy
 from router.backends.handle import CommandSpec, EngineEvent, EngineHandle, Gone, Launch
 from router.backends.local_machine import LocalMachine
+from router.background import Background
 from router.config.schema import default_state_dir
-from router.planning.files import LoadFailed, fetch_copy
 
 SILENCE_SECONDS = 10.0
 """After this, the router gives up a node. The node gives up the router a little later."""
@@ -98,7 +99,7 @@ class Agent:
                 case Start(engine, spec, env):
                     launch = Launch(spec, env, partial(self._tell, engine), self._logger(engine))
                     self._launches[engine] = launch
-                    self._engines[engine] = self._machine.start(launch, self._tasks)
+                    self._engines[engine] = self._machine.start(launch, Background(self._tasks))
                 case Send(engine, Load() as load) if engine in self._engines:
                     self._tasks.start_soon(self._load, self._engines[engine], engine, load)
                 case Send(engine, command) if engine in self._engines:

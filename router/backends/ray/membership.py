@@ -5,13 +5,13 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import anyio
 import ray
 import structlog
-from anyio.abc import TaskGroup
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -20,6 +20,7 @@ from gpu_share.ledger import Ledger
 from router.backends.handle import Machine
 from router.backends.ray.agent import Agent, Description
 from router.backends.ray.node import Node
+from router.background import Background
 from router.config.document import ConfigError
 from router.config.schema import ClusterConfig, Config
 from router.config.shares import with_stated
@@ -48,23 +49,24 @@ class Cluster:
             await anyio.to_thread.run_sync(_connect, self._settings.address)
         try:
             async with anyio.create_task_group() as tasks:
-                await self._survey(tasks)
+                background = Background(tasks)
+                await self._survey(background)
                 with anyio.move_on_after(_JOIN_SECONDS):
                     for settled in list(self._attended.values()):
                         await settled.wait()
-                tasks.start_soon(self._keep_surveying, tasks)
+                background.keep_running(partial(self._keep_surveying, background))
                 yield
                 tasks.cancel_scope.cancel()
         finally:
             if own:
                 ray.shutdown()
 
-    async def _keep_surveying(self, tasks: TaskGroup) -> None:
+    async def _keep_surveying(self, tasks: Background) -> None:
         while True:
             await anyio.sleep(_SURVEY_SECONDS)
             await self._survey(tasks)
 
-    async def _survey(self, tasks: TaskGroup) -> None:
+    async def _survey(self, tasks: Background) -> None:
         try:
             nodes = await anyio.to_thread.run_sync(ray.nodes, abandon_on_cancel=True)
         except RayError as error:

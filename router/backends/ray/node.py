@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
 from ray.exceptions import RayError
 
 from engine_proc.protocol import Command, EngineSpec, Refused
@@ -22,6 +21,7 @@ from router.backends.ray.agent import (
     Start,
     Warm,
 )
+from router.background import Background
 
 
 class RemoteEngine:
@@ -72,7 +72,7 @@ class Node:
     def release(self, env: Mapping[str, str]) -> None:
         self._order(Warm(env, keep=False))
 
-    def start(self, launch: Launch, tasks: TaskGroup) -> EngineHandle:
+    def start(self, launch: Launch, tasks: Background) -> EngineHandle:
         number = next(self._numbers)
         engine = self._engines[number] = RemoteEngine(number, launch, self._order)
         self._order(Start(number, launch.spec, launch.env))

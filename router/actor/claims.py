@@ -1,0 +1,115 @@
+"""Places one model's replicas, and keeps its claim in the ledger large enough for them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from gpu_share.footprint import DoesNotFit
+from gpu_share.ledger import Share
+from gpu_share.placement import combined
+from router.actor.services import Services
+from router.config.schema import ModelConfig
+from router.config.shares import place_stated
+from router.planning.replicate import replicate
+from router.planning.spec import Failure, Plan, ReplicaSpec
+from router.policy.state import Edit, ModelState
+
+
+class Claims:
+    def __init__(self, state: ModelState, services: Services) -> None:
+        self._state = state
+        self._devices = services.devices
+        self._allocator = services.allocator
+
+    def reserve_stated_share(self) -> None:
+        """Claims before any download, so that a computed share cannot take the memory first."""
+        state = self._state
+        places = place_stated(state.name, state.desired, self._devices, self._allocator.ledger)
+        with suppress(DoesNotFit):  # `plan` will wait for it, or say why it does not fit
+            self._claim(combined(places))
+            state.first_devices = [place[0].device for place in places]
+
+    def plan(self, edit: Edit) -> Plan:
+        """Plans a fetched edit, and claims its memory beside the target's. Raises `DoesNotFit`.
+
+        Replicas that would not change keep their specs, and so their engines.
+        """
+        state, old = self._state, self._state.target
+        assert edit.prepared is not None
+        if old and edit.settings.on_demand:  # other models' edits may be waiting for this offer
+            self._claim(_on_demand(state.claim))
+        plan = Plan(edit.settings, self._replicate(edit.prepared, edit.settings))
+        pairs = list(zip(plan.specs, old.specs if old else (), strict=False))
+        if old and not edit.force and all(new.answers_like(kept) for new, kept in pairs):
+            for spec in plan.specs:
+                spec.number = old.specs[0].number
+            plan.specs[: len(pairs)] = old.specs[: len(pairs)]
+            if plan.specs == old.specs and plan.settings.on_demand == old.settings.on_demand:
+                old.settings = plan.settings
+                return old
+        self._claim([*(state.claim if old else ()), *plan.claim()])
+        return plan
+
+    def cover(self, spec: ReplicaSpec) -> bool:
+        """Makes sure of the target's claim before `spec` starts. If it cannot, `spec` has failed.
+
+        The claim is gone after a rollback from an edit that was accepted while unloaded.
+        """
+        needed, claim = self._state.plans[-1].claim(), self._state.claim
+        try:
+            if not all(_covers(claim, share) for share in needed):
+                self._claim_or_take_turns(claim, needed)
+        except DoesNotFit as error:
+            spec.failure = Failure(str(error))
+        return spec.failure is None
+
+    def relocate(self, spec: ReplicaSpec) -> None:
+        """Moves a replica whose device has left the cluster. With no room, it waits for one."""
+        target = self._state.plans[-1]
+        try:
+            moved = self._replicate(spec, target.settings)[spec.index]
+            moved.number, moved.starts, moved.down_since = spec.number, spec.starts, spec.down_since
+            specs = [moved if each is spec else each for each in target.specs]
+            self._claim([*self._state.claim, *Plan(target.settings, specs).claim()])
+            target.specs = specs
+        except DoesNotFit as error:
+            spec.failure = Failure(str(error), "no_room")
+
+    def trim(self) -> None:
+        """Gives back all that the target does not need."""
+        target = self._state.target
+        try:
+            self._claim_or_take_turns([], target.claim() if target else [])
+        except DoesNotFit:
+            self._claim([])
+        self._state.has_spare_claim = False
+
+    def release(self) -> None:
+        self._claim([])
+
+    def _claim_or_take_turns(self, kept: Sequence[Share], shares: Sequence[Share]) -> None:
+        """A model that has offered to take turns goes on doing so if others now count on that."""
+        try:
+            self._claim([*kept, *shares])
+        except DoesNotFit:
+            self._claim([*kept, *_on_demand(shares)])
+
+    def _claim(self, shares: Sequence[Share]) -> None:
+        state, shares = self._state, list(dict.fromkeys(shares))
+        if shares != state.claim:
+            self._allocator.claim(state.name, shares)
+            state.claim, state.has_spare_claim = shares, True
+
+    def _replicate(self, prepared: ReplicaSpec, settings: ModelConfig) -> list[ReplicaSpec]:
+        state, ledger = self._state, self._allocator.ledger
+        previous = [spec.share.device for spec in state.target.specs] if state.target else []
+        devices = previous or state.first_devices
+        return replicate(prepared, state.name, settings, self._devices, ledger, devices)
+
+
+def _on_demand(shares: Sequence[Share]) -> list[Share]:
+    return [replace(share, on_demand=True) for share in shares]
+
+
+def _covers(claim: Sequence[Share], needed: Share) -> bool:
+    return any(share.device == needed.device and share.size >= needed.size for share in claim)

@@ -1,0 +1,54 @@
+"""Downloads a checkpoint from the hub, in a child process."""
+
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import anyio
+import orjson
+from anyio.streams.buffered import BufferedByteReceiveStream
+from structlog.typing import FilteringBoundLogger
+
+from engine_proc.protocol import Snapshot, stamp
+from gpu_share.sizes import format_bytes
+from router.backends.helper import run_helper
+
+
+class LoadFailed(Exception):
+    """A model could not be loaded. The message says why."""
+
+
+async def fetch_copy(
+    other: Snapshot, env: Mapping[str, str], log: FilteringBoundLogger
+) -> Snapshot:
+    """Downloads here what another machine has from the hub. Raises `LoadFailed`."""
+    assert other.hub_id is not None
+    answer = await fetch(other.hub_id, Path(other.folder).name, list(other.stamps), env, log)
+    stamps = {name: stamp(Path(answer["folder"], name)) for name in other.stamps}
+    return Snapshot(answer["folder"], stamps, other.hub_id)
+
+
+async def fetch(
+    hub_id: str,
+    revision: str,
+    patterns: list[str],
+    env: Mapping[str, str],
+    log: FilteringBoundLogger,
+) -> dict[str, Any]:
+    arguments = [hub_id, revision, *patterns]
+    module = "engine_proc.process.fetch"
+    async with run_helper(module, arguments, env=env, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout is not None
+        lines = BufferedByteReceiveStream(process.stdout)
+        while True:
+            try:
+                news: dict[str, Any] = orjson.loads(await lines.receive_until(b"\n", 64 << 20))
+            except anyio.IncompleteRead:
+                news = {"error": "the download was interrupted"}
+            if "error" in news:
+                raise LoadFailed(f"cannot fetch {hub_id}: {news['error']}")
+            if "folder" in news:
+                return news
+            done, total = format_bytes(news["done"]), format_bytes(news["total"])
+            log.info("downloading", progress=f"{done} of {total}")

@@ -1,0 +1,129 @@
+"""Moves a model's requests: into its queue, on to a replica, and back if that one ends."""
+
+import math
+from collections.abc import Sequence
+
+from engine_proc.protocol import RequestError
+from router.policy.record import RequestRecord, unavailable
+from router.policy.replica import Replica
+from router.policy.routing import choose, permitted
+from router.policy.state import ModelState
+
+
+def submit(state: ModelState, records: Sequence[RequestRecord], now: float) -> None:
+    """Queues the records of one group."""
+    for record in records:
+        record.arrived_at = now
+        if state.phase == "failed":
+            record.fail(failure_of(state))
+        elif not state.quarantine.refuse(record):
+            state.arrivals += 1
+            record.number, state.last_used = state.arrivals, now
+            state.queue.add(record, now)
+    _dispatch(state, now)
+    # Even with no queue at all, one request must be able to wake an unloaded model.
+    limit = max(state.settings.max_queue, not state.serving)
+    if records and (refused := state.queue.overflow(records[0].group, limit)):
+        message = f"The queue of {state.name!r} is full ({limit} requests). Try again shortly."
+        state.queue.fail(refused, RequestError(message, status=429, code="queue_full"))
+
+
+def abort(state: ModelState, records: Sequence[RequestRecord], error: RequestError) -> None:
+    """Fails the open records of one group, and stops all work on them."""
+    state.queue.fail(records[0].group, error)
+    for record in records:
+        if not record.ended:
+            record.fail(error)
+            for replica in state.replicas:
+                replica.drop(record)
+
+
+def expire(state: ModelState, now: float) -> None:
+    timeout = state.settings.queue_timeout
+    for group in [group for group in state.queue if now - group.waiting_since > timeout]:
+        condition = "draining" if state.is_draining else state.state
+        message = f"The request waited {timeout:g} s for {state.name!r}, which is {condition}."
+        state.queue.fail(group, unavailable(message))
+
+
+def fail_queue(state: ModelState, error: RequestError) -> None:
+    for group in list(state.queue):
+        state.queue.fail(group, error)
+
+
+def failure_of(state: ModelState) -> RequestError:
+    return unavailable(f"The model {state.name!r} has failed: {state.last_error}")
+
+
+def forgive(state: ModelState) -> None:
+    """Forgets bans and strikes, which were earned on other engines."""
+    state.quarantine.clear()
+    for record in (record for group in state.queue for record in group.waiting):
+        record.strikes, record.kills, record.suspected_at = 0, 0, None
+
+
+def advance(state: ModelState, now: float) -> None:
+    """Does whatever the last messages have made possible."""
+    for replica in state.replicas:
+        replica.advance(now)
+        if replica.ended:
+            state.retire(replica, now)
+            while replica.backlog:
+                state.queue.put_back(replica.backlog.pop(), now)
+        elif replica.backlog and len(state.serving) > 1:
+            _hand_over(state, replica, now)
+    if state.phase == "failed":
+        fail_queue(state, failure_of(state))
+    _dispatch(state, now)
+    for replica in state.replicas:
+        replica.retune()
+        if not replica.is_idle:
+            state.last_used = now
+
+
+def _hand_over(state: ModelState, replica: Replica, now: float) -> None:
+    """Moves requests whose engine has died to siblings that have room. Suspects stay."""
+    siblings = [each for each in state.serving.values() if each is not replica]
+    for record in [record for record in replica.backlog if record.suspected_at is None]:
+        if sibling := choose(record, permitted(record, siblings)):
+            replica.backlog.remove(record)
+            sibling.take(record, now)
+
+
+def _dispatch(state: ModelState, now: float) -> None:
+    while state.queue and (found := _next_placement(state)):
+        record, replica = found
+        if replica:
+            replica.take(state.queue.pop(record.group, now), now)
+        else:
+            message = (
+                f"The files or settings of {state.name!r} changed while this answer was being "
+                "written, and it cannot go on with other weights. Send the request again."
+            )
+            state.queue.fail(record.group, unavailable(message))
+
+
+def _next_placement(state: ModelState) -> tuple[RequestRecord, Replica | None] | None:
+    """Finds the next record that a replica has room for, or that none can ever run."""
+    serving = list(state.serving.values())
+    retired = [each for each in state.replicas if each.is_retired and not each.ended]
+    last_admitted = state.drain.arrivals if state.drain else math.inf
+    for group in state.queue if serving or retired else ():
+        record = group.waiting[0]
+        if record.number > last_admitted:
+            continue
+        # The rest of a list goes to the retired replica that has answered its first prompts.
+        allowed = permitted(record, serving) or permitted(record, retired * record.is_pinned)
+        if replica := choose(record, allowed):
+            return record, replica
+        if allowed == serving and not retired:
+            return None  # all are full
+        if not allowed and _is_stranded(state, record):
+            return record, None
+    return None
+
+
+def _is_stranded(state: ModelState, record: RequestRecord) -> bool:
+    planned = (spec for plan in state.plans for spec in plan.specs)
+    running = (replica.spec for replica in state.replicas if not replica.ended)
+    return not any(map(record.can_run_on, (*planned, *running)))

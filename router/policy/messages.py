@@ -1,0 +1,191 @@
+"""What can be said to a model's actor, and how each message changes its state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from engine_proc.protocol import RequestError
+from router.backends.handle import EngineEvent
+from router.config.schema import ModelConfig
+from router.planning.spec import ReplicaSpec
+from router.policy import dispatch
+from router.policy.fault import Fault
+from router.policy.record import RequestRecord, unavailable
+from router.policy.replica import Replica
+from router.policy.state import Edit, ModelState, Outcome, Reply
+
+Mode = Literal["add", "edit", "recheck", "force"]
+"""`recheck` also looks for new files, and `force` replaces the engines even if there are none."""
+
+_SUPERSEDED = "a later change took its place"
+
+
+@dataclass(slots=True)
+class Submit:
+    records: Sequence[RequestRecord]
+
+
+@dataclass(slots=True)
+class Abort:
+    records: Sequence[RequestRecord]
+
+
+@dataclass(slots=True)
+class FromEngine:
+    replica: Replica
+    session: int
+    event: EngineEvent
+
+
+@dataclass(slots=True)
+class Tick:
+    devices: frozenset[str]
+
+
+@dataclass(slots=True)
+class Configure:
+    settings: ModelConfig
+    mode: Mode
+    reply: Reply
+
+
+@dataclass(slots=True)
+class Load:
+    reply: Reply
+
+
+@dataclass(slots=True)
+class Unload:
+    reply: Reply
+
+
+@dataclass(slots=True)
+class Remove:
+    reason: str
+    reply: Reply
+
+
+@dataclass(slots=True)
+class Fetched:
+    edit: Edit
+    result: ReplicaSpec | str  # or the cause of its failure
+
+
+class SharesChanged:
+    """Something has changed in the memory or the cores that the models share."""
+
+
+class PredecessorClosed:
+    """The removed model of the same name has let go of its memory."""
+
+
+_Traffic = Submit | Abort | FromEngine | Tick
+Message = (
+    _Traffic | Configure | Load | Unload | Remove | Fetched | SharesChanged | PredecessorClosed
+)
+
+
+def handle(state: ModelState, message: Message, now: float) -> None:
+    """Records a message in the state. `next_step` then says what follows from it."""
+    match message:
+        case FromEngine(replica, session, event):
+            replica.on_event(session, event, now)
+        case Submit(records):
+            dispatch.submit(state, records, now)
+        case Abort(records):
+            dispatch.abort(state, records, RequestError("The client left.", status=499))
+        case Tick(devices):
+            _tick(state, devices, now)
+        case Configure():
+            _configure(state, message)
+        case Load(reply):
+            state.answer("unloaded", _SUPERSEDED)
+            state.awaited["loaded"].append(reply)
+            state.stay_unloaded, state.retry_at = False, None
+            if state.phase == "failed":
+                state.phase = "unloaded"
+            if state.target and state.target.failures():
+                state.target.try_again()
+        case Unload(reply):
+            state.answer("loaded", _SUPERSEDED)
+            state.awaited["unloaded"].append(reply)
+            state.stay_unloaded = True
+        case Remove(reason, reply):
+            _cancel_edit(state, reason)
+            state.answer("loaded", reason)
+            state.awaited["removed"].append(reply)
+            state.removal = reason
+        case Fetched(edit, ReplicaSpec() as prepared):
+            edit.stage, edit.prepared = "fetched", prepared
+        case Fetched(edit, str(cause)):
+            edit.error = cause
+        case SharesChanged() if state.edit and state.edit.stage == "blocked":
+            state.edit.stage = "fetched"
+        case PredecessorClosed():
+            state.has_predecessor = False
+
+
+def recover(state: ModelState, message: Message | None, cause: str, now: float) -> None:
+    """After a bug in handling a message, or in a step, gives up only what that was about."""
+    match message:
+        case FromEngine(replica) if replica.engine:
+            replica.engine.kill(Fault("exception", cause), now)
+        case Submit(records):
+            dispatch.abort(state, records, unavailable("The router met an internal error."))
+        case None if state.edit and state.edit.stage == "fetched":
+            state.edit.error = cause
+
+
+def _tick(state: ModelState, devices: frozenset[str], now: float) -> None:
+    if devices != state.devices and state.retry_at is not None:
+        state.retry_at = now
+    state.devices = devices
+    state.quarantine.tick(now)
+    for replica in state.replicas:
+        replica.tick(now)
+    dispatch.expire(state, now)
+
+
+def _configure(state: ModelState, message: Configure) -> None:
+    settings, mode = message.settings, message.mode
+    pending = state.edit if state.edit and state.edit.replies and not state.edit.error else None
+    before = pending.settings if pending else state.settings
+    changed, is_same = before.changed_keys(settings), before.loads_like(settings)
+    if not state.desired.loads_like(settings):
+        state.refusal = None  # the refused settings are no longer asked for
+    state.desired = settings
+    for holder in (*state.plans, state.edit):  # keys that need no new engine apply at once
+        if holder and holder.settings.loads_like(settings):
+            holder.settings = settings
+    edit = Edit(settings, [message.reply], "updated" if changed else "unchanged", changed)
+    if is_same and mode == "recheck" and pending and pending.action != "added":
+        pending.replies.append(message.reply)
+        return
+    if is_same and (mode == "edit" or (mode == "recheck" and pending)):
+        message.reply(Outcome(edit.action, changed=changed))
+        return
+    if is_same and pending:  # whoever waits for the same settings waits for this edit instead
+        edit.replies, pending.replies = [*pending.replies, message.reply], []
+    _cancel_edit(state, _SUPERSEDED)
+    state.edit, state.retry_at, edit.force = edit, None, mode == "force"
+    if mode == "add":
+        edit.action = "added"
+    elif not state.target or state.target.has_failed:
+        edit.action, edit.force = "reloaded", True
+    elif mode == "edit" and state.settings.loads_like(settings):
+        edit.stage, edit.plan = "rolling", state.target  # a revert has nothing to fetch
+    if state.phase == "failed":
+        state.phase = "unloaded" if settings.on_demand or state.stay_unloaded else "loaded"
+
+
+def _cancel_edit(state: ModelState, reason: str) -> None:
+    """Ends the edit that is under way. One whose replicas all serve already has succeeded."""
+    if (edit := state.edit) is None:
+        return
+    if state.is_rolling_out:
+        state.roll_back()
+    succeeded = edit.plan is not None and edit.plan is state.target and edit.plan.has_run
+    error = edit.error or (None if succeeded else reason)
+    for reply in edit.replies:
+        reply(Outcome("refused" if error else edit.action, error, edit.changed))
+    state.edit = None

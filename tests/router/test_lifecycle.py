@@ -1,0 +1,321 @@
+"""Edits, rollouts, turns, blame and queueing on the simulation, with the default timeouts."""
+
+import asyncio
+import functools
+from unittest.mock import patch
+
+import anyio
+import pytest
+
+from router import ConfigError
+from tests.simulation.engines import Engine
+from tests.simulation.world import GIB, World
+
+now, sleep = anyio.current_time, anyio.sleep
+
+
+def simulated(scenario=None, **options):
+    """Makes a test of an async function, whose first argument is the `world`."""
+    if scenario is None:
+        return functools.partial(simulated, **options)
+
+    @functools.wraps(scenario)
+    def test(world, **parameters):
+        World(world, **options).run(functools.partial(scenario, **parameters))
+
+    return test
+
+
+@pytest.fixture
+def world(tmp_path):
+    return tmp_path
+
+
+def model(name="one", gib=2, **settings):
+    return {"model": name, "memory": f"{gib}GiB", **settings}
+
+
+def on_demand(name="one", gib=6, **settings):
+    return model(name, gib, on_demand=True, **settings)
+
+
+async def timed(task):
+    began = now()
+    return await task, now() - began
+
+
+# Edits
+
+
+@pytest.mark.parametrize("gib", [2, 7], ids=["beside", "in-place"])
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("broken", ["missing", "odd", "refuses", "crashes", "hangs"])
+@simulated
+async def test_a_refused_edit_leaves_the_model_serving_and_shows_until_it_is_undone(
+    world, broken, replicas, gib
+):
+    good = model(gib=gib / replicas, replicas=replicas, startup_timeout=20)
+    await world.apply(m=good)
+    change = (await world.apply(m=good | {"model": broken}))["m"]
+    assert (change.action, await world.ask("m")) == ("refused", "one")
+    await world.apply(other=model(gib=1))
+    assert world.router.config_error == f"m: {change.error}"
+    assert [engine.state for engine in world.status("m").engines] == ["ready"] * replicas
+    await world.apply(m=good)
+    assert (world.router.config_error, world.status("m").generation) == (None, 1)
+
+
+@simulated
+async def test_a_file_that_is_not_valid_shows_until_it_is_fixed(world):
+    await world.apply(m=model())
+    with pytest.raises(ConfigError):
+        await world.apply(m=model(modle=1))
+    assert "modle" in world.router.config_error
+    await world.apply(m=model())
+    assert world.router.config_error is None
+
+
+@pytest.mark.parametrize("stuck", ["hangs", "slow"])
+@simulated
+async def test_a_revert_interrupts_an_edit_that_would_take_long(world, stuck):
+    await world.apply(m=model(gib=7))
+    first = world.apply(m=model(stuck, 7))
+    await sleep(10)
+    revert = world.apply(m=model(gib=7))
+    answer, seconds = await timed(world.ask("m"))
+    assert (answer, seconds < 3, (await revert)["m"].error) == ("one", True, None)
+    assert (await first)["m"].error == "a later change took its place"
+
+
+@simulated
+async def test_a_revert_takes_back_an_engine_that_is_still_draining(world):
+    await world.apply(m=model(gib=7))
+    stream = world.ask("m", tokens=400)
+    world.apply(m=model("two", 7))
+    await sleep(5)
+    assert world.status("m").draining
+    await world.apply(m=model(gib=7))
+    assert (await world.ask("m"), await stream, world.starts) == ("one", "one", 1)
+
+
+@simulated
+async def test_an_edit_that_serves_is_the_last_good_one_while_the_old_engine_drains(world):
+    await world.apply(m=model())
+    stream, good = world.ask("m", tokens=400), world.apply(m=model("two"))
+    await sleep(5)
+    bad = world.apply(m=model("refuses"))
+    assert ((await good)["m"].action, (await bad)["m"].action) == ("reloaded", "refused")
+    assert (await stream, await world.ask("m")) == ("one", "two")
+
+
+@pytest.mark.parametrize("has_loaded", [True, False])
+@pytest.mark.parametrize("broken", ["refuses", "crashes"])
+@simulated
+async def test_an_unloaded_model_falls_back_when_its_edit_turns_out_not_to_load(
+    world, broken, has_loaded
+):
+    await world.apply(m=on_demand(ttl=5))
+    if has_loaded:
+        await world.ask("m")
+        await sleep(10)
+    await world.apply(m=on_demand("two", ttl=5))
+    await world.apply(m=on_demand(broken, 3, ttl=5))
+    assert await world.ask("m") == "two"
+    await sleep(10)
+    await world.apply(other=model(gib=1))
+    assert world.router.config_error.startswith("m: ")
+    assert (await world.ask("m"), world.ledger.claims("m")[0].size) == ("two", 6 * GIB)
+
+
+@simulated
+async def test_reloads_that_overlap_all_succeed(world):
+    await world.apply(m=model())
+    first = asyncio.ensure_future(world.router.reload("m"))
+    await sleep(0.5)
+    results = await asyncio.gather(first, world.router.reload("m"), world.router.reload())
+    assert [result.models[0].action for result in results] == ["reloaded"] * 3
+
+
+@pytest.mark.parametrize("gib", [2, 7], ids=["beside", "in-place"])
+@simulated
+async def test_a_list_of_prompts_is_answered_by_one_generation_during_a_reload(world, gib):
+    await world.apply(m=model(gib=gib, max_num_seqs=2))
+    prompts = world.ask("m", tokens=20, prompts=8)
+    reload = world.apply(m=model("two", gib, max_num_seqs=2))
+    await sleep(2)
+    assert await asyncio.gather(prompts, world.ask("m")) == ["one", "two"]
+    assert (await reload)["m"].action == "reloaded"
+
+
+@simulated
+async def test_a_rollout_that_fails_halfway_always_has_a_ready_replica(world):
+    await world.apply(m=model(gib=3, replicas=3))
+    reload = world.apply(m=model("two", 3, replicas=3))
+    while not reload.done():
+        assert sum(engine.state == "ready" for engine in world.status("m").engines) >= 2
+        if world.status("m").generation == 2:
+            world.broken.add("two")
+        await sleep(0.05)
+    assert (reload.result()["m"].action, world.status("m").generation) == ("refused", 1)
+    assert [engine.model for engine in world.engines()] == ["one"] * 3
+
+
+@simulated
+async def test_a_failed_model_is_tried_again_each_minute_with_the_files_settings(world):
+    await world.apply(m=model())
+    world.broken |= {"one", "two"}
+    world.engines()[0].kill()
+    await sleep(10)
+    assert (await world.apply(m=model("two")))["m"].action == "refused"
+    assert (world.status("m").state, await world.ask("m")) == ("failed", 503)
+    world.broken.remove("two")
+    await sleep(65)
+    assert (await world.ask("m"), world.router.config_error) == ("two", None)
+
+
+# Memory
+
+
+@simulated
+async def test_nobody_waits_for_another_models_download(world):
+    await world.apply(a=on_demand(), b=on_demand())
+    await world.ask("a")
+    world.apply(a=on_demand("slow"))
+    await sleep(5)
+    for name in "ba":
+        answer, seconds = await timed(world.ask(name))
+        assert (answer, seconds < 3) == ("one", True)
+    assert (await timed(world.router.unload("a")))[1] < 1
+
+
+@simulated
+async def test_a_victim_stays_loaded_if_its_waiter_leaves(world):
+    await world.apply(a=on_demand(), b=on_demand())
+    await world.ask("a")
+    stream, waiter = world.ask("a", tokens=100), world.ask("b")
+    await sleep(5)
+    assert world.status("a").draining
+    waiter.cancel()
+    assert (await timed(world.ask("a")))[1] < 1
+    assert (await stream, world.starts, world.status("b").state) == ("one", 1, "unloaded")
+
+
+@simulated
+async def test_an_endless_stream_does_not_starve_a_model_that_needs_the_memory(world):
+    await world.apply(a=on_demand(), b=on_demand())
+    stream = world.ask("a", tokens=2000)
+    await sleep(1)
+    assert await asyncio.gather(world.ask("b"), stream) == ["one", "one"]
+
+
+@simulated
+async def test_a_growth_waits_for_a_chain_of_shrinks(world):
+    await world.apply(a=model(gib=1), b=model(gib=4), c=model(gib=5))
+    world.ask("c", tokens=100)
+    changes = await world.apply(a=model(gib=7), b=model(gib=2), c=model(gib=1))
+    assert [change.action for change in changes.values()] == ["reloaded"] * 3
+
+
+@simulated(nodes=["first", "second"])
+async def test_a_lost_nodes_replica_moves_or_else_waits_for_a_node_with_room(world):
+    await world.apply(m=model(gib=6))
+    stream = world.ask("m", tokens=40)
+    for _ in range(2):
+        await sleep(3)
+        world.lose(world.status("m").engines[0].node)
+    await sleep(30)
+    assert "a replica is missing" in world.status("m").last_error
+    world.join("third")
+    assert (await stream, world.status("m").generation) == ("one", 1)
+
+
+# Blame
+
+
+@simulated
+async def test_each_poison_costs_its_bystanders_the_same(world):
+    await world.apply(m=model())
+    streams, waits = [world.ask("m", f"fine {index}", 900) for index in range(16)], []
+    for index in range(3):
+        await sleep(5)
+        assert await world.ask("m", f"poison {index}") == 422
+        waits.append((await timed(world.ask("m")))[1])
+    assert waits == pytest.approx([waits[0]] * 3, abs=1)
+    assert (set(await asyncio.gather(*streams)), world.status("m").restarts) == ({"one"}, 6)
+
+
+@pytest.mark.parametrize(("bystanders", "restarts"), [(0, 2), (2, 3)])
+@simulated
+async def test_a_hanging_prompt_is_convicted_although_its_client_always_leaves(
+    world, bystanders, restarts
+):
+    await world.apply(m=model())
+    for _ in range(5):
+        tasks = [world.ask("m", "fine", 8) for _ in range(bystanders)] + [world.ask("m", "jam")]
+        await sleep(30)
+        for task in tasks:
+            task.cancel()
+        await sleep(110)
+    assert (await world.ask("m", "jam"), await world.ask("m", "fine")) == (422, "one")
+    assert world.status("m").restarts == restarts
+
+
+# Queueing
+
+
+@simulated
+async def test_lists_of_prompts_lock_out_no_other_request(world):
+    await world.apply(m=model())
+    lists = [world.ask("m", tokens=50, prompts=256) for _ in range(6)]
+    await sleep(1)
+    for client in ("", "other"):
+        answer, seconds = await timed(world.ask("m", client=client))
+        assert (answer, seconds < 15) == ("one", True)
+    assert await asyncio.gather(*lists) == ["one"] * 4 + [429] * 2
+
+
+@simulated
+async def test_a_flood_from_one_client_makes_room_for_another(world):
+    await world.apply(m=model(max_num_seqs=1, max_queue=50))
+    flood = [world.ask("m", client="flood") for _ in range(60)]
+    await sleep(0.1)
+    answer, seconds = await timed(world.ask("m", client="other"))
+    assert (answer, seconds < 2) == ("one", True)
+    assert await asyncio.gather(*flood) == ["one"] * 50 + [429] * 10
+
+
+# Bugs
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "router.actor.claims.replicate",
+        "router.policy.dispatch.expire",
+        "router.policy.session.EngineSession._note_first_token",
+        "router.actor.pool.ReplicaPool.threads",
+    ],
+)
+@simulated
+async def test_an_exception_in_the_router_fails_no_healthy_model(world, broken):
+    await world.apply(m=model())
+    with patch(broken, side_effect=KeyError("a bug")):
+        stream, reload = world.ask("m", tokens=20), world.apply(m=model(max_num_seqs=5))
+        await sleep(2)
+    await reload
+    assert (await stream, await world.ask("m"), world.status("m").state) == ("one", "one", "ready")
+    assert "a bug" in world.errors()[0]
+    world.logs.clear()
+
+
+@simulated
+async def test_a_process_that_outlives_sigkill_fails_its_model_until_it_is_gone(world):
+    await world.apply(m=model(watchdog_timeout=5))
+    (engine,) = world.engines()
+    engine.is_hung, engine.kill = True, lambda dump_stacks: None
+    await sleep(200)
+    assert (world.status("m").state, world.starts) == ("failed", 1)
+    assert "outlived SIGKILL" in world.status("m").last_error
+    Engine.kill(engine)
+    await sleep(65)
+    assert await world.ask("m") == "one"

@@ -1,0 +1,1 @@
+"""The real router on a virtual clock, with downloads, machines and engines that are made up."""

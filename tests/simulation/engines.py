@@ -1,0 +1,106 @@
+"""Engines that follow the protocol on timers, and the machines that they run on.
+
+A model's `model` value says how its engines load: `refuses`, `crashes`, `hangs`, or else well.
+A prompt that starts with `poison` kills its engine, and one that starts with `jam` hangs it.
+Each token's text names the weights that wrote it.
+"""
+
+import asyncio
+
+from engine_proc import protocol as wire
+from gpu_share.cores import CoreShares
+from router.backends.handle import Gone, Lost
+
+LOAD_SECONDS, STEP_SECONDS, EXIT_SECONDS = 1.0, 0.25, 0.05
+
+
+class Engine:
+    pid = 1
+
+    def __init__(self, launch, machine):
+        self.spec, self.machine, self._tell = launch.spec, machine, launch.on_event
+        self.model = self.spec.snapshot.folder
+        self.weights = f"{self.model}@{self.spec.snapshot.stamps['weights'][0]}"
+        self.is_alive, self.is_hung = True, False
+        self.work = {}  # by ticket: the request, and the number of its next token
+        self._later, self._timer = asyncio.get_running_loop().call_later, None
+
+    def resident_bytes(self):
+        return 0
+
+    def kill(self, *, dump_stacks=False, exit_code=-9, lost_node=None):
+        if self.is_alive:
+            self.is_alive = False
+            self._tell(Lost())
+            self._later(EXIT_SECONDS, self._exit, Gone(exit_code, lost_node=lost_node))
+
+    def send(self, command):
+        match command:
+            case wire.Load():
+                self._later(LOAD_SECONDS, self._load)
+            case wire.Submit(ticket, request, generated=[(_, tokens)]):
+                self.work[ticket] = [request, len(tokens)]
+                self._emit(wire.Accepted(ticket, 1, [1], ""))
+                self._timer = self._timer or self._later(STEP_SECONDS, self._step)
+            case wire.Abort(ticket) if self.work.pop(ticket, None):
+                self._emit(wire.Released(ticket))
+            case wire.Ping():
+                self._emit(wire.Pong(0))
+
+    def _load(self):
+        if self.spec.snapshot.stamps != self.machine.world.stamps(self.model):
+            self._emit(wire.Refused("its files have changed", files_changed=True))
+        elif self.model == "refuses" or self.model in self.machine.world.broken:
+            self._emit(wire.Refused("it refuses to load"))
+        elif self.model == "crashes":
+            self.kill(exit_code=-11)
+        elif self.model != "hangs":
+            self._emit(wire.Ready("simulated", 99, 99, []))
+
+    def _step(self):
+        prompts = [request.prompt for request, _ in self.work.values()]
+        self.is_hung |= any(prompt.startswith("jam") for prompt in prompts)
+        if any(prompt.startswith("poison") for prompt in prompts):
+            self.kill(exit_code=-11)
+        deltas = []
+        for ticket, (request, index) in list(self.work.items()):
+            reason = "length" if index + 1 == request.sampling.max_tokens else None
+            deltas.append(wire.Delta(ticket, 0, index, 1, f"{self.weights} ", reason))
+            self.work[ticket][1] += 1
+            if reason:
+                del self.work[ticket]
+        self._emit(wire.Stepped(deltas))
+        self._timer = self._later(STEP_SECONDS, self._step) if self.work and self.is_alive else None
+
+    def _emit(self, event):
+        if self.is_alive and not self.is_hung:
+            self._tell(event)
+
+    def _exit(self, gone):
+        self.machine.engines.remove(self)
+        self._tell(gone)
+
+
+class Machine:
+    def __init__(self, world, device):
+        self.world, self.device = world, device
+        self.cores = CoreShares(4)
+        self.engines = []  # each until its memory is free
+        self.fork_server_users = 0
+        self.is_lost = False
+
+    def keep_warm(self, env):
+        self.fork_server_users += 1
+
+    def release(self, env):
+        self.fork_server_users -= 1
+
+    def start(self, launch, tasks):
+        engine = Engine(launch, self)
+        self.engines.append(engine)
+        self.world.starts += 1
+        if sum(each.spec.budget for each in self.engines) > self.device.memory:
+            self.world.violations.append(f"{self.device.key} is overcommitted")
+        if self.is_lost:
+            engine.kill(lost_node=self.device.node)
+        return engine
