@@ -1,1 +1,1 @@
-"""One actor for each model, and the steps of its life: load, reload, unload."""
+"""Each model's actor, which owns its state and does the I/O that `policy` decides on."""

@@ -12,7 +12,9 @@ from router.actor.reconciler import Reconciler
 from router.actor.services import Services
 from router.background import Background
 from router.config.schema import ModelConfig
-from router.policy.messages import Message, SharesChanged, Tick, handle, recover
+from router.policy.dispatch import abort
+from router.policy.messages import Message, SharesChanged, Submit, Tick, handle, recover
+from router.policy.record import unavailable
 from router.policy.state import ModelState
 
 _TICK_SECONDS = 0.2
@@ -40,6 +42,8 @@ class Actor:
         if not self.state.is_closed:
             self._mailbox.append(message)
             self._has_mail.set()
+        elif isinstance(message, Submit):
+            abort(self.state, message.records, unavailable(str(self.state.removal)))
 
     def wake_client(self, client: asyncio.Event) -> None:
         """Sets the event soon, in turn with those of the model's other clients.

@@ -1,1 +1,1 @@
-"""Engine handles: all that an actor sees of the thing that runs its model."""
+"""Runs engines: as local processes, as other servers, or on a cluster. All have one interface."""

@@ -1,4 +1,4 @@
-"""The interface between supervision and an engine, wherever that runs."""
+"""The interface between a replica and its engine, wherever that runs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Lost:
 class Gone:
     """The engine has ended and its memory is free. Always a handle's last event."""
 
-    exit_code: int | None = None  # negative for a signal; only advice
+    exit_code: int | None = None  # negative for a signal, and None if it could not be learned
     was_frozen: bool = False  # by a stop signal, when it was killed
     stacks: str = ""
     output: str = ""

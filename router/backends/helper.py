@@ -22,8 +22,10 @@ async def run_helper(
     stderr: int = subprocess.STDOUT,
     patient: bool = False,
 ) -> AsyncIterator[Process]:
-    """The program's first argument is its lifeline. It is killed when the block is left,
-    or with `patient`, first asked to end."""
+    """Runs a module during the block, and then kills it. With `patient`, SIGTERM comes first.
+
+    Its first argument is its lifeline, a pipe that closes when the router is gone.
+    """
     lifeline, held = os.pipe()
     try:
         with anyio.CancelScope(shield=True):

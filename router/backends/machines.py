@@ -29,7 +29,7 @@ _RAY_SETTINGS = {
 async def open_machines(
     config: Config, own_devices: Mapping[str, Device], ledger: Ledger
 ) -> AsyncIterator[tuple[Mapping[str | None, Machine], Mapping[str, Device]]]:
-    """The machines by node, and their devices by key. Raises `ConfigError`."""
+    """Yields the machines by node, and their devices by key. Raises `ConfigError`."""
     if config.cluster:
         if not find_spec("ray"):
             raise ConfigError("cluster needs Ray: install Bulkhead with its extra, '.[ray]'")

@@ -1,1 +1,1 @@
-"""What to do about an engine and its requests. Plain decisions, with no I/O and no clock."""
+"""A model's state and every decision about it, as plain objects with no I/O and no clock."""

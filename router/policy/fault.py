@@ -37,7 +37,7 @@ class Incident:
 
 
 def diagnose(first: Fault | None, gone: Gone) -> Fault:
-    """`first` is what went wrong while the engine still ran. It outranks what followed from it."""
+    """Names why an engine ended. `first`, a fault seen while it still ran, outranks its exit."""
     if gone.lost_node and (first is None or first.kind == "hang"):
         return Fault("killed", f"its node {gone.lost_node} was lost")
     if first and first.kind == "hang" and gone.was_frozen:

@@ -15,7 +15,7 @@ _MAX_PIECES = 1024
 
 
 def prefix_marks(request: Request) -> list[int]:
-    """A hash for each whole piece of the prompt, which covers all before it too."""
+    """Hashes each whole piece of the prompt, together with everything before it."""
     prompt: object = None
     if isinstance(request, Generate):
         prompt = request.prompt
@@ -35,7 +35,7 @@ class Prefixes:
         self._marks: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     def held(self, marks: Sequence[int]) -> int:
-        """How many pieces, from the start."""
+        """Counts the pieces at the start of a prompt that the engine has seen."""
         return len(list(takewhile(self._marks.__contains__, marks)))
 
     def add(self, marks: Sequence[int]) -> None:

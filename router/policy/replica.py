@@ -35,7 +35,7 @@ class ReplicaHost(Protocol):
     """Does a replica's I/O for it."""
 
     def start_engine(self, replica: "Replica", session: int) -> EngineHandle:
-        """The engine's events must come back to `replica.on_event`, with `session`."""
+        """Starts an engine, whose events must come back to `replica.on_event` with `session`."""
 
     def threads(self, replica: "Replica", *, busy: bool) -> int:
         """Says whether the engine needs the CPU now, and returns its share of the cores."""

@@ -6,11 +6,11 @@ from router.policy.record import RequestRecord
 from router.policy.replica import Replica
 
 _PIECES_PER_SEQUENCE = 4  # a cached prefix of this many pieces outweighs one running sequence
-_MOST_SEQUENCES = 4  # and no prefix outweighs more than this, or a popular one would get all
+_MOST_SEQUENCES = 4  # the most that it can outweigh, or one replica would get every request
 
 
 def permitted(record: RequestRecord, replicas: Collection[Replica]) -> list[Replica]:
-    """The replicas that may run a request, whether or not they have room.
+    """Returns the replicas that may run a request, whether or not they have room.
 
     A suspect stays with the replica that it may have brought down, and so does a copy of it.
     An answer that has begun goes on only with the same weights.
@@ -25,7 +25,7 @@ def permitted(record: RequestRecord, replicas: Collection[Replica]) -> list[Repl
 
 
 def choose(record: RequestRecord, replicas: Collection[Replica]) -> Replica | None:
-    """The least loaded replica with room, with a discount for holding the prompt's start."""
+    """Picks the least loaded replica with room, with a discount for holding the prompt's start."""
     engines = {
         replica: replica.engine
         for replica in replicas

@@ -32,7 +32,7 @@ class Watchdog:
             self._intake_moved_at = now
 
     def take_ping(self, now: float, timeout: float) -> bool:
-        """Whether to send a ping now. Pongs also carry the engine's memory use."""
+        """Says whether to send a ping now. Pongs also carry the engine's memory use."""
         if self._awaiting_pong or now - self._pinged_at < min(_PING_SECONDS, timeout / 8):
             return False
         self._awaiting_pong, self._pinged_at = True, now

@@ -74,7 +74,7 @@ class CrashLog:
         self._post, self._unwritten = anyio.create_memory_object_stream[CrashReport](math.inf)
 
     def record(self, model: str, settings: ModelConfig, incident: Incident) -> None:
-        """A second call for the same incident brings its verdict up to date."""
+        """Writes a report. A second call for the same incident brings its verdict up to date."""
         if report := self._reports.get(incident):
             verdict = {"verdict": incident.verdict, "convicted": incident.convicted}
             report = report.model_copy(update=verdict)

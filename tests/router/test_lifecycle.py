@@ -7,7 +7,8 @@ from unittest.mock import patch
 import anyio
 import pytest
 
-from router import ConfigError
+from engine_proc.protocol import Generate
+from router import ConfigError, RequestError
 from tests.simulation.engines import Engine
 from tests.simulation.world import GIB, World
 
@@ -171,6 +172,15 @@ async def test_a_failed_model_is_tried_again_each_minute_with_the_files_settings
     world.broken.remove("two")
     await sleep(65)
     assert (await world.ask("m"), world.router.config_error) == ("two", None)
+
+
+@simulated
+async def test_a_request_that_is_submitted_after_its_model_has_gone_fails(world):
+    await world.apply(m=model())
+    cursor = world.router.submit("m", Generate("hello"))
+    await world.apply(m=None)
+    with pytest.raises(RequestError, match="was removed"), cursor:
+        await cursor.finished()
 
 
 # Memory

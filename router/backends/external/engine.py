@@ -138,7 +138,7 @@ class CommandEngine:
                 self._on_event(Rejected.of(ticket, failure))
 
     async def _pong(self, upstream: Upstream) -> None:
-        """A health route may answer while every step hangs, so one that has work must generate."""
+        """A health route may answer while every step hangs, so a busy server must pass a canary."""
         if anyio.current_time() - self._heard_at > self._timeout * _QUIET_PART:
             well = not self._open and await upstream.is_healthy()
             if not well and not await upstream.passes_canary():

@@ -1,4 +1,4 @@
-"""Reads another server's answers, and words them for the client. No I/O."""
+"""Parses another server's answers, and rewrites them for the client. This does no I/O."""
 
 from contextlib import suppress
 from typing import Any
@@ -12,7 +12,7 @@ _FINISH_REASONS = ("stop", "length", "tool_calls")  # these become metric labels
 
 
 class ResponseRewriter:
-    """One answer, under the model's name as the client gave it.
+    """Rewrites one answer so that it has the model's name as the client gave it.
 
     Methods raise `ValueError` for what is not of the protocol, and `RequestError` for an error.
     """
@@ -53,7 +53,7 @@ class ResponseRewriter:
         return Relayed(self._ticket, "", True, 0, self._prompt_tokens, self._finish_reason)
 
     def _read(self, data: bytes) -> tuple[bytes, int]:
-        """The JSON to send on, and the tokens that it adds."""
+        """Returns the JSON to send on, and the number of tokens that it adds."""
         fields = orjson.loads(data)
         if not isinstance(fields, dict):
             return data, 0
@@ -84,7 +84,7 @@ class ResponseRewriter:
 
 
 def error_of(body: bytes, status: int) -> RequestError:
-    """The server's error in OpenAI's terms, whatever form it had."""
+    """Puts the server's error in OpenAI's terms, whatever form it had."""
     fields: Any = body.decode(errors="replace")
     with suppress(orjson.JSONDecodeError):
         fields = orjson.loads(body)

@@ -34,7 +34,7 @@ class ServerProcess:
 
     @contextlib.asynccontextmanager
     async def running(self, env: Mapping[str, str]) -> AsyncIterator[None]:
-        """`pid` is None if it could not start. After the block, nothing of its tree is left."""
+        """Runs the server during the block, and then ends its tree. With no `pid`, it failed."""
         with contextlib.ExitStack() as held:
             self.port = _free_port(held)
             status, theirs = os.pipe()
@@ -68,7 +68,7 @@ class ServerProcess:
         return 0
 
     def open_address(self) -> str | None:
-        """An address other than loopback on which its port is open."""
+        """Returns an address other than loopback on which its port is open, if there is one."""
         listening = (c.laddr for c in psutil.net_connections("tcp") if c.status == "LISTEN")
         hosts = (address[0] for address in listening if address and address[1] == self.port)
         return next((host for host in hosts if not ipaddress.ip_address(host).is_loopback), None)
@@ -114,7 +114,7 @@ def _visible_devices(spec: CommandSpec) -> dict[str, str]:
     has_mig = any((gpu.uuid or "").startswith("MIG-") for gpu in installed_gpus())
 
     def name(gpu: Device) -> str:
-        """By number where it can be, because not every server takes a UUID."""
+        """Names a GPU by its number if that is possible, because not every server takes a UUID."""
         index = int(gpu.name.removeprefix("cuda:"))
         return gpu.uuid if has_mig and gpu.uuid else ours.get(index, str(index)).strip()
 

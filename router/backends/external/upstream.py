@@ -69,7 +69,7 @@ class Upstream:
         return True
 
     async def is_healthy(self) -> bool:
-        """A server with no health route is healthy if it says so."""
+        """Asks the health route. A server that has none is healthy if it answers at all."""
         try:
             async with self.session.get("/health", allow_redirects=False) as response:
                 return response.status < 500

@@ -1,1 +1,1 @@
-"""Engines on the nodes of a Ray cluster. Only a file with `cluster` gets this imported."""
+"""Engines on the nodes of a Ray cluster. This is imported only if the config has `cluster`."""

@@ -28,7 +28,7 @@ from router.config.shares import with_stated
 log = structlog.get_logger()
 
 _SURVEY_SECONDS = 1.0
-_JOIN_SECONDS = 30.0  # that the first models wait for the nodes that Ray already has
+_JOIN_SECONDS = 30.0  # how long the first models wait for the nodes that Ray already has
 _REJOIN_SECONDS = 30.0  # after a node could not be used
 
 
@@ -79,7 +79,7 @@ class Cluster:
                 tasks.start_soon(self._attend, node, settled)
 
     async def _attend(self, facts: dict[str, Any], settled: anyio.Event) -> None:
-        """From a node's joining to its loss."""
+        """Runs a node's agent, from when the node joins until it is lost."""
         name = f"{facts['NodeManagerAddress']}-{facts['NodeID'][:6]}"
         agent, pause = _start_agent(facts), 0.0
         try:
@@ -124,8 +124,8 @@ def _connect(address: str) -> None:
 
 
 def _start_agent(facts: dict[str, Any]) -> Any:
-    """It holds the node's GPUs and memory, so Ray gives them to no other job, and starts a second
-    agent only when the first is gone, with its engines."""
+    """The agent reserves the node's GPUs and memory. Ray then gives them to no other job, and
+    starts a second agent only when the first is gone, with its engines."""
     resources = facts["Resources"]
     options = {
         "num_cpus": 0,
