@@ -14,7 +14,7 @@ _TAIL_BYTES = 16 * 1024
 
 
 async def read_chunks(descriptor: int) -> AsyncIterator[bytes]:
-    """Until the last writer has closed the pipe."""
+    """Yields what arrives, until the last writer has closed the pipe."""
     while True:
         await anyio.wait_readable(descriptor)
         if not (chunk := os.read(descriptor, 65536)):
@@ -23,7 +23,7 @@ async def read_chunks(descriptor: int) -> AsyncIterator[bytes]:
 
 
 class OutputLog:
-    """Logs a child's output by line, and keeps its end. A flood costs the log a bounded amount."""
+    """Logs a child's output by line, up to a rate, and keeps its end for a crash report."""
 
     def __init__(self, log: FilteringBoundLogger) -> None:
         self._log = log
@@ -45,10 +45,16 @@ class OutputLog:
             if len(chunk) < _LONGEST_LINE:  # a line for each request should not wake the router
                 await anyio.sleep(_GATHER_SECONDS)
         self._emit(partial)
+        self._report_excess()
 
     def _emit(self, line: bytes) -> None:
         if (second := int(time.monotonic())) != self._second:
+            self._report_excess()
             self._second, self._lines = second, 0
         self._lines += 1
         if line.strip() and self._lines <= _LINES_PER_SECOND:
             self._log.info("engine output", line=line[:_LONGEST_LINE].decode(errors="replace"))
+
+    def _report_excess(self) -> None:
+        if self._lines > _LINES_PER_SECOND:
+            self._log.info("engine output dropped", count=self._lines - _LINES_PER_SECOND)

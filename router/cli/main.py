@@ -24,7 +24,7 @@ from router.cli.output import CommandError, plain
 from router.config.document import ConfigError
 from router.config.load import load_config
 from router.config.schema import Config, default_state_dir
-from router.telemetry.logs import configure_logging
+from router.telemetry.logs import configure_logging, protect_standard_streams
 
 app = typer.Typer(
     help="Serve several models from one GPU or CPU, each in its own supervised process.",
@@ -89,6 +89,7 @@ def serve(
 ) -> None:
     """Serve the models until SIGINT or SIGTERM. SIGHUP reloads the file."""
     configure_logging()
+    protect_standard_streams()
     arguments = [str(config)] if isinstance(config, str | Path) else config
     with _exit_codes():
         if not any(map(starter.is_config, arguments)):

@@ -1,20 +1,35 @@
-"""Log output: readable on a terminal, JSON lines anywhere else."""
+"""Formats the log: readable on a terminal, and JSON lines anywhere else."""
 
 import json
 import logging
+import os
 import sys
 
 import structlog
 
+from router.telemetry.outlet import Outlet
+
 _ENCODER = json.JSONEncoder(default=repr, check_circular=False)  # made once, not for each line
+_outlet = Outlet(None)
+
+
+class _Logger:
+    """Writes to whatever `sys.stderr` is now, because a program may replace it at any time."""
+
+    def msg(self, line: str) -> None:
+        _stderr().write(line + "\n")
+
+    debug = info = warning = error = critical = msg
 
 
 def configure_logging(level: int = logging.INFO, *, libraries: bool = True) -> None:
-    """`libraries` is for a process of our own: the standard library's logging gets the same form.
+    """Sends the log to stderr, in a way that never blocks and never raises.
 
-    Inside another program, which may replace `sys.stderr` and close the old one, nothing is cached.
+    With `libraries`, the standard library's logging and warnings go there too. Inside another
+    program they are that program's to configure.
     """
-    terminal = sys.stderr.isatty()
+    _occupy_closed_descriptors()
+    terminal = _stderr().isatty()
     processors: list[structlog.typing.Processor] = [
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal),
@@ -26,15 +41,40 @@ def configure_logging(level: int = logging.INFO, *, libraries: bool = True) -> N
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+        logger_factory=lambda *_: _Logger(),
         cache_logger_on_first_use=libraries,
     )
+    renderer = structlog.wrap_logger(structlog.ReturnLogger(), processors, structlog.BoundLogger)
+    _outlet.notice = lambda count: f"{renderer.warning('log lines dropped', count=count)}\n"
     if not libraries:
         return
-    handler = logging.StreamHandler()  # for aiohttp and asyncio
+    handler = logging.StreamHandler(_outlet)
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *processors]
         )
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.captureWarnings(True)
+
+
+def protect_standard_streams() -> None:
+    """Makes every `print` and traceback in this process as safe as the log."""
+    sys.stdout, sys.stderr = Outlet(sys.stdout), _stderr()
+
+
+def dropped_lines() -> int:
+    return _outlet.dropped
+
+
+def _stderr() -> Outlet:
+    if sys.stderr is not _outlet:
+        _outlet.stream = sys.stderr
+    return _outlet
+
+
+def _occupy_closed_descriptors() -> None:
+    """A closed 0, 1 or 2 would be reused for a socket or a pipe, which would then get output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
