@@ -19,10 +19,11 @@ from router.backends.process.forkservers import ForkServers
 
 _DUMP_SECONDS = 1.0
 _STACK_BYTES = 64 * 1024
+_CANNOT_TELL = (psutil.Error, OSError)  # psutil opens files in /proc, and may find no descriptor
 
 
 class LocalEngine:
-    """Watched by pid and by its pipes, so it does not depend on the fork server's survival."""
+    """Watches the process by its pid and its pipes, so the fork server may end meanwhile."""
 
     def __init__(self, on_event: Callable[[EngineEvent], None], log: FilteringBoundLogger) -> None:
         self._on_event = on_event
@@ -47,7 +48,7 @@ class LocalEngine:
         self._forking.cancel()
 
     def resident_bytes(self) -> int:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*_CANNOT_TELL):
             return self._process.memory_info().rss if self._process else 0
         return 0
 
@@ -90,7 +91,7 @@ class LocalEngine:
                 await self._doomed.wait()
         if self._process is None:
             return
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*_CANNOT_TELL):
             self._was_frozen = self._process.status() == psutil.STATUS_STOPPED
             if self._dump_stacks:
                 self._process.send_signal(signal.SIGUSR1)
@@ -110,11 +111,17 @@ class LocalEngine:
                 await anyio.sleep(0.05)
 
     def _is_alive(self) -> bool:
-        process = self._process
-        with contextlib.suppress(psutil.Error):  # a zombie's other threads may still hold memory
-            if process and process.is_running():
-                return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        return False
+        if (process := self._process) is None:
+            return False
+        try:
+            if not process.is_running():
+                return False
+            # A zombie's other threads may still hold memory.
+            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        except psutil.Error:
+            return False
+        except OSError:  # the router is out of descriptors, and this check needs none
+            return os.path.exists(f"/proc/{process.pid}")
 
     async def _read_stacks(self, descriptor: int) -> None:
         async for chunk in read_chunks(descriptor):
