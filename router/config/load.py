@@ -31,6 +31,8 @@ from router.config.shares import (
     with_stated,
 )
 
+MAX_ENGINES = 1024  # placing them takes time that grows with their square
+
 _EXAMPLE = "models:\n  chat:\n    model: HuggingFaceTB/SmolLM2-360M-Instruct"
 _KEYS_ELSEWHERE = {  # as vLLM, llama.cpp and Ollama call them
     "gpu_memory_utilization": "memory_fraction",
@@ -49,10 +51,10 @@ _KEYS_ELSEWHERE = {  # as vLLM, llama.cpp and Ollama call them
 def load_config(
     path: Path, devices: Mapping[str, Device] | None = None
 ) -> tuple[Config, Mapping[str, Device]]:
-    """The file, with defaults merged and devices resolved. Raises `ConfigError`.
+    """Returns the file, with defaults merged and devices resolved. Raises `ConfigError`.
 
     A running router passes its `devices`, which cannot change; otherwise they are detected.
-    A cluster's devices come and go, so for those there are none here, and no shares are checked.
+    A cluster's devices come and go, so with `cluster` it returns none and checks no shares.
     """
     document = Document(path, read_source(path))
     config = _validate(document)
@@ -60,10 +62,14 @@ def load_config(
         devices = {} if config.cluster else with_stated(detect_devices(), config.devices)
     if "auto" in config.devices:
         raise document.error(("devices", "auto"), "devices: name cpu or cuda:N, not auto")
-    models = {}
-    for name, entry in config.models.items():
-        _check_command(name, entry, entry.over(config.defaults), document)
-        models[name] = _resolve_device(name, entry.over(config.defaults), devices, document)
+    models, engines = {}, 0
+    for name, own in config.models.items():
+        entry = own.over(config.defaults)
+        if (engines := engines + entry.replicas) > MAX_ENGINES:
+            message = f"the models may have {MAX_ENGINES} replicas in all"
+            raise document.error(("models", name), f"{name}: {message}")
+        _check_command(name, own, entry, document)
+        models[name] = _resolve_device(name, entry, devices, document)
     _check_names(models, document)
     _check_shares(models, devices, document)
     state_dir = path.absolute().parent / os.path.expanduser(config.state_dir)
@@ -71,7 +77,7 @@ def load_config(
 
 
 def stated_share(entry: ModelConfig, devices: Mapping[str, Device]) -> Share | None:
-    """One replica's share of the first device that it could use."""
+    """Returns one replica's share of the first device that it could use."""
     share = shares_on(candidates(entry, devices)[0], entry)[0]
     return share if share.size else None
 
@@ -86,12 +92,9 @@ def _validate(document: Document) -> Config:
         problems = error.errors(include_url=False)
         # A misspelt key is also a missing one: report the cause alone.
         misspelt = {p["loc"][:-1] for p in problems if p["type"] == "extra_forbidden"}
-        lines = [
-            str(document.error(problem["loc"], _explain(problem)))
-            for problem in problems
-            if not (problem["type"] == "missing" and problem["loc"][:-1] in misspelt)
-        ]
-        raise ConfigError("\n".join(lines[:20])) from None
+        causes = [p for p in problems if p["type"] != "missing" or p["loc"][:-1] not in misspelt]
+        lines = (str(document.error(each["loc"], _explain(each))) for each in causes[:20])
+        raise ConfigError("\n".join(lines)) from None
 
 
 def _explain(problem: ErrorDetails) -> str:
@@ -112,7 +115,7 @@ def _explain(problem: ErrorDetails) -> str:
 
 
 def _unknown_key(location: Location) -> str:
-    key = str(location[-1])
+    key = str(location[-1])[:80]
     sections: dict[str, type[BaseModel]]
     sections = {
         "models": ModelConfig,
@@ -151,7 +154,7 @@ def _check_command(name: str, own: ModelConfig, entry: ModelConfig, document: Do
 def _resolve_device(
     name: str, entry: ModelConfig, devices: Mapping[str, Device], document: Document
 ) -> ModelConfig:
-    """`auto` stays only where there is a choice, which is made when the model loads."""
+    """Replaces `auto` if only one device could serve. Otherwise the model chooses at load."""
     groups = candidates(entry, devices)
     if devices and not groups:
         reason = why_no_candidate(entry, devices)
@@ -162,7 +165,7 @@ def _resolve_device(
 
 
 def _origin(document: Document, name: str, *keys: str) -> Location:
-    """Where a model's key was written: in its own entry, or under `defaults`."""
+    """Finds where a model's key was written: in its own entry, or under `defaults`."""
     places = [(*section, key) for section in (("models", name), ("defaults",)) for key in keys]
     return next((place for place in places if place in document), ("models", name))
 

@@ -19,6 +19,8 @@ from pydantic import (
 
 from gpu_share.sizes import MIB
 
+_LARGEST_SIZE = 1 << 60
+
 
 def _fraction(value: Any) -> float:
     text = str(value).strip()
@@ -34,15 +36,17 @@ def _fraction(value: Any) -> float:
 def _size(value: Any) -> int:
     try:
         size = TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)([kmgt]i?)$", r"\1B", str(value)))
-    except ValueError:
+    except (ValueError, OverflowError):
         size = ByteSize(0)
-    if size < MIB or not re.fullmatch(r"(?i)[\d.]+ *([kmgt]i?)?b?", str(value).strip()):
+    if not MIB <= size <= _LARGEST_SIZE or not re.fullmatch(
+        r"(?i)[\d.]+ *([kmgt]i?)?b?", str(value).strip()
+    ):
         raise ValueError(f"must be a size with its unit, such as 6GiB or 900 MB, not {value!r}")
     return int(size)
 
 
 def _seconds(value: Any) -> Any:
-    if match := re.fullmatch(r"(\d+\.?\d*) *([smh])", str(value)):
+    if match := re.fullmatch(r"(\d+(?:\.\d*)?) *([smh])", str(value)):
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
     return value
 
@@ -201,7 +205,7 @@ OWN_ENGINE_KEYS = (
     *("revision", "dtype", "quantization", "max_model_len", "max_num_batched_tokens"),
     *("trust_remote_code", "chat_template"),
 )
-"""These mean nothing to a `command`."""
+"""The keys that only Bulkhead's own engine reads, and that a `command` may not set."""
 
 
 class ModelConfig(Defaults):
@@ -215,7 +219,7 @@ class ModelConfig(Defaults):
     """More names by which clients may ask for this model."""
 
     def over(self, defaults: Defaults) -> Self:
-        """This entry, with what it leaves unset taken from `defaults`."""
+        """Returns this entry, with what it leaves unset taken from `defaults`."""
         inherited = defaults.model_fields_set - self.model_fields_set
         if {"memory", "memory_fraction"} & self.model_fields_set:
             inherited -= {"memory", "memory_fraction"}
@@ -228,7 +232,7 @@ class ModelConfig(Defaults):
         return [key for key, value in self if getattr(other, key) != value]
 
     def loads_like(self, other: "ModelConfig") -> bool:
-        """Whether the two differ only in what the router can apply with no engine and no ledger."""
+        """Whether a change from one to the other needs neither a new engine nor a new share."""
         return _ROUTER_KEYS.issuperset(self.changed_keys(other))
 
 

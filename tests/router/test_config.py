@@ -1,9 +1,12 @@
 import json
+import os
 import re
 from pathlib import Path
 
 import jsonschema
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from gpu_share.devices import Device
@@ -31,6 +34,7 @@ def read(tmp_path):
     [
         CLEAN.replace("\n", "\r\n"),
         "\ufeff" + CLEAN,
+        "%YAML 1.1\n---\n" + CLEAN,
         CLEAN.encode("utf-16"),
         "---\n" + CLEAN.rstrip() + "   # a third\n    aliases:\n    env:\n",
         CLEAN.replace("0.3", "30%"),
@@ -93,6 +97,7 @@ def test_variables_and_paths_are_expanded(read, monkeypatch, tmp_path):
         ("models:\n  - chat\n", 1, "must be a mapping"),
         ("models:\n  chat:\n", 2, "models.chat.model is missing"),
         ("port:\xa01\nmodels: {}\n", 2, "no-break space"),
+        ("models:\n  chat:\n    model:\xa0x\n", 3, "no-break space"),
         ("models:\n\tchat: x\n", 2, "a tab"),
         ("models: {a: x}\n---\nmodels: {}\n", 2, "another document"),
         (CLEAN + "  chat:\n    model: x\n", 5, "duplicate key 'chat'; it is also on line 2"),
@@ -121,6 +126,18 @@ def test_variables_and_paths_are_expanded(read, monkeypatch, tmp_path):
         ("defaults:\n  ttl: soon\n" + CLEAN, 2, "defaults.ttl"),
         ("api_keys:\n- ${NOT_SET_ANYWHERE}\n" + CLEAN, 2, "NOT_SET_ANYWHERE is not set"),
         ("api_keys: ['']\n" + CLEAN, 1, "must not be empty"),
+        ("# a note\n%YAML 1.0\n---\n" + CLEAN, 2, "not valid YAML: version"),
+        (CLEAN + 'host: "\\U00110000"\n', 5, "not valid YAML"),
+        (CLEAN + 'api_keys: "\\ud800"\n', 5, "not a character of text"),
+        (CLEAN + 'state_dir: "~a\\0"\n', 5, "not a character of text"),
+        (CLEAN + "host: \x01\n", 5, "special characters"),
+        (CLEAN + "host: " + "[" * 100 + "]" * 100, 5, "nested more than 16 deep"),
+        (f"models:\n  m:\n    model: x\n    memory: {'9' * 40}GB", 4, "with its unit"),
+        (
+            "defaults: {replicas: 64}\nmodels:\n" + "".join(f"  m{i}: x\n" for i in range(17)),
+            19,
+            "1024 replicas in all",
+        ),
         ("models: &m\n  a: *m\n", 2, "contains itself"),
         *(
             (CLEAN.replace("0.3", bad), 4, "above 0 and at most 1")
@@ -150,6 +167,59 @@ def test_files_past_the_limits_are_refused(read):
     bomb = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))
     with pytest.raises(ConfigError, match="too many values"):
         read(bomb)
+    merges = "".join(f"a{i + 1}: &a{i + 1} {{<<: [{f'*a{i},' * 16}]}}\n" for i in range(4))
+    with pytest.raises(ConfigError, match="too many values"):
+        read("a0: &a0 {k: x}\n" + merges)
+    with pytest.raises(ConfigError, match="too many values"):
+        read(f"host: &long {'x' * 20_000}\napi_keys: [{'*long,' * 1000}]")
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to(path)])
+def test_anything_but_a_file_in_its_place_is_refused_without_waiting(tmp_path, make):
+    make(tmp_path / "models.yaml")
+    with pytest.raises(ConfigError, match=r"models\.yaml: cannot be read"):
+        load_config(tmp_path / "models.yaml", DEVICES)
+
+
+EVERY_KIND_OF_VALUE = """\
+host: 0.0.0.0
+port: 8000
+api_keys: [a, "b"]
+state_dir: ~/state
+allowed_media_domains: "*.example.com"
+devices: {cpu: {memory: 16GiB}}
+defaults: &shared {ttl: 5m, max_queue: 7, env: {A: 1}}
+models:
+  chat: {<<: *shared, model: org/name, memory_fraction: 30%, aliases: [x], replicas: 2}
+  other:
+    model: x
+    device: cpu
+    memory: 1GiB
+    command: [serve, {port}]
+"""
+SPLINTERS = [
+    *"[]{}:,-?&*!|>'\"%@#\t\n\0\x85\ufeff",
+    *("", "~", "<<", "&a ", "*shared", "{[a]: }", "!!binary ", "!!set ", "!<%ff> ", "|9", "---\n"),
+    *("%YAML 1.9\n---\n", "%TAG ! %80\n", '"\\ud800"', '"\\UFFFFFFFF"', '"\\0"', "${HOME}", "${"),
+    *("9" * 400, "9" * 5000, "1e999", "-1", ".nan", "²", "٣", "cuda:0", "9" * 400 + "h"),
+]
+
+
+@settings(max_examples=500)
+@given(st.lists(st.tuples(st.integers(0, 250), st.sampled_from(SPLINTERS)), min_size=1, max_size=3))
+def test_a_damaged_file_loads_or_gives_a_config_error_that_names_a_line(tmp_path_factory, edits):
+    words = re.split(r"([\s:,{}\[\]]+)", EVERY_KIND_OF_VALUE)
+    for place, splinter in edits:
+        words[place % len(words)] = splinter
+    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
+    path.write_text("".join(words), "utf-8")
+    try:
+        load_config(path, DEVICES)[0].model_dump_json()
+    except ConfigError as error:
+        message = str(error).encode()
+    else:
+        return
+    assert re.match(rb".*damaged\.yaml:\d+: ", message)
 
 
 def test_the_published_schema_is_current_and_accepts_the_examples():
