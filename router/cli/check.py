@@ -1,5 +1,6 @@
 """`bulkhead check`: validates a file and prints its plan, without loading any weights."""
 
+import sys
 from collections.abc import Mapping
 from itertools import cycle
 from pathlib import Path
@@ -15,6 +16,7 @@ from gpu_share.placement import combined
 from gpu_share.sizes import format_bytes
 from router.cli.output import plain, print_table
 from router.config.document import ConfigError
+from router.config.keys import exposure_warning
 from router.config.load import load_config, stated_share
 from router.config.shares import place_stated, placing_order
 from router.planning.files import LoadFailed
@@ -28,6 +30,8 @@ _BAR_WIDTH = 50
 async def check(path: Path) -> None:
     """Raises `ConfigError` if the file is not valid, or if a model would not load."""
     config, devices = load_config(path)
+    if warning := exposure_warning(config, config.host):
+        print(plain(f"{path}: warning: {warning}"), file=sys.stderr)
     if config.cluster:
         print("The file is valid. Its models and shares are checked when they load on the cluster.")
         return
