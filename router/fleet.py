@@ -12,6 +12,7 @@ from engine_proc.protocol import RequestError
 from router.actor.lifecycle import Job, Lifecycle
 from router.actor.services import Services
 from router.config.document import ConfigError
+from router.config.keys import guard_keys
 from router.config.load import load_config
 from router.config.schema import Config, ModelConfig
 from router.config.shares import placing_order
@@ -60,7 +61,7 @@ class Fleet:
 
     async def apply_file(self, mode: Literal["edit", "recheck"]) -> ReloadResult:
         """Raises `ConfigError`, and then nothing has changed."""
-        self.config = config = self._read()
+        self.config = config = guard_keys(self.config, self._read())
         jobs = {name: self._remove(name) for name in list(self.models) if name not in config.models}
         order = placing_order(config.models, self.services.devices)
         applied = {name: self._apply(name, config.models[name], mode) for name in order}
