@@ -32,13 +32,18 @@ class Remote:
 
 
 async def show_status(remote: Remote) -> None:
-    models = (await remote.call("GET", "/admin/models"))["models"]
+    answer = await remote.call("GET", "/admin/models")
+    models = answer["models"]
+    for model in models:
+        model["state"] += ", draining" if model.get("draining") else ""
     columns = ("model", "state", "generation", "restarts", "running", "waiting")
     keys = ("name", *columns[1:])
     print_table(
         (*columns, "device", "memory", "batch limit", "pid"),
         ([*(model[key] for key in keys), *_engine_cells(model["engines"])] for model in models),
     )
+    if error := answer.get("config_error"):
+        print(plain(f"\nconfig error: the saved file is not in effect, or not all of it:\n{error}"))
     for model in models:
         if model["last_error"]:
             print(plain(f"\n{model['name']}: last error: {model['last_error']}"))

@@ -37,6 +37,8 @@ async function refresh() {
   }
   showSignIn(false);
   say("Live", false);
+  byId("config-error").hidden = !overview.config_error;
+  setText(byId("config-error").querySelector("pre"), overview.config_error ?? "");
   showDevices(overview.devices, overview.models);
   showModels(overview.models, overview.clock);
   showTimeline(overview.timeline);

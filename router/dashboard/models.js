@@ -63,7 +63,7 @@ function updateRow(row, model, clock) {
     name: model.name,
     error: model.last_error ? `Last error: ${model.last_error}` : "",
     warning: [...new Set(model.engines.flatMap((engine) => engine.warnings))].map((text) => `Warning: ${text}`).join("\n"),
-    state: model.state,
+    state: model.draining ? `${model.state}, draining` : model.state,
     engines: ready === model.engines.length ? ready : `${ready} of ${model.engines.length}`,
     running: model.running,
     waiting: model.waiting,
@@ -72,7 +72,7 @@ function updateRow(row, model, clock) {
     restarts: model.restarts,
   };
   for (const [name, text] of Object.entries(cells)) setText(row.querySelector(`.${name}`), text);
-  row.querySelector(".state").dataset.word = model.state;
+  row.querySelector(".state").dataset.word = model.draining ? "draining" : model.state;
 
   const top = Math.max(1, ...rates);
   const points = rates.map((rate, index) => `${SAMPLES - rates.length + index},${20 - (20 * rate) / top}`);
