@@ -1,4 +1,4 @@
-"""Asking the models from Python. Options and limits are those of the HTTP API."""
+"""Sends requests to the models from Python. Options and limits are those of the HTTP API."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -9,12 +9,23 @@ import orjson
 
 from engine_proc.protocol import Answered, Forward, Generate, Request
 from router.actor.cursor import Cursor
+from router.answer_limit import AnswerLimit
 from router.config.schema import Config
-from router.schemas.checking import parse
+from router.schemas.checking import Body, parse
 from router.schemas.generation import ChatBody, CompletionBody
+from router.schemas.pacing import for_each
 from router.schemas.pooling import EmbeddingBody, RerankBody
 from router.schemas.relayed import ChoiceReader
-from router.schemas.results import Choice, Completion, Ranked, floats, is_worth_sending, ranking
+from router.schemas.results import (
+    Choice,
+    Completion,
+    Ranked,
+    by_choice,
+    floats,
+    is_worth_sending,
+    ranking,
+)
+from router.schemas.shape import check_shape
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -71,7 +82,7 @@ class Inference(ABC):
     async def stream(
         self, model: str, prompt: str | list[int] | Messages, **options: Unpack[Options]
     ) -> AsyncIterator[Choice]:
-        """`generate` or `chat`, a part at a time. Closing the iterator stops the generation."""
+        """Streams `generate` or `chat` in parts. Closing the iterator stops the generation."""
         request = await self._request(model, prompt, options)
         if isinstance(request, Forward):
             reader = ChoiceReader()
@@ -82,8 +93,10 @@ class Inference(ABC):
                     for choice in (choice for part in parts for choice in reader.read(part)):
                         yield choice
             return
+        limit = AnswerLimit([request])
         with self.submit(model, request) as cursor:
-            async for batch in cursor.batches():
+            await limit.accepted(cursor)
+            async for batch in limit.batches(cursor):
                 for _, delta in batch:
                     if is_worth_sending(delta):
                         yield Choice.of(cursor.id, [delta])
@@ -91,24 +104,26 @@ class Inference(ABC):
     async def embed(
         self, model: str, texts: str | Sequence[str], *, truncate: bool = False
     ) -> list[list[float]]:
-        """A vector for each text. One that is too long is refused, unless `truncate` is set."""
+        """Returns a vector for each text. A long text is refused, unless `truncate` is set."""
         inputs = [texts] if isinstance(texts, str) else list(texts)
         if self.relays(model):
             answer = await self._forward(model, "/v1/embeddings", {"input": inputs}, truncate)
             return [each["embedding"] for each in sorted(answer["data"], key=itemgetter("index"))]
-        body = parse(EmbeddingBody, {"model": model, "input": inputs, "truncate": truncate})
-        return [floats(vector) for vector in (await self.ask(model, body.request())).vectors]
+        body = _checked(EmbeddingBody, {"model": model, "input": inputs, "truncate": truncate})
+        vectors: list[list[float]] = []
+        await for_each(map(floats, (await self.ask(model, body.request())).vectors), vectors.append)
+        return vectors
 
     async def rerank(
         self, model: str, query: str, documents: Sequence[str], *, truncate: bool = False
     ) -> list[Ranked]:
-        """The documents' indices and scores, best first."""
+        """Returns the documents' indices and scores, best first."""
         fields = {"query": query, "documents": list(documents)}
         if self.relays(model):
             results = (await self._forward(model, "/v1/rerank", fields, truncate))["results"]
             ranked = (Ranked(each["index"], each["relevance_score"]) for each in results)
             return sorted(ranked, key=lambda each: -each.score)
-        body = parse(RerankBody, {**fields, "model": model, "truncate": truncate})
+        body = _checked(RerankBody, {**fields, "model": model, "truncate": truncate})
         return ranking(await self.ask(model, body.request()))
 
     async def ask(self, model: str, request: Request) -> Answered:
@@ -134,15 +149,25 @@ class Inference(ABC):
                 return Forward("/v1/chat/completions", fields | {"messages": list(prompt)})
             return Forward("/v1/completions", fields | {"prompt": prompt})
         if is_chat:
-            chat = parse(ChatBody, fields | {"messages": list(prompt)})
+            chat = _checked(ChatBody, fields | {"messages": list(prompt)})
             return await chat.request(self.config.allowed_media_domains)
-        (request,) = parse(CompletionBody, fields | {"prompt": [prompt]}).requests()
+        (request,) = _checked(CompletionBody, fields | {"prompt": [prompt]}).requests()
         return request
 
     async def _complete(self, model: str, request: Generate | Forward) -> Completion:
+        if isinstance(request, Forward):
+            with self.submit(model, request) as cursor:
+                await cursor.finished()
+            return Completion(ChoiceReader().read(cursor.entries[0].relayed[0]), cursor.usage())
+        limit = AnswerLimit([request])
         with self.submit(model, request) as cursor:
-            await cursor.finished()
-        if relayed := cursor.entries[0].relayed:
-            return Completion(ChoiceReader().read(relayed[0]), cursor.usage())
-        choices = [Choice.of(cursor.id, deltas) for deltas in cursor.entries[0].deltas_by_choice()]
+            await limit.finished(cursor)
+        choices: list[Choice] = []
+        deltas = await by_choice([cursor.entries[0].deltas], request.n)
+        await for_each((Choice.of(cursor.id, each) for each in deltas), choices.append)
         return Completion(choices, cursor.usage())
+
+
+def _checked(schema: type[Body], fields: Mapping[str, Any]) -> Body:
+    check_shape(fields)
+    return parse(schema, fields)

@@ -1,11 +1,11 @@
 """`bulkhead serve`: the router behind a port, until a signal ends it."""
 
-import gc
 import os
 import resource
 import shlex
 import signal
 import socket
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
@@ -14,13 +14,15 @@ from pathlib import Path
 import anyio
 import orjson
 import structlog
-from aiohttp import web
 from anyio.abc import TaskGroup
 
+from router.cli.collector import collect_garbage
 from router.cli.output import CommandError
 from router.cli.starter import starter_text
+from router.config.keys import exposure_warning
 from router.config.load import load_config
-from router.http.app import make_runner
+from router.http.app import serve_http
+from router.http.connections import connection_limit
 from router.router import Router
 
 log = structlog.get_logger()
@@ -33,7 +35,7 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
 
 
 async def serve_models(models: Sequence[str], host: str | None, port: int | None) -> None:
-    """With no file to correct, it ends if none of the models can load."""
+    """Serves models with no config file. It ends if none loads, since no edit could fix that."""
     with tempfile.TemporaryDirectory(prefix="bulkhead-") as folder:
         path = Path(folder, "models.yaml")
         path.write_text(starter_text(models), "utf-8")
@@ -47,41 +49,37 @@ async def serve(
     with suppress(ValueError):  # each stream is a descriptor, and the usual soft limit is 1,024
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    sys.setswitchinterval(0.001)  # the event loop waits this long for a busy thread's GIL
     with (
         _listen(host or config.host, config.port if port is None else port) as listener,
         anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals,
         anyio.CancelScope() as everything,
         anyio.CancelScope() as hopeless,
     ):
-        async with Router.open(path) as router:
-            runner = make_runner(router)
-            await runner.setup()
-            gc.freeze()  # with a journal of many small objects, collections are the largest cost
-            gc.set_threshold(20_000)
-            try:
-                await web.SockSite(runner, listener, backlog=1024).start()
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(_announce, router, url_of(*listener.getsockname()[:2]))
-                    if needs_a_model:
-                        tasks.start_soon(_end_if_all_fail, router, hopeless)
-                    await _obey(signals, router, tasks)
-                    everything.cancel()  # reached at a second signal, which does not wait
-            finally:
-                with anyio.CancelScope(shield=True):
-                    await runner.cleanup()
+        address = listener.getsockname()[:2]
+        if warning := exposure_warning(config, address[0]):
+            log.warning("open to the network", cause=warning)
+        async with Router.open(path) as router, anyio.create_task_group() as tasks:
+            tasks.start_soon(serve_http, router, listener)
+            tasks.start_soon(collect_garbage)
+            tasks.start_soon(_announce, router, url_of(*address))
+            if needs_a_model:
+                tasks.start_soon(_end_if_all_fail, router, hopeless)
+            await _obey(signals, router, tasks)
+            everything.cancel()  # reached at a second signal, which does not wait
     if hopeless.cancel_called:
         raise CommandError("No model could be loaded.")
     log.info("stopped")
 
 
 def url_of(host: str, port: int) -> str:
-    """Where a client on this machine finds a server that listens on `host`."""
+    """Returns the URL at which a client on this machine finds a server on `host`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before any process starts, so that a port in use costs nothing."""
+    """Binds the port before any engine starts, so that a port in use is reported at once."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=1024)
@@ -114,7 +112,7 @@ async def _end_if_all_fail(router: Router, scope: anyio.CancelScope) -> None:
 
 
 async def _announce(router: Router, url: str) -> None:
-    log.info("listening", url=url)
+    log.info("listening", url=url, max_connections=connection_limit())
     await router.started()
     usable = [model for model in router.status() if model.state != "failed"]
     if not usable or router.is_draining:
@@ -127,5 +125,4 @@ async def _announce(router: Router, url: str) -> None:
         f"\nReady at {url}/v1 with {', '.join(model.name for model in usable)}. Try:\n\n"
         f"  curl {url}/v1/{route}{key} -d {shlex.quote(orjson.dumps(body).decode())}\n\n"
         f"The dashboard is at {url}/\n",
-        flush=True,
     )

@@ -3,7 +3,8 @@
 from aiohttp import web
 
 from engine_proc.protocol import RequestError
-from router.http.wire import ROUTER, error_object, respond
+from router.http.wire import ROUTER, error_object
+from router.http.writing import respond
 from router.status import ReloadResult
 
 routes = web.RouteTableDef()
@@ -11,7 +12,8 @@ routes = web.RouteTableDef()
 
 @routes.get("/admin/models")
 async def list_models(request: web.Request) -> web.Response:
-    return respond({"models": request.app[ROUTER].status()})
+    router = request.app[ROUTER]
+    return respond({"models": router.status(), "config_error": router.config_error})
 
 
 @routes.post("/admin/reload")

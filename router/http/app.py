@@ -1,24 +1,37 @@
-"""Puts the routes together."""
+"""Puts the routes together, and serves them on a socket."""
 
+import socket
+
+import anyio
 from aiohttp import web
 
 from router.http import admin, catalog, completions, monitoring, pooling
 from router.http.access import check_access
+from router.http.bodies import BUDGET, read_body
+from router.http.connections import Connections, track_connection
 from router.http.dialects import anthropic, responses
 from router.http.relay import relay_to_servers
 from router.http.tracing import answer_with_id, assign_id
-from router.http.wire import MAX_BODY_BYTES, ROUTER, errors_as_json
+from router.http.wire import ROUTER, errors_as_json
 from router.router import Router
+from router.schemas.budget import Budget
 
 
-def make_runner(router: Router) -> web.AppRunner:
-    app = web.Application(
-        middlewares=[assign_id, errors_as_json, check_access, relay_to_servers],
-        client_max_size=MAX_BODY_BYTES,
-    )
-    app[ROUTER] = router
+async def serve_http(router: Router, listener: socket.socket) -> None:
+    """Runs until it is cancelled, and then gives open answers two seconds to be sent."""
+    checks = (track_connection, assign_id, errors_as_json, check_access, read_body)
+    app = web.Application(middlewares=[*checks, relay_to_servers])
+    app[ROUTER], app[BUDGET] = router, Budget()
     app.on_response_prepare.append(answer_with_id)
     for module in (completions, pooling, responses, anthropic, catalog, admin, monitoring):
         app.add_routes(module.routes)
     # Cancelling the handler of a client that has left is what stops its generation.
-    return web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=2)
+    await runner.setup()
+    assert runner.server is not None
+    try:
+        await Connections(runner.server).serve(listener)
+    finally:
+        listener.close()
+        with anyio.CancelScope(shield=True):
+            await runner.cleanup()

@@ -5,7 +5,8 @@ from typing import Any
 
 from aiohttp import web
 
-from router.http.wire import ROUTER, respond
+from router.http.wire import ROUTER
+from router.http.writing import respond
 from router.policy.record import unavailable
 from router.status import ModelStatus
 
@@ -29,7 +30,7 @@ async def get_model(request: web.Request) -> web.Response:
 
 @routes.get("/health")
 async def health(request: web.Request) -> web.Response:
-    """200 whatever the models' states, so that one dead model does not get the others killed."""
+    """Answers 200 in any state, so that a probe does not restart all models because one failed."""
     states = {model.name: model.state for model in request.app[ROUTER].status()}
     return respond({"status": "ok", "models": states})
 

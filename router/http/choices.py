@@ -1,12 +1,16 @@
 """One choice of an answer in OpenAI's two forms, whole or as the chunks of a stream."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from engine_proc.protocol import Candidate, Delta, Logprob
 from router.policy.record import RequestRecord
 from router.schemas.results import Choice
+
+_FEW_TOKENS = 16
+
+T = TypeVar("T")
 
 
 class ChatChoice:
@@ -20,12 +24,12 @@ class ChatChoice:
         self._calls = itertools.count()
 
     def render(self, deltas: Sequence[Delta], *, streamed: bool) -> dict[str, Any]:
-        """The part that `deltas`, the next ones of this choice, add."""
+        """Returns what the choice's next `deltas` add to the answer."""
         part = Choice.of(self._id, deltas)
         message: dict[str, Any] = {} if self._begun else {"role": "assistant"}
         self._begun = True
         message["content"] = part.text or (None if part.tool_calls else "")
-        if part.reasoning:  # clients know it by either name
+        if part.reasoning:  # some clients read one name, and some the other
             message["reasoning"] = message["reasoning_content"] = part.reasoning
         for call in part.tool_calls:
             function = {"name": call.name, "arguments": call.arguments}
@@ -65,30 +69,34 @@ class TextChoice:
         }
 
     def _text_logprobs(self, logprobs: list[Logprob]) -> dict[str, Any]:
-        offsets = []
-        for logprob in logprobs:
-            offsets.append(self._offset)
-            self._offset += len(logprob.chosen.text)
-        return {
-            "tokens": [logprob.chosen.text for logprob in logprobs],
-            "token_logprobs": [logprob.chosen.logprob for logprob in logprobs],
-            "top_logprobs": [
-                None
-                if logprob.chosen.logprob is None
-                else {each.text: each.logprob for each in (*logprob.top, logprob.chosen)}
-                for logprob in logprobs
-            ],
-            "text_offset": offsets,
+        lengths = (len(logprob.chosen.text) for logprob in logprobs)
+        *offsets, self._offset = itertools.accumulate(lengths, initial=self._offset)
+        tops = (
+            None
+            if logprob.chosen.logprob is None
+            else {each.text: each.logprob for each in (*logprob.top, logprob.chosen)}
+            for logprob in logprobs
+        )
+        columns: dict[str, Iterator[Any]] = {
+            "tokens": (logprob.chosen.text for logprob in logprobs),
+            "token_logprobs": (logprob.chosen.logprob for logprob in logprobs),
+            "top_logprobs": tops,
         }
+        lists = {name: _on_demand(column, len(logprobs)) for name, column in columns.items()}
+        return lists | {"text_offset": offsets}
 
 
 def _chat_logprobs(logprobs: list[Logprob]) -> dict[str, Any]:
     def fields(candidate: Candidate) -> dict[str, Any]:
         return {"token": candidate.text, "logprob": candidate.logprob, "bytes": candidate.utf8}
 
-    return {
-        "content": [
-            fields(logprob.chosen) | {"top_logprobs": [fields(each) for each in logprob.top]}
-            for logprob in logprobs
-        ]
-    }
+    content = (
+        fields(logprob.chosen) | {"top_logprobs": [fields(each) for each in logprob.top]}
+        for logprob in logprobs
+    )
+    return {"content": _on_demand(content, len(logprobs))}
+
+
+def _on_demand(items: Iterator[T], count: int) -> Iterable[T]:
+    """Leaves a long list to be made while it is written. A short one is faster to make now."""
+    return items if count > _FEW_TOKENS else list(items)

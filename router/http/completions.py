@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 import orjson
@@ -10,25 +10,27 @@ from aiohttp import web
 
 from engine_proc.protocol import Delta, Generate
 from router.actor.cursor import Cursor
+from router.answer_limit import AnswerLimit
+from router.http.bodies import checked
 from router.http.choices import ChatChoice, TextChoice
-from router.http.wire import ROUTER, error_object, event, read_json, respond, stream_events
-from router.schemas.checking import parse
+from router.http.wire import ROUTER, error_object
+from router.http.writing import event, json_pieces, respond_in_pieces, stream_events
 from router.schemas.generation import ChatBody, CompletionBody
-from router.schemas.results import is_worth_sending
+from router.schemas.results import by_choice
 
 routes = web.RouteTableDef()
 
 
 @routes.post("/v1/chat/completions")
 async def chat(request: web.Request) -> web.StreamResponse:
-    body = parse(ChatBody, await read_json(request))
+    body = await checked(request, ChatBody)
     asked = await body.request(request.app[ROUTER].config.allowed_media_domains)
     return await _answer(request, body, [asked], ChatChoice)
 
 
 @routes.post("/v1/completions")
 async def complete(request: web.Request) -> web.StreamResponse:
-    body = parse(CompletionBody, await read_json(request))
+    body = await checked(request, CompletionBody)
     return await _answer(request, body, body.requests(), TextChoice)
 
 
@@ -38,20 +40,20 @@ async def _answer(
     asked: list[Generate],
     form: type[ChatChoice | TextChoice],
 ) -> web.StreamResponse:
-    id = f"{form.prefix}-{secrets.token_hex(12)}"
+    id, limit = f"{form.prefix}-{secrets.token_hex(12)}", AnswerLimit(asked)
     with request.app[ROUTER].submit(body.model, *asked, id=id) as cursor:
         answer = _Answer(cursor, body, form)
         if body.stream:
-            await cursor.accepted()
+            await limit.accepted(cursor)
             return await stream_events(
                 request,
-                answer.chunks(),
+                answer.chunks(limit.batches(cursor)),
                 lambda error: event(error_object(error)),
                 end=b"data: [DONE]\n\n",
                 is_complete=cursor.is_complete,
             )
-        await cursor.finished()
-        return respond(answer.whole())
+        await limit.finished(cursor)
+    return await respond_in_pieces(request, await answer.whole())
 
 
 class _Answer:
@@ -68,41 +70,47 @@ class _Answer:
             for index, entry in enumerate(cursor.entries)
         ]
 
-    def whole(self) -> dict[str, Any]:
-        choices = []
-        for entry, forms in zip(self._cursor.entries, self._choices, strict=True):
-            for form, deltas in zip(forms, entry.deltas_by_choice(), strict=True):
-                choices.append(form.render(deltas, streamed=False))
+    async def whole(self) -> dict[str, Any]:
+        deltas = await by_choice([entry.deltas for entry in self._cursor.entries], self._body.n)
+        forms = (form for forms in self._choices for form in forms)
+        choices = (
+            form.render(each, streamed=False) for form, each in zip(forms, deltas, strict=True)
+        )
         return self._envelope(self._form.whole, choices) | {"usage": self._usage()}
 
-    async def chunks(self) -> AsyncIterator[Iterable[bytes]]:
-        async for batch in self._cursor.batches():
-            yield [self._event(index, delta) for index, delta in batch if is_worth_sending(delta)]
+    async def chunks(
+        self, batches: AsyncIterator[list[tuple[int, Delta]]]
+    ) -> AsyncIterator[Iterable[bytes]]:
+        async for batch in batches:
+            yield self._events(batch)
         if self._body.stream_options.include_usage:
             yield [event(self._envelope(self._form.chunk, []) | {"usage": self._usage()})]
 
-    def _event(self, index: int, delta: Delta) -> bytes:
-        """Most chunks of a choice differ only in their text, and are cut from one template."""
-        form = self._choices[index][delta.choice]
-        if (
-            not delta.index
-            or delta.finish_reason
-            or delta.logprob
-            or delta.reasoning
-            or delta.calls
-        ):
-            return self._rendered(form, delta)
+    def _events(self, batch: list[tuple[int, Delta]]) -> Iterator[bytes]:
+        for index, delta in batch:
+            form = self._choices[index][delta.choice]
+            if delta.logprob or (not delta.index and self._body.wants_logprobs):
+                yield b"data: "
+                yield from json_pieces(self._chunk(form, delta))  # it may score a whole prompt
+                yield b"\n\n"
+            elif not delta.index or delta.finish_reason or delta.reasoning or delta.calls:
+                yield event(self._chunk(form, delta))
+            elif delta.text:
+                yield orjson.dumps(delta.text).join(self._template(form, delta))
+
+    def _template(self, form: ChatChoice | TextChoice, delta: Delta) -> tuple[bytes, bytes]:
+        """Returns the bytes before and after the text, which most chunks of a choice share."""
         if form not in self._templates:
-            marked = self._rendered(form, delta._replace(text=self._cursor.id))
+            marked = event(self._chunk(form, delta._replace(text=self._cursor.id)))
             before, _, after = marked.rpartition(orjson.dumps(self._cursor.id))
             self._templates[form] = (before, after)
-        return orjson.dumps(delta.text).join(self._templates[form])
+        return self._templates[form]
 
-    def _rendered(self, form: ChatChoice | TextChoice, delta: Delta) -> bytes:
+    def _chunk(self, form: ChatChoice | TextChoice, delta: Delta) -> dict[str, Any]:
         chunk = self._envelope(self._form.chunk, [form.render([delta], streamed=True)])
-        return event(chunk | {"usage": None} if self._body.stream_options.include_usage else chunk)
+        return chunk | {"usage": None} if self._body.stream_options.include_usage else chunk
 
-    def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+    def _envelope(self, kind: str, choices: Iterable[dict[str, Any]]) -> dict[str, Any]:
         generation = self._cursor.entries[0].generation
         return {
             "id": self._cursor.id,

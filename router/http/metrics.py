@@ -1,4 +1,4 @@
-"""The models' tallies and states as Prometheus metrics.
+"""Renders the router's and the models' statistics as Prometheus metrics.
 
 They are read at each scrape. Every label value comes from the file or from a fixed set.
 """
@@ -20,8 +20,9 @@ from prometheus_client.registry import Collector
 from router.policy.state import State
 from router.policy.stats import SECONDS, ModelStats
 from router.status import EngineStatus, ModelStatus
+from router.telemetry.logs import dropped_lines
 
-_COUNTERS = {  # the tally's field, and the help
+_COUNTERS = {  # each has its field of ModelStats, and its help text
     "prompt_tokens": ("prompt_tokens", "Prompt tokens of the requests that have ended."),
     "generation_tokens": ("generation_tokens", "Tokens generated."),
     "prefix_cache_queries": ("prompt_tokens", "Prompt tokens looked for in the prefix cache."),
@@ -53,11 +54,25 @@ _ENGINE_GAUGES = {
 }
 
 
-def render(models: Sequence[ModelStatus], tallies: Mapping[str, ModelStats]) -> bytes:
+def render(
+    models: Sequence[ModelStatus], tallies: Mapping[str, ModelStats], config_error: str | None
+) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Models(models, tallies))
+    registry.register(_Router(config_error))
     ProcessCollector(namespace="bulkhead", registry=registry)
     return generate_latest(registry)
+
+
+class _Router(Collector):
+    def __init__(self, config_error: str | None) -> None:
+        self._config_error = config_error
+
+    def collect(self) -> Iterator[Metric]:
+        help = "1 while the saved config file, or a part of it, is refused."
+        yield GaugeMetricFamily("bulkhead_config_error", help, self._config_error is not None)
+        help = "Log lines that stderr did not take."
+        yield CounterMetricFamily("bulkhead_log_lines_dropped", help, dropped_lines())
 
 
 class _Models(Collector):

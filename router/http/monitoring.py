@@ -9,7 +9,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from engine_proc.protocol import RequestError
 from router.http import metrics
-from router.http.wire import ROUTER, respond
+from router.http.wire import ROUTER
+from router.http.writing import respond
 from router.telemetry.crashes import report_paths
 
 routes = web.RouteTableDef()
@@ -28,14 +29,14 @@ _PAGE_HEADERS = {
 @routes.get("/metrics")
 async def show_metrics(request: web.Request) -> web.Response:
     router = request.app[ROUTER]
-    body = metrics.render(router.status(), router.tallies())
+    body = metrics.render(router.status(), router.tallies(), router.config_error)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
 @routes.get("/")
 @routes.get("/dashboard/{name}")
 async def page(request: web.Request) -> web.Response:
-    """The same files for everyone. They hold no data, and so need no key."""
+    """Serves the dashboard's files. They hold no data, so they need no key."""
     name = request.match_info.get("name", "index.html")
     for file in _PAGE.iterdir():
         if file.name == name:
@@ -59,6 +60,7 @@ async def overview(request: web.Request) -> web.Response:
     return respond(
         {
             "clock": time.monotonic(),
+            "config_error": router.config_error,
             "devices": router.devices(),
             "models": [vars(model) | counts[model.name] for model in router.status()],
             "timeline": router.timeline(),

@@ -1,6 +1,6 @@
 """Passes a request on as it came, if its model's engine is another server."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -8,32 +8,24 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine_proc.protocol import Forward, RequestError
-from router.http.wire import (
-    ROUTER,
-    anthropic_error,
-    error_object,
-    event,
-    read_json,
-    responses_error,
-    stream_events,
-)
-from router.schemas.checking import check_nesting
+from router.http.bodies import FIELDS
+from router.http.wire import ROUTER, anthropic_error, error_object, responses_error
+from router.http.writing import event, stream_events
 
 
 @web.middleware
 async def relay_to_servers(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Only for the routes that this router has itself, so a server's own admin routes stay shut."""
-    resource = request.match_info.route.resource
-    if request.method != "POST" or resource is None or resource.canonical.startswith("/admin"):
-        return await handler(request)
-    router, body = request.app[ROUTER], await read_json(request)
+    """Relays only this router's own model routes, so the other server's admin routes stay shut."""
+    router, body = request.app[ROUTER], request.get(FIELDS)
     if not isinstance(body, dict) or not isinstance(model := body.get("model"), str):
         return await handler(request)
     while True:
         relays = router.relays(model)
         try:
             if relays:
-                return await _relay(request, model, Forward(resource.canonical, body))
+                assert request.match_info.route.resource is not None
+                path = request.match_info.route.resource.canonical
+                return await _relay(request, model, Forward(path, body))
             return await handler(request)
         except RequestError:
             with suppress(RequestError):  # the model may be gone
@@ -43,17 +35,16 @@ async def relay_to_servers(request: web.Request, handler: Handler) -> web.Stream
 
 
 async def _relay(request: web.Request, model: str, asked: Forward) -> web.StreamResponse:
-    check_nesting(asked.body)
     with request.app[ROUTER].submit(model, asked) as cursor:
         batches = cursor.relayed()
         first = await anext(batches)
         if not first[0].streamed:
             return web.Response(text=first[0].data, content_type="application/json")
 
-        async def events() -> AsyncIterator[list[bytes]]:
-            yield [part.data.encode() for part in first]
+        async def events() -> AsyncIterator[Iterator[bytes]]:
+            yield (part.data.encode() for part in first)
             async for batch in batches:
-                yield [part.data.encode() for part in batch]
+                yield (part.data.encode() for part in batch)
 
         end = b"data: [DONE]\n\n" if asked.path.endswith("completions") else b""
         return await stream_events(request, events(), partial(_error_event, asked.path), end=end)

@@ -1,19 +1,23 @@
 """Checks a client's JSON against a schema, and names the field that is wrong."""
 
-from contextlib import suppress
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from engine_proc.protocol import RequestError
 
-MAX_NESTING = 64
 MAX_SCHEMA_BYTES = 128 << 10
+_SHOULD_BE = "Input should be "
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A list whose check ends at the first wrong item, since a million errors would take seconds."""
 
 
 class Strict(BaseModel):
-    """Unknown fields are ignored, and a null is a field left out."""
+    """A schema that converts no types, ignores unknown fields, and reads null as absent."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -36,35 +40,41 @@ Body = TypeVar("Body", bound=Strict)
 
 
 def parse(schema: type[Body], fields: object) -> Body:
-    """Raises `RequestError`."""
+    """Takes fields whose shape has been checked. Raises `RequestError`."""
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
-    check_nesting(fields)
     try:
         return schema.model_validate(fields)
     except ValidationError as error:
-        # Of a union's alternatives, the one that got furthest is the one that was meant.
         problems = error.errors(include_url=False, include_input=False, include_context=False)
-        same_field = [p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]]
-        problem = max(same_field, key=lambda p: (len(p["loc"]), p["type"] == "too_long"))
-        param = _field_path(problem["loc"], fields, missing=problem["type"] == "missing")
-        message = problem["msg"].removeprefix("Value error, ")[:500]
-        raise RequestError(f"{param}: {message}" if param else message, param=param) from None
+    raise _explain(problems, fields)
 
 
-def check_nesting(value: object) -> None:
-    with suppress(TypeError):  # most bodies have too few brackets to need a closer look
-        text = orjson.dumps(value)
-        if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
-            return
-    level: list[Any] = [[value]]
-    for _ in range(MAX_NESTING + 1):
-        # A long list of token ids is passed over without a loop in Python.
-        level = [n for n in level if type(n) is dict or not {dict, list}.isdisjoint(map(type, n))]
-        items = (v for node in level for v in (node.values() if type(node) is dict else node))
-        if not (level := [item for item in items if type(item) in (dict, list)]):
-            return
-    raise RequestError(f"The body is nested more than {MAX_NESTING} levels deep.")
+def _explain(problems: list[ErrorDetails], fields: object) -> RequestError:
+    """Each alternative of a union reports a problem. This picks the one that the client meant.
+
+    That is the one that got deepest into the value, or else one that accepted its type.
+    """
+
+    def progress(problem: ErrorDetails) -> tuple[object, ...]:
+        path, kind = _field_path(problem, fields), problem["type"]
+        indices = [part for part in path if isinstance(part, int)]
+        return kind == "too_long", len(path), indices, not kind.endswith(("_type", "literal_error"))
+
+    same_field = [each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]]
+    best = max(same_field, key=progress)
+    path = _field_path(best, fields)
+    message = best["msg"].removeprefix("Value error, ")
+    if best["type"] == "too_long":
+        message = message.replace(" after validation", "")
+    if message.startswith(_SHOULD_BE):
+        peers = (each for each in same_field if progress(each) == progress(best))
+        equals = (each["msg"] for each in peers if _field_path(each, fields) == path)
+        wanted = (text.removeprefix(_SHOULD_BE) for text in equals if text.startswith(_SHOULD_BE))
+        plain = (text.partition(" or instance of ")[0] for text in wanted)
+        message = _SHOULD_BE + " or ".join(dict.fromkeys(plain))
+    param = ".".join(str(part)[:64] for part in path) or None
+    return RequestError(f"{param}: {message[:500]}" if param else message[:500], param=param)
 
 
 def check_schema_size(schema: object, param: str) -> None:
@@ -72,12 +82,13 @@ def check_schema_size(schema: object, param: str) -> None:
         raise RequestError(f"{param} is larger than {MAX_SCHEMA_BYTES >> 10} KiB.", param=param)
 
 
-def _field_path(location: tuple[str | int, ...], node: Any, *, missing: bool) -> str | None:
-    """`location` without the names that pydantic gives to a union's alternatives."""
+def _field_path(problem: ErrorDetails, node: Any) -> list[str | int]:
+    """Returns the problem's location, without pydantic's names for a union's alternatives."""
+    location, missing = problem["loc"], problem["type"] == "missing"
     path = []
     part: Any
     for part in location[: -1 if missing else None]:
         if part in node if type(node) is dict else type(node) is list and type(part) is int:
             path.append(part)
             node = node[part]
-    return ".".join(str(part)[:64] for part in (*path, *location[-1:] * missing)) or None
+    return [*path, *location[-1:] * missing]

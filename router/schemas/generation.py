@@ -1,14 +1,16 @@
 """The bodies of completion and chat requests, as OpenAI's."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from engine_proc.protocol import Conversation, Generate, RequestError, Sampling
-from router.schemas.checking import Strict, check_schema_size
+from router.schemas.checking import Items, Strict, check_schema_size
 from router.schemas.images import load_images
 from router.schemas.messages import Message, Tool
+from router.schemas.shape import Shape
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 256
@@ -16,11 +18,12 @@ MAX_SEQUENCES = 1024
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
-TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+TokenIds = Items[TokenId]
 Stop = Annotated[str, Field(max_length=1000)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
-_TEMPLATE_ARGUMENTS = {  # of apply_chat_template itself: a client may only set variables
+# A client may set a template's variables, but not these arguments of apply_chat_template.
+_TEMPLATE_ARGUMENTS = {
     *("conversation", "messages", "chat_template", "tokenize", "tools", "padding", "truncation"),
     *("max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask", "self"),
     "tokenizer_kwargs",
@@ -56,7 +59,7 @@ _NO_OPTIONS, _PLAIN_TEXT = StreamOptions(), ResponseFormat()
 
 
 class SamplingBody(Strict):
-    """Defaults come from factories, for pydantic would deep-copy a plain one at every request."""
+    """Defaults come from factories, because pydantic deep-copies a plain one for each request."""
 
     unsupported = {
         "use_beam_search": (False,),
@@ -86,9 +89,9 @@ class SamplingBody(Strict):
     frequency_penalty: Penalty = 0
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field(default_factory=dict, max_length=4096)
+    ] = Field(default_factory=dict, max_length=4096, fail_fast=True)
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] = Field(default_factory=list)
+    stop: Stop | Annotated[Items[Stop], Field(max_length=64)] = Field(default_factory=list)
     stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = Field(default_factory=list)
     ignore_eos: bool = False
     response_format: ResponseFormat = Field(default_factory=lambda: _PLAIN_TEXT)
@@ -124,8 +127,8 @@ class CompletionBody(SamplingBody):
     prompt: (
         str
         | TokenIds
-        | Annotated[list[str], Field(max_length=MAX_PROMPTS, fail_fast=True)]
-        | Annotated[list[TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)]
+        | Annotated[Items[str], Field(max_length=MAX_PROMPTS)]
+        | Annotated[Items[TokenIds], Field(max_length=MAX_PROMPTS)]
     )
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
@@ -166,13 +169,11 @@ class ChatBody(SamplingBody):
         "echo": (False,),
     }
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=16384, fail_fast=True)]
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=16384)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = Field(
-        default_factory=list
-    )
+    tools: Annotated[Items[Tool], Field(max_length=512)] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -194,7 +195,17 @@ class ChatBody(SamplingBody):
         self._check_lengths(self.max_tokens, least=1)
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs: true")
+        _ = self._for_template  # made now, because a heavy body is checked off the event loop
         return self
+
+    @cached_property
+    def _for_template(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[str]]:
+        """The messages and the tools in a chat template's form, and the images' URLs."""
+        tools = [tool.model_dump() for tool in self.tools]
+        check_schema_size(tools, "tools")
+        arguments = Shape("The JSON in the tool calls' arguments")
+        messages = [message.for_template(arguments) for message in self.messages]
+        return messages, tools, [url for each in self.messages for url in each.image_urls()]
 
     @property
     def wants_logprobs(self) -> bool:
@@ -210,11 +221,9 @@ class ChatBody(SamplingBody):
 
     async def conversation(self, allowed_hosts: Sequence[str]) -> Conversation:
         """Fetches its images. Raises `RequestError`."""
-        tools = [tool.model_dump() for tool in self.tools]
-        check_schema_size(tools, "tools")
-        urls = [url for message in self.messages for url in message.image_urls()]
+        messages, tools, urls = self._for_template
         return Conversation(
-            messages=[message.for_template() for message in self.messages],
+            messages=messages,
             template_options=self._template_options(),
             tools=[] if self.tool_choice == "none" else tools,
             callable_tools=self._callable_tools(),

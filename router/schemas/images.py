@@ -1,47 +1,66 @@
 """Gets a request's images, from data URLs or from the hosts that the config allows."""
 
-import binascii
-from base64 import b64decode, b64encode
+import re
+import string
+from base64 import b64encode
 from collections.abc import Sequence
-from urllib.parse import unquote
+from urllib.parse import unquote_to_bytes
 
 import aiohttp
 from yarl import URL
 
 from engine_proc.protocol import RequestError
+from router.schemas.budget import HOLD
+from router.schemas.pacing import for_each, take_turn
 
 MAX_IMAGES = 16
 MAX_IMAGE_BYTES = 20 << 20
 _MAX_TOTAL_BYTES = 40 << 20
 _MAX_REDIRECTS = 3
 _FETCH_SECONDS = 20
+_LONGEST_URL = 8192
+_PIECE = re.compile(r"(?s).{1,16384}(?:(?<=%)..|(?<=%.).)?")  # it never ends inside an escape
+_AS_STANDARD = bytes.maketrans(b"-_", b"+/")
+_NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
 
 
 async def load_images(urls: Sequence[str], allowed_hosts: Sequence[str]) -> list[str]:
-    """Each file in base64. Raises `RequestError`."""
+    """Returns each file in base64. Raises `RequestError`."""
     if len(urls) > MAX_IMAGES:
         raise _refusal(f"A request may have {MAX_IMAGES} images, and this one has {len(urls)}.")
     images, total = [], 0
     for url in urls:
-        data = _decode(url) if url[:5].lower() == "data:" else await _fetch(url, allowed_hosts)
-        total += len(data)
-        if len(data) > MAX_IMAGE_BYTES or total > _MAX_TOTAL_BYTES:
+        is_data = url[:5].lower() == "data:"
+        image = await (_payload(url) if is_data else _fetch(url, allowed_hosts))
+        total += (size := len(image) * 3 // 4 - image[-2:].count("="))
+        if size > MAX_IMAGE_BYTES or total > _MAX_TOTAL_BYTES:
             raise _too_large()
-        images.append(b64encode(data).decode())
+        images.append(image)
     return images
 
 
-def _decode(url: str) -> bytes:
-    header, _, payload = url.partition(",")
-    if not header.endswith(";base64"):
+async def _payload(url: str) -> str:
+    """Returns a data URL's file in standard base64. Clients also send it escaped or URL-safe."""
+    start = url.find(",") + 1
+    if not url.endswith(";base64,", 0, start):
         raise _refusal("An image's data URL must start like data:image/png;base64,")
-    try:
-        return b64decode(unquote(payload) + "==", altchars=b"-_")
-    except (binascii.Error, ValueError):
-        raise _refusal("An image's data URL is not valid base64.") from None
+    pieces: list[str] = []
+
+    def add(piece: re.Match[str]) -> None:
+        pieces.append(unquote_to_bytes(piece[0]).translate(_AS_STANDARD, _NOT_BASE64).decode())
+
+    await for_each(_PIECE.finditer(url, start), add)
+    padding = -sum(map(len, pieces)) % 4
+    if padding == 3 or not url.isascii():
+        raise _refusal("An image's data URL is not valid base64.")
+    return "".join([*pieces, "=" * padding])
 
 
-async def _fetch(text: str, allowed_hosts: Sequence[str]) -> bytes:
+async def _fetch(text: str, allowed_hosts: Sequence[str]) -> str:
+    if len(text) > _LONGEST_URL:
+        raise _refusal(
+            f"An image's URL may have {_LONGEST_URL} characters, unless it is a data URL."
+        )
     timeout = aiohttp.ClientTimeout(total=_FETCH_SECONDS)
     try:
         url = URL(text)
@@ -59,13 +78,16 @@ async def _fetch(text: str, allowed_hosts: Sequence[str]) -> bytes:
     raise _refusal(f"An image's URL redirects more than {_MAX_REDIRECTS} times.")
 
 
-async def _read(reply: aiohttp.ClientResponse) -> bytes:
+async def _read(reply: aiohttp.ClientResponse) -> str:
     data = bytearray()
     async for chunk in reply.content.iter_chunked(1 << 16):
         data += chunk
         if max(len(data), reply.content_length or 0) > MAX_IMAGE_BYTES:
             raise _too_large()
-    return bytes(data)
+        if hold := HOLD.get():
+            hold.grow(len(chunk) * 4 // 3)
+    await take_turn()
+    return b64encode(data).decode()
 
 
 def _check_host(url: URL, allowed_hosts: Sequence[str]) -> None:

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 import orjson
 from pydantic import Field, model_validator
 
-from router.schemas.checking import Strict, check_nesting
+from router.schemas.checking import Items, Strict
+from router.schemas.shape import Shape
 
 
 class TextPart(Strict):
@@ -39,11 +40,13 @@ class Call(Strict):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, shape: Shape) -> dict[str, Any]:
+        """`shape` counts the JSON that is parsed here, which the body held only as strings."""
         arguments = self.arguments or {}
-        with suppress(orjson.JSONDecodeError):
-            arguments = orjson.loads(arguments) if isinstance(arguments, str) else arguments
-        check_nesting(arguments)
+        if isinstance(arguments, str):
+            shape.feed_whole(arguments.encode())
+            with suppress(orjson.JSONDecodeError):
+                arguments = orjson.loads(arguments)
         return {"name": self.name, "arguments": arguments}
 
 
@@ -57,9 +60,9 @@ class Message(Strict):
     unsupported = dict.fromkeys(("audio", "function_call"), ())
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
+    content: str | Items[Part] | None = None
     name: str | None = None
-    tool_calls: Annotated[list[PastCall], Field(fail_fast=True)] = []
+    tool_calls: Items[PastCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     reasoning_content: str | None = None
 
@@ -75,7 +78,7 @@ class Message(Strict):
         parts = self.content if isinstance(self.content, list) else []
         return [part.url for part in parts if isinstance(part, ImagePart)]
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, arguments: Shape) -> dict[str, Any]:
         content: Any = self.content or ""
         if self.image_urls():
             content = [
@@ -87,7 +90,7 @@ class Message(Strict):
         elif isinstance(content, list):
             content = "\n".join(part.text for part in content)
         calls = [
-            {"id": call.id, "type": "function", "function": call.function.for_template()}
+            {"id": call.id, "type": "function", "function": call.function.for_template(arguments)}
             for call in self.tool_calls
         ]
         optional = {

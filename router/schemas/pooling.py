@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from engine_proc.protocol import Embed, Rerank
-from router.schemas.checking import Strict
+from router.schemas.checking import Items, Strict
 
 MAX_INPUTS = 2048
 
@@ -27,7 +27,7 @@ class _PoolingBody(Strict):
 
 
 class EmbeddingBody(_PoolingBody):
-    input: Annotated[list[str], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)]
+    input: Annotated[Items[str], Field(min_length=1, max_length=MAX_INPUTS)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
 
@@ -51,9 +51,7 @@ class _Document(Strict):
 
 class RerankBody(_PoolingBody):
     query: str
-    documents: Annotated[
-        list[str | _Document], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
-    ]
+    documents: Annotated[Items[str | _Document], Field(min_length=1, max_length=MAX_INPUTS)]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = True
 

@@ -1,4 +1,4 @@
-"""Answers as plain objects, put together from the journal."""
+"""Answers as plain objects, put together from what the engine sent."""
 
 import struct
 from base64 import b64decode
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from engine_proc.protocol import Answered, Delta, Logprob
+from router.schemas.pacing import for_each
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Choice:
 
     @staticmethod
     def of(request_id: str, deltas: Sequence[Delta]) -> "Choice":
-        """From consecutive deltas of one choice."""
+        """Joins consecutive deltas of one choice."""
         return Choice(
             deltas[0].choice,
             "".join(delta.text for delta in deltas),
@@ -63,6 +64,18 @@ class Ranked:
     score: float
 
 
+async def by_choice(prompts: Sequence[Sequence[Delta]], choices: int) -> list[list[Delta]]:
+    """Sorts each prompt's deltas into its `choices` lists, and returns all the lists in order."""
+    lists: list[list[Delta]] = [[] for _ in range(len(prompts) * choices)]
+    placed = (
+        (lists[index * choices + delta.choice], delta)
+        for index, deltas in enumerate(prompts)
+        for delta in deltas
+    )
+    await for_each(placed, lambda pair: pair[0].append(pair[1]))
+    return lists
+
+
 def is_worth_sending(delta: Delta) -> bool:
     """False for a token whose text is held back, unless it is the first."""
     news = delta.text or delta.reasoning or delta.calls or delta.logprob or delta.finish_reason
@@ -75,7 +88,7 @@ def floats(vector: str) -> list[float]:
 
 
 def ranking(answer: Answered) -> list[Ranked]:
-    """Best first."""
+    """Returns the documents' scores, best first."""
     scored = (Ranked(index, floats(vector)[0]) for index, vector in enumerate(answer.vectors))
     return sorted(scored, key=lambda ranked: -ranked.score)
 

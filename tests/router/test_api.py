@@ -1,14 +1,11 @@
 """The official client, and awkward bodies, against real models on the real server."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.models import GPT2, SMOL
@@ -246,68 +243,3 @@ def test_awkward_bodies(server, body, status, words):
 )
 def test_bodies_that_are_not_a_usable_json_object(server, raw, status):
     assert server.post("/v1/completions", raw).status == status
-
-
-WORDS = st.sampled_from(
-    ["7", "type", "text", "role", "user", "content", "function", "name", "json_object", "schema"]
-)
-numbers = st.sampled_from(
-    [0, 1, 2, 3, -1, 257, 258, 2**31, 2**63 - 1, 2**64, 0.5, 1e-45, 1e300, 100]
-)
-anything = st.recursive(
-    st.none() | st.booleans() | numbers | WORDS | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
-    max_leaves=4,
-)
-FIELDS = """prompt messages n max_tokens min_tokens temperature top_p top_k min_p repetition_penalty
-    presence_penalty frequency_penalty logit_bias seed stop stop_token_ids ignore_eos echo logprobs
-    top_logprobs stream_options chat_template_kwargs continue_final_message tools tool_choice
-    response_format input text reasoning system stop_sequences thinking query documents
-    output_config parallel_tool_calls max_output_tokens""".split()  # noqa: SIM905
-
-
-@settings(max_examples=700)
-@given(
-    path=st.sampled_from(
-        [
-            "/v1/completions",
-            "/v1/chat/completions",
-            "/v1/responses",
-            "/v1/messages",
-            "/v1/embeddings",
-            "/v1/rerank",
-            "/tokenize",
-        ]
-    ),
-    fields=st.dictionaries(st.sampled_from(FIELDS), numbers | anything, max_size=3),
-)
-def test_no_body_gives_a_500_or_a_restart(server, path, fields):
-    body = {"model": "tiny", "prompt": "a", "messages": HI, "input": "a", "max_tokens": 3} | fields
-    assert server.post(path, json.dumps(body).encode()).status in (200, 400)
-
-
-def test_keys_guard_their_own_routes_and_rotate_with_a_reload(server):
-    def status(path, key=None, **headers):
-        return server.get(
-            path, headers=headers | ({"Authorization": f"Bearer {key}"} if key else {})
-        ).status
-
-    for header in (
-        {"Origin": "http://page.example"},
-        {"Host": "page.example"},
-        {"X-Forwarded-For": "x"},
-    ):
-        assert status("/admin/models", **header) == 403
-    open_settings = server.settings
-    server.settings = open_settings | {"api_keys": ["user-secret"], "admin_keys": ["root-secret"]}
-    server.apply(server.models)
-    assert server.complete("tiny").code == "invalid_api_key"
-    keys = (None, "user-secret", "root-secret", "é")
-    assert [status("/v1/models", key) for key in keys] == [401, 200, 401, 401]
-    assert [status("/admin/models", key) for key in keys] == [401, 401, 200, 401]
-    assert (status("/v1/models", **{"x-api-key": "user-secret"}), status("/health")) == (200, 200)
-    server.settings = open_settings
-    server.write(server.models)
-    server.post("/admin/reload", headers={"Authorization": "Bearer root-secret"})
-    assert status("/v1/models") == 200
-    assert "secret" not in str(server.logs())

@@ -120,9 +120,9 @@ def test_only_an_admin_sees_the_data_and_anyone_the_empty_page(server, path):
 
 def test_inside_another_program_the_log_follows_its_stderr():
     code = """
-import io, sys, structlog, router.logs
+import io, sys, structlog, router.telemetry.logs
 log, sys.stderr = structlog.get_logger(), io.StringIO()
-router.logs.configure_logging(libraries=False)
+router.telemetry.logs.configure_logging(libraries=False)
 log.error("first")
 sys.stderr.close()
 sys.stderr = sys.stdout

@@ -108,20 +108,25 @@ class Stream:
 
 
 class Server:
-    def __init__(self, folder, models, threads=1, **settings):
+    def __init__(self, folder, models, threads=1, command=BULKHEAD, **settings):
         """One thread by default: tests run side by side, and small models need no more."""
+        self._command, self._threads = command, str(threads)
         self.folder, self.path = folder, folder / "models.yaml"
         self.settings = {"port": 0, "watch": False, "state_dir": "state"} | settings
         self.settings.setdefault("defaults", {"device": "cpu"})
         self.write(models)
+        self._start()
+
+    def _start(self):
+        folder = self.folder
         self._log, self._records, self._parsed_bytes = folder / "log", [], 0
         with self._log.open("w") as log, (folder / "out").open("w") as out:
             self.process = subprocess.Popen(
-                [*BULKHEAD, "serve", self.path],
+                [*self._command, "serve", self.path],
                 stdout=out,
                 stderr=log,
                 env=os.environ
-                | {"HF_MODULES_CACHE": str(folder / "modules"), "NUMBA_NUM_THREADS": str(threads)},
+                | {"HF_MODULES_CACHE": str(folder / "modules"), "NUMBA_NUM_THREADS": self._threads},
             )
         wait_for(lambda: self.logs("listening") or self.process.poll(), "the port opening")
         assert self.process.poll() is None, self._log.read_text()
@@ -154,14 +159,16 @@ class Server:
 
     @contextlib.contextmanager
     def keyed(self, **keys):
+        """Afterwards it restarts the server with no models, because no edit can open it again."""
         before, self.settings = self.settings, self.settings | keys
         assert self.apply(self.models).status == 200
         try:
             yield
         finally:
             self.settings = before
-            self.write(self.models)
-            self.post("/admin/reload", headers={"x-api-key": keys["admin_keys"][0]})
+            self.__exit__()
+            self.write({})
+            self._start()
 
     def logs(self, event=None):
         with self._log.open("rb") as log:

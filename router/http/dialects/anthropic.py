@@ -8,9 +8,11 @@ from aiohttp import web
 
 from engine_proc.protocol import RequestError, Tokenize
 from router.actor.cursor import Cursor
+from router.http.bodies import checked, work_on_body
 from router.http.dialects.anthropic_request import MessagesBody
 from router.http.dialects.blocks import Block, BlockReply, Event
-from router.http.wire import ROUTER, anthropic_error, read_json, respond
+from router.http.wire import ROUTER, anthropic_error
+from router.http.writing import respond
 from router.schemas.checking import parse
 from router.schemas.generation import ChatBody
 
@@ -21,17 +23,19 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 @routes.post("/v1/messages")
 async def messages(request: web.Request) -> web.StreamResponse:
-    router, body = request.app[ROUTER], parse(MessagesBody, await read_json(request))
-    asked = await parse(ChatBody, body.as_chat()).request(router.config.allowed_media_domains)
+    router, body = request.app[ROUTER], await checked(request, MessagesBody)
+    chat = await work_on_body(request, lambda: parse(ChatBody, body.as_chat()))
+    asked = await chat.request(router.config.allowed_media_domains)
     cursor = router.submit(body.model, asked, id=f"msg_{secrets.token_hex(12)}")
     return await _Message(cursor, body.model).serve(request, stream=body.stream)
 
 
 @routes.post("/v1/messages/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
-    router, body = request.app[ROUTER], parse(MessagesBody, await read_json(request))
-    chat = await parse(ChatBody, body.as_chat()).conversation(router.config.allowed_media_domains)
-    return respond({"input_tokens": (await router.ask(body.model, Tokenize(chat))).prompt_tokens})
+    router, body = request.app[ROUTER], await checked(request, MessagesBody)
+    chat = await work_on_body(request, lambda: parse(ChatBody, body.as_chat()))
+    asked = Tokenize(await chat.conversation(router.config.allowed_media_domains))
+    return respond({"input_tokens": (await router.ask(body.model, asked)).prompt_tokens})
 
 
 class _Message(BlockReply):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from router.schemas.checking import Strict
+from router.schemas.checking import Items, Strict
 
 
 class _Text(Strict):
@@ -40,7 +40,7 @@ class _ToolUse(Strict):
 class _ToolResult(Strict):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
+    content: str | Items[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
 
 
 class _Thinking(Strict):
@@ -53,13 +53,13 @@ _Block = Annotated[_Text | _Image | _ToolUse | _ToolResult | _Thinking, Field(di
 
 class _Message(Strict):
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[_Block], Field(fail_fast=True)]
+    content: str | Items[_Block]
 
     def as_chat(self) -> list[dict[str, Any]]:
-        """A tool's result is a message of its own there."""
+        """Returns chat messages, in which each tool result is a message of its own."""
         if isinstance(self.content, str):
             return [{"role": self.role, "content": self.content}]
-        results, parts, calls, thinking = [], [], [], ""
+        results, parts, calls, thinking = [], [], [], []
         for block in self.content:
             if isinstance(block, _ToolResult):
                 content = _content(block.content)
@@ -70,14 +70,14 @@ class _Message(Strict):
                 function = {"name": block.name, "arguments": block.input}
                 calls.append({"id": block.id, "function": function})
             elif isinstance(block, _Thinking):
-                thinking += block.thinking
+                thinking.append(block.thinking)
             else:
                 parts.append(block.part())
         own = {
             "role": self.role,
             "content": parts,
             "tool_calls": calls,
-            "reasoning_content": thinking,
+            "reasoning_content": "".join(thinking),
         }
         return [*results, own] if parts or calls or not results else results
 
@@ -112,15 +112,15 @@ class MessagesBody(Strict):
     unsupported = {"mcp_servers": ([],), "container": ()}
 
     model: str
-    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
-    system: str | list[_Text] = ""
+    messages: Annotated[Items[_Message], Field(min_length=1)]
+    system: str | Items[_Text] = ""
     stream: bool = False
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
-    stop_sequences: list[str] = []
-    tools: Annotated[list[_Tool], Field(fail_fast=True)] = []
+    stop_sequences: Items[str] = []
+    tools: Items[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _ThinkingMode | None = None
     output_config: _Output = _Output()

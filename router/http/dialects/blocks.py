@@ -1,4 +1,4 @@
-"""A reply as a list of blocks of reasoning, text and calls, and the course of serving one."""
+"""Serves a reply that is a list of blocks: reasoning, text and tool calls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
@@ -10,7 +10,8 @@ from aiohttp import web
 
 from engine_proc.protocol import Delta, RequestError
 from router.actor.cursor import Cursor
-from router.http.wire import respond, stream_events
+from router.http.writing import respond_in_pieces, stream_events
+from router.schemas.pacing import for_each
 from router.schemas.results import Call, Choice
 
 Event = dict[str, Any]
@@ -71,9 +72,8 @@ class BlockReply(ABC):
                     request, self._frames(), lambda error: self.frame(self.failure(error)), end=b""
                 )
             await self.cursor.finished()
-            for delta in self.cursor.entries[0].deltas:
-                list(self._add(delta))
-            return respond(self.whole())
+        await for_each(self.cursor.entries[0].deltas, lambda delta: list(self._add(delta)))
+        return await respond_in_pieces(request, self.whole())
 
     async def _frames(self) -> AsyncIterator[Iterator[bytes]]:
         yield map(self.frame, self.begin())

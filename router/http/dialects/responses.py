@@ -9,9 +9,10 @@ from aiohttp import web
 
 from engine_proc.protocol import RequestError
 from router.actor.cursor import Cursor
+from router.http.bodies import checked, work_on_body
 from router.http.dialects.blocks import Block, BlockReply, Event
 from router.http.dialects.responses_request import ResponsesBody
-from router.http.wire import ROUTER, read_json, responses_error
+from router.http.wire import ROUTER, responses_error
 from router.schemas.checking import parse
 from router.schemas.generation import ChatBody
 
@@ -26,14 +27,17 @@ _STEMS = {
 
 @routes.post("/v1/responses")
 async def responses(request: web.Request) -> web.StreamResponse:
-    router, body = request.app[ROUTER], parse(ResponsesBody, await read_json(request))
-    asked = await parse(ChatBody, body.as_chat()).request(router.config.allowed_media_domains)
+    router, body = request.app[ROUTER], await checked(request, ResponsesBody)
+    chat = await work_on_body(request, lambda: parse(ChatBody, body.as_chat()))
+    asked = await chat.request(router.config.allowed_media_domains)
+    settings = await work_on_body(request, lambda: body.model_dump(exclude={"input", "stream"}))
     cursor = router.submit(body.model, asked, id=f"resp_{secrets.token_hex(12)}")
-    return await _Response(cursor, body).serve(request, stream=body.stream)
+    return await _Response(cursor, settings).serve(request, stream=body.stream)
 
 
 class _Response(BlockReply):
-    def __init__(self, cursor: Cursor, body: ResponsesBody) -> None:
+    def __init__(self, cursor: Cursor, settings: Event) -> None:
+        """`settings` are the request's own fields, which each response repeats."""
         super().__init__(cursor)
         self._numbers = itertools.count()
         self._head: Event = {
@@ -44,7 +48,7 @@ class _Response(BlockReply):
             "store": False,
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
-            **body.model_dump(exclude={"input", "stream"}),
+            **settings,
         }
 
     def whole(self) -> Event:

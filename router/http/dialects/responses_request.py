@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from router.schemas.checking import Strict
+from router.schemas.checking import Items, Strict
 from router.schemas.messages import Function
 
 
@@ -18,7 +18,7 @@ class _Image(Strict):
     image_url: str
 
 
-_Content = str | list[Annotated[_Text | _Image, Field(discriminator="type")]]
+_Content = str | Items[Annotated[_Text | _Image, Field(discriminator="type")]]
 
 
 class _Message(Strict):
@@ -38,7 +38,7 @@ class _CallOutput(Strict):
 
 
 class _Reasoning(Strict):
-    content: list[_Text] = []
+    content: Items[_Text] = []
 
 
 def _item_type(item: Any) -> str:
@@ -80,18 +80,18 @@ class ResponsesBody(Strict):
     }
 
     model: str
-    input: str | Annotated[list[_Item], Field(fail_fast=True)]
+    input: str | Items[_Item]
     instructions: str | None = None
     stream: bool = False
     max_output_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
-    tools: Annotated[list[_Tool], Field(fail_fast=True)] = []
+    tools: Items[_Tool] = []
     tool_choice: Literal["none", "auto", "required"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
     text: _TextOptions = _TextOptions()
     reasoning: _ReasoningOptions = _ReasoningOptions()
-    metadata: dict[str, str] = {}
+    metadata: Annotated[dict[str, str], Field(fail_fast=True)] = {}
 
     def as_chat(self) -> dict[str, Any]:
         choice, form = self.tool_choice, self.text.format
@@ -115,7 +115,7 @@ class ResponsesBody(Strict):
             return [*messages, {"role": "user", "content": self.input}]
 
         def assistant() -> dict[str, Any]:
-            """The items of one turn make one message."""
+            """Returns the message that gathers all the items of the assistant's turn."""
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": [], "tool_calls": []})
             return messages[-1]

@@ -1,0 +1,71 @@
+"""Limits the size of a generated answer, which the router holds whole so that it can resume it."""
+
+from collections.abc import AsyncIterator, Sequence
+
+import anyio
+
+from engine_proc.protocol import Delta, Generate, RequestError
+from router.actor.cursor import Cursor
+
+MAX_ANSWER_ENTRIES = 1 << 20
+_POLL_SECONDS = 0.05
+
+
+class AnswerLimit:
+    """Stands in for a cursor's waits, and raises `RequestError` once the answer is too large.
+
+    That is known at once from `max_tokens`, at acceptance for a text that is echoed, and only
+    while generating for a request with no `max_tokens`.
+    """
+
+    def __init__(self, requests: Sequence[Generate]) -> None:
+        first = requests[0]  # the prompts of one request share all their settings
+        alternatives, self._max_tokens = first.sampling.logprobs, first.sampling.max_tokens
+        self._per_token = 1 if alternatives is None else 2 + alternatives
+        self._choices = first.n
+        self._sequences = first.n * len(requests)
+        applies = self._sequences * self._per_token > 1  # else the model's context is the limit
+        self._echoes = applies and first.echo
+        self._is_open_ended = applies and self._max_tokens is None
+        if applies:
+            ids = (each.prompt for each in requests if isinstance(each.prompt, list))
+            self._check(sum(map(len, ids)), generated=0)
+
+    async def accepted(self, cursor: Cursor) -> None:
+        # Earlier prompts are scored while later ones wait, so it cannot wait for them all.
+        while self._echoes and not all(entry.accepted for entry in cursor.entries):
+            with anyio.move_on_after(_POLL_SECONDS):
+                await cursor.accepted()
+            self._check_progress(cursor)
+        await cursor.accepted()
+
+    async def finished(self, cursor: Cursor) -> None:
+        if self._echoes:
+            await self.accepted(cursor)
+        if self._is_open_ended:
+            async for _ in self.batches(cursor):
+                pass
+        await cursor.finished()
+
+    def batches(self, cursor: Cursor) -> AsyncIterator[list[tuple[int, Delta]]]:
+        return self._checked_batches(cursor) if self._is_open_ended else cursor.batches()
+
+    async def _checked_batches(self, cursor: Cursor) -> AsyncIterator[list[tuple[int, Delta]]]:
+        async for batch in cursor.batches():
+            self._check_progress(cursor)
+            yield batch
+
+    def _check_progress(self, cursor: Cursor) -> None:
+        prompts = sum(entry.accepted.prompt_tokens for entry in cursor.entries if entry.accepted)
+        self._check(prompts, sum(len(entry.deltas) for entry in cursor.entries))
+
+    def _check(self, prompt_tokens: int, generated: int) -> None:
+        tokens = max(generated, self._sequences * (self._max_tokens or 0))
+        tokens += self._choices * prompt_tokens * self._echoes
+        if tokens * self._per_token > MAX_ANSWER_ENTRIES:
+            raise RequestError(
+                f"The answer is too large: {tokens:,} tokens over all choices, which with their "
+                f"logprobs make {tokens * self._per_token:,} entries. The limit is "
+                f"{MAX_ANSWER_ENTRIES:,}. Lower n, max_tokens, logprobs or the number of prompts.",
+                code="answer_too_large",
+            )

@@ -1,0 +1,148 @@
+"""Reads a request's JSON body, within limits on its size, its shape and the time that it takes."""
+
+import asyncio
+import zlib
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import orjson
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from engine_proc.protocol import RequestError
+from router.http.connections import connection_of
+from router.schemas.budget import HOLD, Budget, Hold, out_of_room
+from router.schemas.checking import Body, parse
+from router.schemas.pacing import in_thread, take_turn
+from router.schemas.shape import PIECE_BYTES, Shape
+
+MAX_BODY_BYTES = 32 << 20
+UPLOAD_SECONDS = 30.0  # how far an upload may fall behind the slowest rate
+_SLOWEST_BYTES_PER_SECOND = 16 << 10
+_VALUE_BYTES, _CONTAINER_BYTES = 32, 256  # about what each takes once it is parsed
+_HEAVY_BYTES = 512 << 10  # of that memory; a lighter body is checked within a few milliseconds
+
+BUDGET = web.AppKey("budget", Budget)
+FIELDS = web.RequestKey("fields", object)
+"""The parsed body. Only a request to a model has one."""
+_IS_HEAVY = web.RequestKey("is_heavy", bool)
+
+T = TypeVar("T")
+
+
+@web.middleware
+async def read_body(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Reads the body of a request to a model, and holds its memory until the answer is sent."""
+    resource = request.match_info.route.resource
+    if request.method != "POST" or resource is None or resource.canonical.startswith("/admin"):
+        return await handler(request)
+    hold = Hold(request.app[BUDGET])
+    HOLD.set(hold)
+    try:
+        await _Upload(request, hold).parse()
+        return await handler(request)
+    finally:
+        hold.release()
+
+
+async def checked(request: web.Request, schema: type[Body]) -> Body:
+    """Returns the body as `schema`. Raises `RequestError`."""
+    return await work_on_body(request, lambda: parse(schema, request[FIELDS]))
+
+
+async def work_on_body(request: web.Request, work: Callable[[], T]) -> T:
+    """Runs work whose time grows with the body, off the event loop if the body is heavy."""
+    return await in_thread(work) if request[_IS_HEAVY] else work()
+
+
+class _Upload:
+    def __init__(self, request: web.Request, hold: Hold) -> None:
+        self._request = request
+        self._hold = hold
+        self._text = bytearray()
+        self._shape = Shape()
+        self._memory = 0
+        self._was_dropped = False
+        encoding = request.headers.get("Content-Encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "deflate"):
+            message = f"Content-Encoding may be gzip or deflate, not {encoding[:40]!r}."
+            raise RequestError(message, status=415)
+        self._inflater = None if encoding == "identity" else zlib.decompressobj(32 + zlib.MAX_WBITS)
+
+    async def parse(self) -> None:
+        request = self._request
+        _check_size(request.content_length or 0)
+        try:
+            if request.content.is_eof() and not self._inflater:
+                self._add(request.content.read_nowait())
+            else:
+                await self._receive()
+            connection_of(request).occupy()
+            request[_IS_HEAVY] = self._memory > _HEAVY_BYTES
+            if self._memory > _HEAVY_BYTES:
+                await take_turn()
+            request[FIELDS] = orjson.loads(self._text)
+        except (orjson.JSONDecodeError, web.RequestPayloadError) as error:
+            raise RequestError(f"The body is not valid JSON: {error}") from None
+        except zlib.error as error:
+            raise RequestError(f"The body cannot be decompressed: {error}") from None
+        finally:
+            self._text.clear()
+
+    async def _receive(self) -> None:
+        content, now = self._request.content, asyncio.get_running_loop().time
+        due = now() + UPLOAD_SECONDS
+        try:
+            async with asyncio.timeout_at(due) as timeout:
+                self._hold.budget.begin_upload(self._hold, lambda: self._drop(timeout))
+                while not content.at_eof():
+                    connection_of(self._request).await_client()
+                    chunk = await content.read(PIECE_BYTES)
+                    _check_size(content.total_bytes)
+                    for piece in self._inflated(chunk):
+                        self._add(piece)
+                        if self._inflater or self._memory > _HEAVY_BYTES:
+                            await asyncio.sleep(0)
+                    due = min(due + len(chunk) / _SLOWEST_BYTES_PER_SECOND, now() + UPLOAD_SECONDS)
+                    if not self._was_dropped:
+                        timeout.reschedule(due)
+        except TimeoutError:
+            if not self._was_dropped:
+                message = f"The upload stalled, or fell {UPLOAD_SECONDS:g} s behind 16 KiB/s."
+                raise RequestError(message, status=408) from None
+        finally:
+            self._hold.budget.end_upload(self._hold)
+        if self._was_dropped:
+            raise out_of_room()
+
+    def _inflated(self, chunk: bytes) -> Iterator[bytes]:
+        if self._inflater is None:
+            yield chunk
+            return
+        while piece := self._inflater.decompress(chunk, PIECE_BYTES):
+            yield piece
+            chunk = self._inflater.unconsumed_tail
+        if self._inflater.unused_data:
+            raise zlib.error("there is more data after its end")
+
+    def _add(self, piece: bytes) -> None:
+        if self._was_dropped:
+            raise out_of_room()
+        shape, size = self._shape, len(self._text) + len(piece)
+        _check_size(size)
+        shape.feed(piece)
+        memory = size + _VALUE_BYTES * shape.values + _CONTAINER_BYTES * shape.containers
+        self._hold.grow(memory - self._memory)
+        self._memory = memory
+        self._text += piece
+
+    def _drop(self, timeout: asyncio.Timeout) -> None:
+        self._was_dropped = True
+        self._text.clear()
+        if not timeout.expired():
+            timeout.reschedule(0)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)

@@ -1,0 +1,184 @@
+"""Accepts connections up to a limit, and closes those whose clients keep the server waiting."""
+
+import asyncio
+import math
+import resource
+import socket
+from collections import OrderedDict
+
+import anyio
+from aiohttp import StreamReader, web
+from aiohttp.typedefs import Handler
+
+from engine_proc.protocol import RequestError
+
+MAX_CONNECTIONS = 8192
+SPARE_CONNECTIONS = 32  # never given to models, so that /health and refusals get through
+HEADER_SECONDS = 20.0
+IDLE_SECONDS = 75.0  # longer than the 60 s for which most proxies keep an idle connection
+UNREAD_SECONDS = 60.0
+_LARGE_HEADER_BYTES, _LARGE_HEADER_SECONDS = 64 << 10, 2.0
+_GRACE_SECONDS = 0.25  # for a new connection's request to arrive, before it can lose its place
+_ACCEPTS_PER_TURN = 32
+_BUFFER_BYTES = 64 << 10
+
+
+def connection_limit() -> int:
+    """Engines and files keep an eighth of the descriptors, and at least 128.
+
+    Each connection counts twice, because its request may be relayed or may fetch an image.
+    """
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    usable = descriptors - max(128, descriptors // 8)
+    return max(SPARE_CONNECTIONS + 8, min(MAX_CONNECTIONS, usable // 2))
+
+
+class Connections:
+    """At the limit, a new connection replaces the one whose client has been silent for longest."""
+
+    def __init__(self, server: web.Server) -> None:
+        self.server = server
+        self.limit = connection_limit()
+        self.open: set[Connection] = set()
+        self.silent_since: OrderedDict[Connection, float] = OrderedDict()  # longest first
+        self.loop = asyncio.get_running_loop()
+
+    async def serve(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        # With little unsent data in the kernel, even a slow reader's progress shows here.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * _BUFFER_BYTES)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._close_overdue)
+            while True:
+                await anyio.wait_readable(listener)
+                if not self._accept(listener):
+                    await anyio.sleep(0.02)  # meanwhile, new clients wait in the kernel's backlog
+
+    def _accept(self, listener: socket.socket) -> bool:
+        """Returns False if there is no room for another connection."""
+        for _ in range(_ACCEPTS_PER_TURN):
+            replaced = None
+            if len(self.open) >= self.limit:
+                replaced, since = next(iter(self.silent_since.items()), (None, math.inf))
+                if self.loop.time() - since < _GRACE_SECONDS:
+                    return False
+            try:
+                accepted, _ = listener.accept()
+            except OSError as error:
+                return isinstance(error, BlockingIOError | ConnectionError)
+            if replaced:
+                replaced.abort()
+            self.open.add(Connection(self, accepted))
+        return True
+
+    async def _close_overdue(self) -> None:
+        while True:
+            await anyio.sleep(1)
+            self.limit, now = connection_limit(), self.loop.time()
+            for connection in [each for each in self.open if each.is_overdue(now)]:
+                connection.abort()
+
+
+class Connection(web.RequestHandler):
+    """aiohttp's protocol, with a deadline for each thing that it waits for from the client."""
+
+    def __init__(self, pool: Connections, accepted: socket.socket) -> None:
+        # aiohttp would also inflate the bodies that it discards, without yielding.
+        super().__init__(
+            pool.server,
+            loop=pool.loop,
+            access_log=None,  # type: ignore[arg-type]  # as AppRunner passes it
+            auto_decompress=False,
+            read_bufsize=_BUFFER_BYTES,
+        )
+        self._pool = pool
+        self._socket: asyncio.Transport | None = None  # aiohttp forgets it before it has closed
+        self._body: StreamReader | None = None
+        self._is_serving = False
+        self._header_bytes = 0
+        self._request_due = pool.loop.time() + HEADER_SECONDS
+        self._read_due = math.inf
+        self._opening = pool.loop.create_task(self._open(accepted))
+
+    async def _open(self, accepted: socket.socket) -> None:
+        try:
+            await self._pool.loop.connect_accepted_socket(lambda: self, accepted)
+        except OSError:
+            accepted.close()
+            self._forget()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._socket = self.transport
+        self.await_client()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        self._forget()
+
+    def data_received(self, data: bytes) -> None:
+        if data and not self._is_serving and (self._body is None or self._body.is_eof()):
+            self._header_bytes += len(data)
+            is_large = self._header_bytes > _LARGE_HEADER_BYTES
+            due = self._pool.loop.time() + (_LARGE_HEADER_SECONDS if is_large else HEADER_SECONDS)
+            self._request_due = min(self._request_due, due)
+        super().data_received(data)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._read_due = self._pool.loop.time() + UNREAD_SECONDS
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._read_due = math.inf
+
+    def is_overdue(self, now: float) -> bool:
+        return now > self._read_due or (now > self._request_due and not self._is_serving)
+
+    def abort(self) -> None:
+        if self._socket:
+            self._socket.abort()
+        self._forget()
+
+    def begin_request(self, body: StreamReader) -> None:
+        self._body, self._is_serving = body, True
+        self._pool.silent_since.pop(self, None)
+
+    def end_request(self) -> None:
+        self._is_serving, self._header_bytes = False, 0
+        self._request_due = self._pool.loop.time() + IDLE_SECONDS
+        self.await_client()
+
+    def await_client(self) -> None:
+        """From now until the client sends something, this connection may lose its place."""
+        if self in self._pool.open:
+            self._pool.silent_since[self] = self._pool.loop.time()
+            self._pool.silent_since.move_to_end(self)
+
+    def occupy(self) -> None:
+        """Keeps this connection's place for a request to a model. Raises `RequestError`."""
+        pool = self._pool
+        pool.silent_since.pop(self, None)
+        if len(pool.open) - len(pool.silent_since) > (most := pool.limit - SPARE_CONNECTIONS):
+            message = f"The server has {most} requests open, which is its limit. Try again shortly."
+            raise RequestError(message, status=503, code="server_busy")
+
+    def _forget(self) -> None:
+        self._pool.open.discard(self)
+        self._pool.silent_since.pop(self, None)
+        self._socket = self._body = None
+
+
+def connection_of(request: web.Request) -> Connection:
+    assert isinstance(request.protocol, Connection)
+    return request.protocol
+
+
+@web.middleware
+async def track_connection(request: web.Request, handler: Handler) -> web.StreamResponse:
+    connection = connection_of(request)
+    connection.begin_request(request.content)
+    try:
+        return await handler(request)
+    finally:
+        connection.end_request()
