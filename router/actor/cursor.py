@@ -1,4 +1,4 @@
-"""A client's view of its requests. It reads the journal, so a slow client holds up nobody."""
+"""A client's view of its requests. It reads their records, so a slow client holds up nobody."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -9,7 +9,8 @@ from typing import Self
 
 from engine_proc.protocol import Delta, Relayed, Request
 from router.actor.actor import Actor
-from router.policy.record import RequestRecord
+from router.policy.messages import Abort, Submit
+from router.policy.record import RequestGroup, RequestRecord
 from router.schemas.results import Usage
 
 REQUEST_ID = ContextVar("REQUEST_ID", default="")
@@ -30,15 +31,14 @@ class Cursor:
         self._actor = actor
         self._changed = asyncio.Event()  # set for each token, and unlike anyio's it can be reused
         names = [id] if len(requests) == 1 else [f"{id}-{i}" for i in range(len(requests))]
-        self.entries = [
-            RequestRecord(*pair, partial(actor.notify, self._changed), REQUEST_ID.get())
-            for pair in zip(names, requests, strict=True)
-        ]
+        group = RequestGroup(
+            CLIENT.get(), REQUEST_ID.get(), partial(actor.wake_client, self._changed)
+        )
+        self.entries = [RequestRecord(*pair, group) for pair in zip(names, requests, strict=True)]
 
     def __enter__(self) -> Self:
         self._began = self._actor.now()
-        for entry in self.entries:
-            self._actor.tell(partial(self._actor.model.submit, entry, self._began))
+        self._actor.post(Submit(self.entries))
         return self
 
     def __exit__(
@@ -47,26 +47,27 @@ class Cursor:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        for entry in self.entries:
-            self._actor.model.tally.count(entry, self._actor.now())
-            if not entry.ended:
-                self._actor.tell(partial(self._actor.model.abort, entry))
+        for record in self.entries:
+            self._actor.state.stats.count(record, self._actor.now())
+        if not all(record.ended for record in self.entries):
+            self._actor.post(Abort(self.entries))
         self._log_end()
 
     def usage(self) -> Usage:
+        outputs = [record.output for record in self.entries]
         return Usage(
-            sum(entry.prompt_tokens or 0 for entry in self.entries),
-            sum(entry.deltas[0].cached_tokens for entry in self.entries if entry.deltas),
-            sum(entry.generated_tokens for entry in self.entries),
+            sum(output.prompt_tokens or 0 for output in outputs),
+            sum(output.cached_tokens for output in outputs),
+            sum(output.generated_tokens for output in outputs),
         )
 
     def is_complete(self) -> bool:
         """Whether every request has been answered to its end."""
-        return not any(entry.open_choices or entry.error for entry in self.entries)
+        return not any(record.output.open_choices or record.error for record in self.entries)
 
     async def accepted(self) -> None:
         """Waits until an engine has found nothing wrong with any of the requests."""
-        while not all(entry.accepted for entry in self.entries):
+        while not all(record.accepted for record in self.entries):
             await self._change()
 
     async def finished(self) -> None:
@@ -74,13 +75,13 @@ class Cursor:
             await self._change()
 
     async def batches(self) -> AsyncIterator[list[tuple[int, Delta]]]:
-        """All the deltas since the last batch, each with the index of its request."""
+        """Yields all the deltas since the last batch, each with the index of its request."""
         read = [0] * len(self.entries)
         while True:
             batch: list[tuple[int, Delta]] = []
-            for index, entry in enumerate(self.entries):
-                batch += ((index, delta) for delta in entry.deltas[read[index] :])
-                read[index] = len(entry.deltas)
+            for index, record in enumerate(self.entries):
+                batch += ((index, delta) for delta in record.deltas[read[index] :])
+                read[index] = len(record.deltas)
             if batch:
                 yield batch
             elif self.is_complete():
@@ -89,18 +90,18 @@ class Cursor:
                 await self._change()
 
     async def relayed(self) -> AsyncIterator[list[Relayed]]:
-        """Likewise, for the one request that went to another server."""
-        (entry,), read = self.entries, 0
-        while read < len(entry.relayed) or not self.is_complete():
-            if batch := entry.relayed[read:]:
+        """Yields the new parts of the one request that went to another server."""
+        (record,), read = self.entries, 0
+        while read < len(record.relayed) or not self.is_complete():
+            if batch := record.relayed[read:]:
                 read += len(batch)
                 yield batch
             else:
                 await self._change()
 
     def _log_end(self) -> None:
-        errors = [entry.error for entry in self.entries if entry.error]
-        outcome = "done" if all(entry.ended for entry in self.entries) else "left"
+        errors = [record.error for record in self.entries if record.error]
+        outcome = "done" if all(record.ended for record in self.entries) else "left"
         self._actor.log.info(
             "request",
             id=self.id,
@@ -111,8 +112,8 @@ class Cursor:
         )
 
     async def _change(self) -> None:
-        for entry in self.entries:
-            if entry.error:
-                raise entry.error.fresh()
+        for record in self.entries:
+            if record.error:
+                raise record.error.fresh()
         self._changed.clear()
         await self._changed.wait()

@@ -14,12 +14,12 @@ from gpu_share.footprint import DoesNotFit
 from gpu_share.ledger import Ledger, Share
 from gpu_share.placement import combined
 from gpu_share.sizes import format_bytes
+from router.backends.download import LoadFailed
 from router.cli.output import plain, print_table
 from router.config.document import ConfigError
 from router.config.keys import exposure_warning
 from router.config.load import load_config, stated_share
 from router.config.shares import place_stated, placing_order
-from router.planning.files import LoadFailed
 from router.planning.prepare import prepare
 from router.planning.replicate import claim_of, replicate
 from router.planning.spec import ReplicaSpec
@@ -97,7 +97,7 @@ def _print_bar(device: Device, shares: Mapping[str, Share]) -> None:
 
 
 def _row(name: str, plan: ReplicaSpec, stated: bool) -> tuple[object, ...]:
-    if not isinstance(plan.spec, EngineSpec):
+    if not isinstance(plan.engine, EngineSpec):
         devices, size = ",".join(share.device for share in plan.place), plan.share.size
         return (
             name,
@@ -108,7 +108,7 @@ def _row(name: str, plan: ReplicaSpec, stated: bool) -> tuple[object, ...]:
             None,
             "a command; share not enforced",
         )
-    footprint, share = plan.spec.footprint, plan.share
+    footprint, share = plan.engine.footprint, plan.share
     kv_tokens, context = footprint.fit(share.size)
     notes = [] if stated else ["share computed"]
     if context < footprint.context:
@@ -118,7 +118,7 @@ def _row(name: str, plan: ReplicaSpec, stated: bool) -> tuple[object, ...]:
         name,
         share.device,
         *sizes,
-        kv_tokens if plan.spec.kind == "generate" else None,
+        kv_tokens if plan.engine.kind == "generate" else None,
         context,
         "; ".join(notes) or None,
     )

@@ -1,4 +1,4 @@
-"""Makes a prepared generation into one for each replica, on the device chosen for it."""
+"""Chooses a device for each replica, and makes a copy of the prepared spec for it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -21,23 +21,22 @@ def replicate(
     ledger: Ledger,
     previous: Sequence[str] = (),
 ) -> list[ReplicaSpec]:
-    """None has served yet. Raises `DoesNotFit` if no device is of the kind and size it needs."""
-    entry = entry.model_copy(update={"on_demand": prepared.share.on_demand})
+    """Raises `DoesNotFit` if no device is of the kind and size that the model needs."""
     moved = [_moved(prepared, entry, group) for group in candidates(entry, devices)]
     options = {each.place: each for each in moved if each}
     if not options:
         raise DoesNotFit("no node of the cluster has a device that can hold it")
     places = place(name, entry.replicas, list(options), ledger, previous)
-    return [replace(options[each], replica=index) for index, each in enumerate(places)]
+    return [replace(options[each], index=index) for index, each in enumerate(places)]
 
 
-def claim_of(replicas: Iterable[ReplicaSpec]) -> list[Share]:
-    return combined(generation.place for generation in replicas)
+def claim_of(specs: Iterable[ReplicaSpec]) -> list[Share]:
+    return combined(spec.place for spec in specs)
 
 
 def _moved(prepared: ReplicaSpec, entry: ModelConfig, group: Group) -> ReplicaSpec | None:
-    """None if it cannot run on `group`."""
-    spec, (share, *further) = prepared.spec, shares_on(group, entry, prepared.share.size)
+    """Returns None if the model cannot run on `group`."""
+    spec, (share, *further) = prepared.engine, shares_on(group, entry, prepared.share.size)
     if group[0].is_cuda != spec.device.is_cuda:
         return None
     if isinstance(spec, CommandSpec):
@@ -48,5 +47,5 @@ def _moved(prepared: ReplicaSpec, entry: ModelConfig, group: Group) -> ReplicaSp
         except DoesNotFit:
             return None
         spec = replace(spec, device=group[0], budget=share.size)
-    ready = prepared.ready if spec == prepared.spec else None
+    ready = prepared.ready if spec == prepared.engine else None
     return ReplicaSpec(spec, share, prepared.env, ready=ready, further_shares=tuple(further))

@@ -1,203 +1,204 @@
-"""One model's state: its queue, and its seats. Only the model's actor writes it."""
+"""All of one model's state. Only the model's actor writes to it."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from engine_proc.protocol import RequestError
+from gpu_share.ledger import Share
 from router.config.schema import ModelConfig
-from router.planning.spec import ReplicaSpec
+from router.planning.spec import MAX_FAILED_STARTS, Plan, ReplicaSpec
 from router.policy.quarantine import Quarantine
-from router.policy.record import RequestRecord, unavailable
+from router.policy.queue import FairQueue
 from router.policy.replica import Replica
-from router.policy.routing import choose, permitted
 from router.policy.stats import ModelStats
 
 State = Literal["unloaded", "starting", "ready", "restarting", "reloading", "failed"]
-Activity = Literal["starting", "reloading"]
+"""What the status shows."""
+
+Phase = Literal["unloaded", "loaded", "draining", "failed"]
+Action = Literal["added", "reloaded", "updated", "unchanged", "removed", "loaded", "unloaded"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    action: Action | Literal["refused"]
+    error: str | None = None
+    changed: Sequence[str] = ()  # keys of the settings
+
+
+Reply = Callable[[Outcome], None]
+
+
+@dataclass(eq=False)
+class Edit:
+    """Settings on their way into effect."""
+
+    settings: ModelConfig
+    replies: list[Reply] = field(default_factory=list)  # none if the router itself began it
+    action: Action = "unchanged"
+    changed: Sequence[str] = ()
+    force: bool = False  # replace the engines even if they would be the same
+    stage: Literal["new", "fetching", "fetched", "blocked", "rolling"] = "new"
+    prepared: ReplicaSpec | None = None  # once fetched
+    plan: Plan | None = None  # once rolling
+    can_roll_back: bool = False  # `plan` was put on top of another
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """When a model's last engine became ready, and for whom."""
+
+    began: float
+    load_seconds: float
+    arrivals: int  # the number of the last request that was waiting for it
+
+
+@dataclass(frozen=True)
+class Drain:
+    cause: str
+    deadline: float
+    arrivals: int  # the number of the last request that is still served
 
 
 class ModelState:
-    def __init__(self, name: str, settings: ModelConfig) -> None:
+    def __init__(self, name: str, settings: ModelConfig, has_predecessor: bool = False) -> None:
         self.name = name
-        self.settings = settings
+
+        # What is asked for
+        self.desired = settings  # the file's, even if they were refused
+        self.edit: Edit | None = None
+        self.refusal: str | None = None  # why older settings are in effect than `desired`
+        self.stay_unloaded = False  # it was unloaded by hand
+        self.removal: str | None = None  # what its clients are told
+        self.awaited: dict[Action, list[Reply]] = {"loaded": [], "unloaded": [], "removed": []}
+
+        # The first plan is the last good one. Any others have yet to prove that they load, and
+        # each falls back on the one before it. An unloaded model can gather several.
+        self.plans: list[Plan] = []
+        self.claim: list[Share] = []  # as the ledger has it
+        self.has_spare_claim = False  # the claim may be more than the target needs
+        self.first_devices: list[str] = []  # where a stated share was claimed before any plan
+
+        self.phase: Phase = "unloaded" if settings.on_demand else "loaded"
+        self.turn: Turn | None = None  # from the first ready engine until it is unloaded
+        self.drain: Drain | None = None  # while the phase is draining
+        self.retry_at: float | None = None  # set once a failure has been reported
+        self.devices: frozenset[str] = frozenset()  # at the last tick
+        self.has_predecessor = has_predecessor  # a removed model of this name is still draining
+        self.is_closed = False
+
+        self.replicas: list[Replica] = []  # each until its process is gone
+        self.serving: dict[int, Replica] = {}  # by index, those that get new requests
+        self.queue = FairQueue()
         self.quarantine = Quarantine()
-        self.tally = ModelStats()
-        self.generation = self._loads = 0
-        self.restarts = 0
-        self.last_error: str | None = None
-        self.failed = False
-        self.activity: Activity | None = None if settings.on_demand else "starting"
-        self.last_used = 0.0
-        self.seats: list[Replica] = []
-        self.replicas: dict[int, Replica] = {}  # the seats that get new requests
-        self.queue: OrderedDict[int, RequestRecord] = OrderedDict()  # by number
         self.arrivals = 0
-        self.admit_up_to = math.inf  # the number of the last request that may be given a seat
+        self.last_used = 0.0
+
+        self.stats = ModelStats()
+        self.generation = self.generations = self.restarts = 0  # serving now, and ever numbered
+        self.last_error: str | None = None
 
     @property
-    def serving(self) -> Replica | None:
-        """One of the seats that get new requests."""
-        return next(iter(self.replicas.values()), None)
+    def target(self) -> Plan | None:
+        """The plan that the replicas are brought in line with."""
+        return self.plans[-1] if self.plans else None
 
     @property
-    def can_serve(self) -> bool:
-        """Whether a replica has an engine, or is about to get one."""
-        return any(not seat.ended for seat in self.replicas.values())
+    def is_rolling_out(self) -> bool:
+        edit = self.edit
+        return edit is not None and edit.can_roll_back and edit.plan in self.plans[1:]
+
+    @property
+    def settings(self) -> ModelConfig:
+        """The settings in effect. During a rollout they are still the old ones."""
+        if not self.plans:
+            return self.desired
+        return self.plans[-2 if self.is_rolling_out else -1].settings
+
+    @property
+    def startup_timeout(self) -> float:
+        """New engines get their own settings' time to load."""
+        return (self.plans[-1].settings if self.plans else self.desired).startup_timeout
+
+    @property
+    def loads_unasked(self) -> bool:
+        settings = self.plans[-1].settings if self.plans else self.desired
+        return not (settings.on_demand or self.stay_unloaded or self.removal)
+
+    @property
+    def wanted(self) -> list[ReplicaSpec]:
+        """The specs that should have an engine now. A failed model may be on another try."""
+        is_off = self.phase == "unloaded" or (self.phase == "failed" and not self.loads_unasked)
+        return self.plans[-1].specs if self.plans and not is_off else []
+
+    @property
+    def is_draining(self) -> bool:
+        finishing = any(replica.is_retired and not replica.ended for replica in self.replicas)
+        return self.phase == "draining" or (finishing and not self.serving)
 
     @property
     def relays(self) -> bool:
         """Whether its engine is another server."""
-        seats = self.replicas.values() or self.seats[-1:]
-        newest = max(seats, key=lambda seat: seat.generation.number, default=None)
-        return newest.generation.is_command if newest else self.settings.command is not None
+        replicas = self.serving.values() or self.replicas[-1:]
+        newest = max(replicas, key=lambda replica: replica.spec.number, default=None)
+        return newest.spec.is_command if newest else self.settings.command is not None
 
     @property
     def state(self) -> State:
-        if self.failed:
-            return "failed"
-        if self.activity:
-            return self.activity
-        if not self.replicas:
-            return "unloaded"
-        return "ready" if any(seat.is_ready for seat in self.replicas.values()) else "restarting"
+        if self.phase in ("failed", "unloaded"):
+            return self.phase
+        if self.turn is None or (self.edit and self.edit.action == "added"):
+            return "starting"
+        if self.edit and self.edit.can_roll_back:
+            return "reloading"
+        return "ready" if any(each.is_ready for each in self.serving.values()) else "restarting"
 
-    def serves(self, seat: Replica) -> bool:
-        return self.replicas.get(seat.replica) is seat
+    def serves(self, replica: Replica) -> bool:
+        return self.serving.get(replica.index) is replica
 
     def has_open(self, up_to: float = math.inf) -> bool:
         """Whether any of the first `up_to` requests is still waiting or running."""
-        if self.queue and next(iter(self.queue)) <= up_to:
+        if any(group.waiting[0].number <= up_to for group in self.queue):
             return True
-        return any(e.number <= up_to for seat in self.seats for e in (*seat.backlog, *seat.running))
+        taken = (record for each in self.replicas for record in (*each.backlog, *each.running))
+        return any(record.number <= up_to for record in taken)
 
-    def submit(self, entry: RequestRecord, now: float) -> None:
-        if self.failed:
-            entry.fail(self._failure())
-            return
-        if self.quarantine.refuse(entry):
-            return
-        self.arrivals += 1
-        entry.number = self.arrivals
-        entry.arrived_at = entry.waiting_since = self.last_used = now
-        self.queue[entry.number] = entry
-        self._dispatch(now)
-        # Even with no queue at all, one request must be able to wake a sleeping model.
-        room = max(self.settings.max_queue, not self.replicas)
-        if entry.number in self.queue and len(self.queue) > room:
-            message = f"The queue of {self.name!r} is full ({room} requests). Try again shortly."
-            self.queue.pop(entry.number).fail(RequestError(message, status=429, code="queue_full"))
+    def wake(self) -> None:
+        """Loads an unloaded model. Its next engines are a new generation."""
+        self.phase, self.stay_unloaded, self.retry_at = "loaded", False, None
+        for plan in self.plans:
+            plan.specs = [replace(spec, number=0, down_since=None) for spec in plan.specs]
+            plan.try_again(MAX_FAILED_STARTS if plan is self.plans[0] else 1)
 
-    def abort(self, entry: RequestRecord) -> None:
-        if entry.ended:
-            return
-        entry.fail(RequestError("The client left.", status=499))
-        if self.queue.pop(entry.number, None) is None:
-            for seat in self.seats:
-                seat.drop(entry)
+    def roll_back(self) -> None:
+        """Drops the target for the plan before it, which gets the full number of starts."""
+        self.plans.pop()
+        self.has_spare_claim = True
+        for spec in self.plans[-1].specs:
+            spec.starts = MAX_FAILED_STARTS
 
-    def promote(self, seat: Replica, now: float, siblings: Iterable[ReplicaSpec] = ()) -> None:
-        """Sends new requests to `seat`, in place of the last seat of that replica.
+    def promote(self, replica: Replica, now: float) -> None:
+        """Sends new requests to `replica`, in place of the last one with its index."""
+        if not replica.spec.number:
+            self.generations, self.last_error = self.generations + 1, None
+            for spec in (replica.spec, *self.wanted):
+                spec.number = self.generations
+        if not replica.has_served:
+            self.turn = Turn(now, now - replica.first_started_at, self.arrivals)
+        self.serving[replica.index], self.generation = replica, replica.spec.number
+        replica.has_served, replica.stop_at, self.last_used = True, None, now
+        if self.phase == "failed":
+            self.phase = "loaded"
 
-        A generation that has not served before is counted, once for all its `siblings`.
-        """
-        if not seat.generation.number:
-            self._loads, self.last_error = self._loads + 1, None
-            for generation in (seat.generation, *siblings):
-                generation.number = self._loads
-        self.generation = seat.generation.number
-        self.replicas[seat.replica], seat.has_served = seat, True
-        self.failed, self.admit_up_to, self.last_used = False, math.inf, now
+    def retire(self, replica: Replica, deadline: float) -> None:
+        """Sends it no new requests. It is stopped when it is idle, or at the deadline."""
+        replica.stop_at = deadline
+        if self.serves(replica):
+            del self.serving[replica.index]
 
-    def retire(self, *seats: Replica) -> None:
-        """Sends them no new requests."""
-        self.replicas = {index: seat for index, seat in self.replicas.items() if seat not in seats}
-
-    def hold_new_requests(self) -> None:
-        """Those already here are still served; later ones wait for the next seat."""
-        self.admit_up_to = self.arrivals
-
-    def forgive(self) -> None:
-        self.quarantine.clear()
-        for entry in self.queue.values():
-            entry.strikes, entry.kills, entry.suspected_at = 0, 0, None
-
-    def fail(self, cause: str) -> None:
-        self.failed, self.last_error, self.replicas = True, cause, {}
-        self.fail_queue(self._failure())
-
-    def fail_queue(self, error: RequestError) -> None:
-        while self.queue:
-            self.queue.popitem()[1].fail(error)
-
-    def tick(self, now: float) -> None:
-        self.quarantine.tick(now)
-        for seat in self.seats:
-            seat.tick(now)
-        timeout = self.settings.queue_timeout
-        for entry in [e for e in self.queue.values() if now - e.waiting_since > timeout]:
-            del self.queue[entry.number]
-            message = f"The request waited {timeout:g} s for {self.name!r}, which is {self.state}."
-            entry.fail(unavailable(message))
-
-    def advance(self, now: float) -> None:
-        """Does whatever the last messages have made possible."""
-        for seat in self.seats:
-            seat.advance(now)
-            if seat.ended and seat.backlog:
-                self.queue.update((entry.number, entry) for entry in seat.backlog)
-                self.queue = OrderedDict(sorted(self.queue.items()))
-                seat.backlog.clear()
-            elif seat.backlog and len(self.replicas) > 1:
-                self._hand_over(seat, now)
-        if self.failed:
-            self.fail_queue(self._failure())
-        self._dispatch(now)
-        for seat in list(self.seats):
-            seat.retune()
-            if not seat.is_idle:
-                self.last_used = now
-            if seat.ended and seat.engine is None:
-                self.seats.remove(seat)
-                seat.on_vacated()
-
-    def _hand_over(self, seat: Replica, now: float) -> None:
-        """Moves requests whose engine has died to siblings that have room, suspects excepted."""
-        siblings = [each for each in self.replicas.values() if each is not seat]
-        for entry in [entry for entry in seat.backlog if entry.suspected_at is None]:
-            if sibling := choose(entry, permitted(entry, siblings)):
-                seat.backlog.remove(entry)
-                self._give(entry, sibling, now)
-
-    def _dispatch(self, now: float) -> None:
-        seats, placed = list(self.replicas.values()), []
-        for entry in self.queue.values() if seats else ():
-            if entry.number > self.admit_up_to:
-                break
-            allowed = permitted(entry, seats)
-            if seat := choose(entry, allowed):
-                self._give(entry, seat, now)
-            elif len(allowed) == len(seats):
-                break  # all are full; one that may use only some of them holds up nobody
-            elif allowed or not self._is_stranded(entry):
-                continue
-            else:
-                message = (
-                    f"The files or settings of {self.name!r} changed while this answer was being "
-                    "written, and it cannot go on with other weights. Send the request again."
-                )
-                entry.fail(unavailable(message))
-            placed.append(entry.number)
-        for number in placed:
-            del self.queue[number]
-
-    def _is_stranded(self, entry: RequestRecord) -> bool:
-        return not any(entry.can_run_on(seat.generation) for seat in self.replicas.values())
-
-    def _give(self, entry: RequestRecord, seat: Replica, now: float) -> None:
-        if not self.quarantine.refuse(entry) and entry.bind(seat.generation):
-            seat.take(entry, now)
-
-    def _failure(self) -> RequestError:
-        return unavailable(f"The model {self.name!r} has failed: {self.last_error}")
+    def answer(self, awaited: Action, error: str | None = None) -> None:
+        """Replies to all who wait for the model to be loaded, unloaded or removed."""
+        while self.awaited[awaited]:
+            self.awaited[awaited].pop()(Outcome("refused" if error else awaited, error))
