@@ -14,6 +14,7 @@ from router.actor.actor import Actor
 from router.actor.services import Services
 from router.background import Background
 from router.config.document import ConfigError
+from router.config.keys import guard_keys
 from router.config.load import load_config
 from router.config.schema import Config, ModelConfig
 from router.config.shares import placing_order
@@ -71,7 +72,7 @@ class Fleet:
 
     async def apply_file(self, mode: Literal["edit", "recheck"]) -> ReloadResult:
         """Raises `ConfigError`, and then nothing has changed."""
-        self.config = config = self._read()
+        self.config = config = guard_keys(self.config, self._read())
         removed = [self._remove(name) for name in list(self.models) if name not in config.models]
         order = placing_order(config.models, self.services.devices)
         applied = {name: self._apply(name, config.models[name], mode) for name in order}
