@@ -112,3 +112,27 @@ def test_with_keys_it_asks_for_each_and_shows_neither(page, server, tmp_path):
         page.keyboard.type("user-secret\n")
         expect(page.locator("#conversation .assistant")).to_have_text("Hello")
         assert "-secret" not in page.content() + page.url
+
+
+def test_a_banner_shows_a_refused_edit_until_it_is_fixed(page, server):
+    server.use()
+    page.goto(server.url)
+    server.path.write_text(f"{MARKUP}: 1\nmodels: {{}}")
+    server.post("/admin/reload")
+    expect(page.get_by_role("alert")).to_contain_text(f"unknown key '{MARKUP}'")
+    server.apply({})
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_an_engines_warnings_show_under_its_model(page, server, tiny):
+    server.use(m={"model": tiny})
+
+    def with_warning(route):
+        overview = route.fetch().json()
+        overview["models"][0]["engines"][0]["warnings"] = [MARKUP]
+        route.fulfill(json=overview)
+
+    page.route("**/admin/overview", with_warning)
+    page.goto(server.url)
+    expect(page.locator("#models .warning")).to_have_text(f"Warning: {MARKUP}")
+    page.unroute_all(behavior="ignoreErrors")

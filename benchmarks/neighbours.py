@@ -1,0 +1,198 @@
+"""Sends heavy requests one at a time beside another model's stream, and shows what each costs.
+
+The stream comes from an engine that computes nothing and sends a token every 8 ms, so its gaps
+are the router's. The heavy requests are sent by a second process.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import gzip
+import http.client
+import multiprocessing
+import shutil
+import socket
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import orjson
+
+from benchmarks.harness import bulkhead
+
+MIB = 1 << 20
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def post(address, path, body, headers=None):
+    """Reads the whole answer, and returns its status and size."""
+    data = body if isinstance(body, bytes) else orjson.dumps({"model": "chat"} | body)
+    with contextlib.closing(http.client.HTTPConnection(*address, timeout=120)) as connection:
+        connection.request("POST", path, data, headers or {})
+        response = connection.getresponse()
+        size = sum(map(len, iter(partial(response.read, MIB), b"")))
+    return f"{response.status}" + f" ({size / MIB:.0f} MiB)" * (size > MIB)
+
+
+def complete(address, **fields):
+    return post(address, "/v1/completions", {"max_tokens": 1, "ignore_eos": True} | fields)
+
+
+def chat(address, path="/v1/chat/completions", **fields):
+    return post(address, path, {"messages": HI, "max_tokens": 1} | fields)
+
+
+def hold_open(address, count, data):
+    """Returns the status of a small request that is sent while the connections are open."""
+    with contextlib.ExitStack() as sockets:
+        for _ in range(count):
+            with contextlib.suppress(ConnectionError):
+                sockets.enter_context(socket.create_connection(address)).sendall(data)
+        return f"{complete(address, prompt='Hi')} beside them"
+
+
+def stalled_uploads(address):
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (30 * MIB)
+    return hold_open(address, 20, head + b" " * (30 * MIB - 1))
+
+
+def prompt_lists(address):
+    with ThreadPoolExecutor(5) as pool:
+        ask = partial(complete, prompt=["Hi"] * 256, max_tokens=16)
+        flood = pool.map(ask, [address] * 5)
+        time.sleep(0.3)
+        return f"{complete(address, prompt='Hi')} beside {dict(Counter(flood))}"
+
+
+def chain_of_refs(address):
+    links = {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(4000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"4000": {"type": "null"}}}
+    return chat(address, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+
+
+def many_parts(kind):
+    return [{"role": "user", "content": [{"type": kind, "text": "x"}] * 5}] * 16384
+
+
+def scored(address, **fields):
+    return complete(address, prompt=[7] * 4000, echo=True, logprobs=20, **fields)
+
+
+CASES = {
+    "nothing": lambda to: time.sleep(2) or "-",
+    "1,100 idle connections": lambda to: hold_open(to, 1100, b""),
+    "20 stalled uploads of 30 MiB": stalled_uploads,
+    "echo, 20 logprobs, n 128": lambda to: scored(to, n=128),
+    "28 MiB of token ids": lambda to: complete(to, prompt=[7] * (14 * MIB)),
+    "5 million [] in an ignored field": lambda to: complete(to, prompt="a", x=[[]] * 5_000_000),
+    "5 lists of 256 prompts": prompt_lists,
+    "257 text prompts": lambda to: complete(to, prompt=["a"] * 257),
+    "1 GiB of spaces in gzip": lambda to: post(
+        to, "/tokenize", gzip.compress(b" " * 1024 * MIB, 1), {"Content-Encoding": "gzip"}
+    ),
+    "a chain of 4,000 $refs": chain_of_refs,
+    "/tokenize, 3 MB of digits": lambda to: post(to, "/tokenize", {"prompt": "7" * 3_000_000}),
+    "/tokenize, 1 MB of digits": lambda to: post(to, "/tokenize", {"prompt": "7" * 1_000_000}),
+    "rerank, 32 KB x 2,048": lambda to: post(
+        to,
+        "/v1/rerank",
+        {"model": "rerank", "query": "word " * 6400, "documents": ["a"] * 2048, "truncate": True},
+    ),
+    # The rest are as heavy as the limits allow.
+    "2 million token ids": lambda to: complete(to, prompt=list(range(2_000_000))),
+    "a text of 31 MiB": lambda to: complete(to, prompt="x" * (31 * MIB)),
+    "the same with an emoji": lambda to: complete(to, prompt="x" * (31 * MIB) + "🙂"),
+    "260,000 keys": lambda to: chat(to, **{f"k{i}": "v" for i in range(260_000)}),
+    "16,384 messages of 5 parts": lambda to: chat(to, messages=many_parts("text")),
+    "the same, as Anthropic's": lambda to: chat(to, "/v1/messages", messages=many_parts("text")),
+    "the same, as Responses": lambda to: post(
+        to, "/v1/responses", {"input": many_parts("input_text")}
+    ),
+    "echo, 20 logprobs, n 11": lambda to: scored(to, n=11),
+    "the same, streamed": lambda to: scored(to, n=11, stream=True),
+    "11 scored prompts of 4,000": lambda to: complete(
+        to, prompt=[[i] * 4000 for i in range(11)], echo=True, logprobs=20
+    ),
+    "chat, n 32 x 1,400 x 20 logprobs": lambda to: chat(
+        to, n=32, max_tokens=1400, ignore_eos=True, logprobs=True, top_logprobs=20
+    ),
+    "2,048 embeddings as floats": lambda to: post(
+        to, "/v1/embeddings", {"model": "embed", "input": ["a"] * 2048}
+    ),
+}
+
+
+def send(name, address):
+    try:
+        return CASES[name](address)
+    except (OSError, http.client.HTTPException) as error:
+        return type(error).__name__
+
+
+async def watch(client, gaps):
+    """Keeps a stream open, and records the time between each two reads."""
+    body = {"model": "neighbour", "prompt": [1], "max_tokens": 1_000_000, "stream": True}
+    async with client.session.post(f"{client.url}/v1/completions", json=body) as response:
+        last = time.perf_counter()
+        async for _ in response.content.iter_any():
+            gaps.append(-last + (last := time.perf_counter()))
+
+
+def take_peak_mib(pid):
+    """Returns the most resident memory since the last call, as the kernel recorded it."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return int(status.partition("VmHWM:")[2].split()[0]) >> 10
+
+
+def make_models(folder):
+    # Imported here, so that the sending process does not load torch.
+    from tests.support.models import EMBEDDER, RERANKER, edit_json, make_model
+
+    instant = make_model(folder / "instant")
+    shutil.copy(Path(__file__).with_name("instant_engine.py"), instant)
+    classes = {"AutoModelForCausalLM": "instant_engine.InstantForCausalLM"}
+    edit_json(instant / "config.json", auto_map=classes)
+    entries = {
+        "neighbour": {"model": str(instant), "trust_remote_code": True, "drain_timeout": 1},
+        "chat": {"model": str(make_model(folder / "chat"))},
+        "embed": {"model": EMBEDDER},
+        "rerank": {"model": RERANKER},
+    }
+    return {name: entry | {"device": "cpu"} for name, entry in entries.items()}
+
+
+async def main(folder, names):
+    models, gaps, counted = make_models(folder), [], 0
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender:
+        async with bulkhead(**models) as client:
+            address = ("127.0.0.1", int(client.url.rpartition(":")[2]))
+            stream = asyncio.create_task(watch(client, gaps))
+            print(
+                f"{'request':34}{'seconds':>8}{'gap, s':>8}{'peak MiB':>10}{'restarts':>10}  status"
+            )
+            for name in names:
+                gaps.clear()
+                take_peak_mib(client.pid)
+                began = time.perf_counter()
+                status = await asyncio.wrap_future(sender.submit(send, name, address))
+                seconds = time.perf_counter() - began
+                await asyncio.sleep(0.5)  # freeing an answer takes time too
+                if stream.done():
+                    raise RuntimeError("the neighbour's stream ended") from stream.exception()
+                restarts = sum([(await client.model(each))["restarts"] for each in models])
+                figures = f"{seconds:8.1f}{max(gaps):8.3f}{take_peak_mib(client.pid):10}"
+                print(f"{name:34}{figures}{restarts - counted:10}  {status}", flush=True)
+                counted = restarts
+            stream.cancel()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="runs only the requests whose names hold one")
+    words = parser.parse_args().words or [""]
+    with tempfile.TemporaryDirectory() as name:
+        asyncio.run(main(Path(name), [case for case in CASES if any(w in case for w in words)]))
