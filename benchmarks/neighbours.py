@@ -102,7 +102,7 @@ CASES = {
         {"model": "rerank", "query": "word " * 6400, "documents": ["a"] * 2048, "truncate": True},
     ),
     # The rest are as heavy as the limits allow.
-    "2 million token ids": lambda to: complete(to, prompt=list(range(2_000_000))),
+    "1.2 million token ids": lambda to: complete(to, prompt=list(range(1_200_000))),
     "a text of 31 MiB": lambda to: complete(to, prompt="x" * (31 * MIB)),
     "the same with an emoji": lambda to: complete(to, prompt="x" * (31 * MIB) + "🙂"),
     "260,000 keys": lambda to: chat(to, **{f"k{i}": "v" for i in range(260_000)}),
@@ -150,17 +150,25 @@ def take_peak_mib(pid):
 
 def make_models(folder):
     # Imported here, so that the sending process does not load torch.
+    import transformers
+
     from tests.support.models import EMBEDDER, RERANKER, edit_json, make_model
 
     instant = make_model(folder / "instant")
     shutil.copy(Path(__file__).with_name("instant_engine.py"), instant)
     classes = {"AutoModelForCausalLM": "instant_engine.InstantForCausalLM"}
     edit_json(instant / "config.json", auto_map=classes)
+    # The real reranker would compute for minutes, so this one has only its tokenizer and limits.
+    sizes = {"hidden_size": 12, "intermediate_size": 12, "num_attention_heads": 1}
+    config = transformers.AutoConfig.from_pretrained(RERANKER, num_hidden_layers=1, **sizes)
+    reranker = transformers.AutoModelForSequenceClassification.from_config(config)
+    for part in (reranker, transformers.AutoTokenizer.from_pretrained(RERANKER)):
+        part.save_pretrained(folder / "rerank")
     entries = {
         "neighbour": {"model": str(instant), "trust_remote_code": True, "drain_timeout": 1},
         "chat": {"model": str(make_model(folder / "chat"))},
         "embed": {"model": EMBEDDER},
-        "rerank": {"model": RERANKER},
+        "rerank": {"model": str(folder / "rerank")},
     }
     return {name: entry | {"device": "cpu"} for name, entry in entries.items()}
 

@@ -6,7 +6,7 @@ import sys
 import anyio
 
 _CHECK_SECONDS = 2.0
-_LONGEST_WAIT_SECONDS = 600.0
+_LONGEST_WAIT_SECONDS = 60.0
 _FEW_BLOCKS = 400_000  # a full collection visits this many in about 50 ms
 
 

@@ -43,6 +43,7 @@ async def read_body(request: web.Request, handler: Handler) -> web.StreamRespons
         return await handler(request)
     finally:
         hold.release()
+        request.pop(FIELDS, None)  # aiohttp keeps the request until the connection's next one
 
 
 async def checked(request: web.Request, schema: type[Body]) -> Body:

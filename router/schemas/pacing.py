@@ -8,6 +8,8 @@ from typing import TypeVar
 import anyio
 from anyio.lowlevel import RunVar
 
+from engine_proc.protocol import RequestError
+
 SLICE_SECONDS = 0.005
 """How long work that can be cut into pieces runs before it takes a new turn."""
 
@@ -47,7 +49,16 @@ async def in_thread(work: Callable[[], T]) -> T:
     """
     if (thread := _thread.get(None)) is None:
         _thread.set(thread := anyio.CapacityLimiter(1))
+
+    def attempt() -> T | RequestError:
+        try:
+            return work()
+        except RequestError as error:  # raised across threads, it would hold the body in a cycle
+            return error.fresh()
+
     await take_turn()
-    result = await anyio.to_thread.run_sync(work, limiter=thread)
+    result = await anyio.to_thread.run_sync(attempt, limiter=thread)
+    if isinstance(result, RequestError):
+        raise result.fresh()
     await take_turn()
     return result

@@ -13,9 +13,21 @@ ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 200))
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
 FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMA}
 SAMPLING = {
-    "model": "m", "max_tokens": 2, "min_tokens": 1, "n": 2, "seed": 1, "temperature": 0.5,
-    "top_p": 0.9, "top_k": 5, "min_p": 0.1, "repetition_penalty": 1.1, "presence_penalty": 1,
-    "logit_bias": {"7": 1}, "stop": ["x"], "stop_token_ids": [3], "stream": False,
+    "model": "m",
+    "max_tokens": 2,
+    "min_tokens": 1,
+    "n": 2,
+    "seed": 1,
+    "temperature": 0.5,
+    "top_p": 0.9,
+    "top_k": 5,
+    "min_p": 0.1,
+    "repetition_penalty": 1.1,
+    "presence_penalty": 1,
+    "logit_bias": {"7": 1},
+    "stop": ["x"],
+    "stop_token_ids": [3],
+    "stream": False,
     "stream_options": {"include_usage": True},
 }
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
@@ -25,13 +37,23 @@ MESSAGES = [
     {"role": "tool", "tool_call_id": "c", "content": "b"},
 ]
 CHAT = SAMPLING | {
-    "messages": MESSAGES, "logprobs": True, "top_logprobs": 2, "reasoning_effort": "low",
-    "chat_template_kwargs": {"a": 1}, "continue_final_message": False,
-    "tools": [{"type": "function", "function": FUNCTION}], "tool_choice": "required",
+    "messages": MESSAGES,
+    "logprobs": True,
+    "top_logprobs": 2,
+    "reasoning_effort": "low",
+    "chat_template_kwargs": {"a": 1},
+    "continue_final_message": False,
+    "tools": [{"type": "function", "function": FUNCTION}],
+    "tool_choice": "required",
 }
 ANTHROPIC = {
-    "model": "m", "max_tokens": 2, "stream": False, "stop_sequences": ["x"], "top_k": 3,
-    "system": [{"type": "text", "text": "s"}], "thinking": {"type": "enabled"},
+    "model": "m",
+    "max_tokens": 2,
+    "stream": False,
+    "stop_sequences": ["x"],
+    "top_k": 3,
+    "system": [{"type": "text", "text": "s"}],
+    "thinking": {"type": "enabled"},
     "tools": [{"name": "f", "input_schema": SCHEMA}],
     "tool_choice": {"type": "tool", "name": "f"},
     "messages": [
@@ -50,8 +72,12 @@ BODIES = {
     "/v1/messages": ANTHROPIC,
     "/v1/messages/count_tokens": ANTHROPIC,
     "/v1/responses": {
-        "model": "m", "max_output_tokens": 2, "instructions": "s", "stream": False,
-        "metadata": {"a": "b"}, "reasoning": {"effort": "low"},
+        "model": "m",
+        "max_output_tokens": 2,
+        "instructions": "s",
+        "stream": False,
+        "metadata": {"a": "b"},
+        "reasoning": {"effort": "low"},
         "tools": [{"type": "function", **FUNCTION}],
         "text": {"format": {"type": "text"}},
         "input": [

@@ -170,7 +170,7 @@ def past_call(arguments):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (lambda: {"prompt": [7] * 3_000_000}, "2,097,152 values"),
+        (lambda: {"prompt": [7] * 3_000_000}, "1,250,000 values"),
         (lambda: {"prompt": "a", "x": [[]] * 200_000}, "131,072 lists and objects"),
         (lambda: {"prompt": "a", "x": [""] * 600_000}, "524,288 strings and keys"),
         (lambda: {"messages": [past_call(str([[]] * 70_000))] * 2}, "arguments has more than"),
