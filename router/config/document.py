@@ -76,7 +76,7 @@ class Document:
         self._lines: dict[Location, int] = {}
         self._values = self._characters = 0
         yaml = YAML(typ="safe", pure=True)
-        yaml.Composer = _BoundedComposer
+        yaml.Composer = _BoundedComposer  # type: ignore[assignment]
         try:
             root = yaml.compose(source)
         except MarkedYAMLError as error:

@@ -16,6 +16,7 @@ from router.http.choices import ChatChoice, TextChoice
 from router.http.wire import ROUTER, error_object
 from router.http.writing import event, json_pieces, respond_in_pieces, stream_events
 from router.schemas.generation import ChatBody, CompletionBody
+from router.schemas.pacing import for_each
 from router.schemas.results import by_choice
 
 routes = web.RouteTableDef()
@@ -45,15 +46,27 @@ async def _answer(
         answer = _Answer(cursor, body, form)
         if body.stream:
             await limit.accepted(cursor)
-            return await stream_events(
+            response = await stream_events(
                 request,
                 answer.chunks(limit.batches(cursor)),
                 lambda error: event(error_object(error)),
                 end=b"data: [DONE]\n\n",
                 is_complete=cursor.is_complete,
             )
-        await limit.finished(cursor)
-    return await respond_in_pieces(request, await answer.whole())
+        else:
+            await limit.finished(cursor)
+    if not body.stream:
+        response = await respond_in_pieces(request, await answer.whole())
+    if (body.wants_logprobs or body.n > 1) and cursor.is_complete():
+        await _free(cursor)
+    return response
+
+
+async def _free(cursor: Cursor) -> None:
+    """Frees an answer in pieces. Freeing millions of objects at once would pause every stream."""
+    lists: list[list[Any]] = [record.deltas for record in cursor.entries]
+    lists += (record.prompt_logprobs or [] for record in cursor.entries)
+    await for_each((each for each in lists for _ in range(len(each))), list.pop)
 
 
 class _Answer:
