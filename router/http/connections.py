@@ -40,6 +40,7 @@ class Connections:
         self.server = server
         self.limit = connection_limit()
         self.open: set[Connection] = set()
+        self.occupied: set[Connection] = set()  # by a request to a model
         self.silent_since: OrderedDict[Connection, float] = OrderedDict()  # longest first
         self.loop = asyncio.get_running_loop()
 
@@ -146,6 +147,7 @@ class Connection(web.RequestHandler):
 
     def end_request(self) -> None:
         self._is_serving, self._header_bytes = False, 0
+        self._pool.occupied.discard(self)
         self._request_due = self._pool.loop.time() + IDLE_SECONDS
         self.await_client()
 
@@ -159,9 +161,10 @@ class Connection(web.RequestHandler):
         """Keeps this connection's place for a request to a model. Raises `RequestError`."""
         pool = self._pool
         pool.silent_since.pop(self, None)
-        if len(pool.open) - len(pool.silent_since) > (most := pool.limit - SPARE_CONNECTIONS):
+        if len(pool.occupied) >= (most := pool.limit - SPARE_CONNECTIONS):
             message = f"The server has {most} requests open, which is its limit. Try again shortly."
             raise RequestError(message, status=503, code="server_busy")
+        pool.occupied.add(self)
 
     def _forget(self) -> None:
         self._pool.open.discard(self)

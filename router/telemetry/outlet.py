@@ -58,6 +58,7 @@ class Outlet(io.TextIOBase):
         except (io.UnsupportedOperation, AttributeError):  # a stream in memory has no reader
             assert self.stream is not None
             self.stream.write(text)
+            self.stream.flush()
             return
         data = text.encode(errors="backslashreplace")
         with self._changed:

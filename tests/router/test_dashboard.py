@@ -26,9 +26,9 @@ def browser():
 def page(browser, server):
     """Fails the test if a script fails, the page calls another host, or text became markup."""
     with browser.new_context(color_scheme="light") as context:
-        page, trouble = context.new_page(), []
+        page, trouble, url = context.new_page(), [], server.url
         page.on("pageerror", lambda error: trouble.append(error))
-        page.on("request", lambda r: r.url.startswith(server.url) or trouble.append(r.url))
+        page.on("request", lambda r: r.url.startswith(url) or trouble.append(r.url))
         yield page
         assert (trouble, page.locator("img").count()) == ([], 0)
 

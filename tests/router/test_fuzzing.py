@@ -2,14 +2,13 @@
 
 import copy
 import json
-import os
 import random
 
 import pytest
 
 from tests.support.models import EMBEDDER, RERANKER
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 200))
+ROUNDS = 200
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
 FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMA}
 SAMPLING = {
