@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
+from itertools import starmap
 from typing import Any
 
 import orjson
@@ -17,9 +18,11 @@ from router.http.wire import ROUTER, error_object
 from router.http.writing import event, json_pieces, respond_in_pieces, stream_events
 from router.schemas.generation import ChatBody, CompletionBody
 from router.schemas.pacing import for_each
-from router.schemas.results import by_choice
+from router.schemas.results import by_choice, is_worth_sending
 
 routes = web.RouteTableDef()
+
+_SHORT_BATCH = 64
 
 
 @routes.post("/v1/chat/completions")
@@ -94,30 +97,38 @@ class _Answer:
     async def chunks(
         self, batches: AsyncIterator[list[tuple[int, Delta]]]
     ) -> AsyncIterator[Iterable[bytes]]:
+        wants_logprobs = self._body.wants_logprobs
+        echoes = isinstance(self._body, CompletionBody) and self._body.echo
         async for batch in batches:
-            yield self._events(batch)
+            if wants_logprobs:
+                yield self._scored_events(batch)
+            elif len(batch) > _SHORT_BATCH or echoes:
+                yield starmap(self._event, batch)
+            else:
+                yield list(starmap(self._event, batch))
         if self._body.stream_options.include_usage:
             yield [event(self._envelope(self._form.chunk, []) | {"usage": self._usage()})]
 
-    def _events(self, batch: list[tuple[int, Delta]]) -> Iterator[bytes]:
+    def _scored_events(self, batch: list[tuple[int, Delta]]) -> Iterator[bytes]:
+        """Yields each event in pieces, because one event may score a whole prompt."""
         for index, delta in batch:
-            form = self._choices[index][delta.choice]
-            if delta.logprob or (not delta.index and self._body.wants_logprobs):
+            if is_worth_sending(delta):
                 yield b"data: "
-                yield from json_pieces(self._chunk(form, delta))  # it may score a whole prompt
+                yield from json_pieces(self._chunk(self._choices[index][delta.choice], delta))
                 yield b"\n\n"
-            elif not delta.index or delta.finish_reason or delta.reasoning or delta.calls:
-                yield event(self._chunk(form, delta))
-            elif delta.text:
-                yield orjson.dumps(delta.text).join(self._template(form, delta))
 
-    def _template(self, form: ChatChoice | TextChoice, delta: Delta) -> tuple[bytes, bytes]:
-        """Returns the bytes before and after the text, which most chunks of a choice share."""
+    def _event(self, index: int, delta: Delta) -> bytes:
+        """Most chunks of a choice differ only in their text, so they share one template."""
+        form = self._choices[index][delta.choice]
+        if not delta.index or delta.finish_reason or delta.reasoning or delta.calls:
+            return event(self._chunk(form, delta))
+        if not delta.text:
+            return b""
         if form not in self._templates:
             marked = event(self._chunk(form, delta._replace(text=self._cursor.id)))
             before, _, after = marked.rpartition(orjson.dumps(self._cursor.id))
             self._templates[form] = (before, after)
-        return self._templates[form]
+        return orjson.dumps(delta.text).join(self._templates[form])
 
     def _chunk(self, form: ChatChoice | TextChoice, delta: Delta) -> dict[str, Any]:
         chunk = self._envelope(self._form.chunk, [form.render([delta], streamed=True)])

@@ -77,6 +77,7 @@ async def stream_events(
 ) -> web.StreamResponse:
     """Sends each batch as it comes. A failure after the headers becomes an error event.
 
+    A list is a short batch, and goes in one write. Any other is made and written in pieces.
     Once `is_complete`, the remaining batches need no waiting, so they share a write with `end`.
     """
     writer = _Writer(request, _STREAM_HEADERS)
@@ -85,6 +86,9 @@ async def stream_events(
             await writer.begin()
         try:
             async for batch in batches:
+                if isinstance(batch, list) and not is_complete() and not writer.unsent:
+                    await writer.response.write(b"".join(batch))
+                    continue
                 await writer.add(batch)
                 if writer.unsent and not is_complete():
                     await writer.flush()
@@ -120,9 +124,8 @@ class _Writer:
         """Waits while the client is behind, so a slow reader makes the router buffer little."""
         if not self.response.prepared:
             await self.begin()
-        data, self.unsent = self.unsent, bytearray()
-        for start in range(0, len(data), _WRITE_BYTES):
-            await self.response.write(data[start : start + _WRITE_BYTES])
+        data, self.unsent = bytes(self.unsent), bytearray()
+        await self.response.write(data)
 
     async def finish(self) -> None:
         if self.response.prepared:
