@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
+from itertools import starmap
 from typing import Any
 
 import orjson
@@ -10,25 +11,30 @@ from aiohttp import web
 
 from engine_proc.protocol import Delta, Generate
 from router.actor.cursor import Cursor
+from router.answer_limit import AnswerLimit
+from router.http.bodies import checked
 from router.http.choices import ChatChoice, TextChoice
-from router.http.wire import ROUTER, error_object, event, read_json, respond, stream_events
-from router.schemas.checking import parse
+from router.http.wire import ROUTER, error_object
+from router.http.writing import event, json_pieces, respond_in_pieces, stream_events
 from router.schemas.generation import ChatBody, CompletionBody
-from router.schemas.results import is_worth_sending
+from router.schemas.pacing import for_each
+from router.schemas.results import by_choice, is_worth_sending
 
 routes = web.RouteTableDef()
+
+_SHORT_BATCH = 64
 
 
 @routes.post("/v1/chat/completions")
 async def chat(request: web.Request) -> web.StreamResponse:
-    body = parse(ChatBody, await read_json(request))
+    body = await checked(request, ChatBody)
     asked = await body.request(request.app[ROUTER].config.allowed_media_domains)
     return await _answer(request, body, [asked], ChatChoice)
 
 
 @routes.post("/v1/completions")
 async def complete(request: web.Request) -> web.StreamResponse:
-    body = parse(CompletionBody, await read_json(request))
+    body = await checked(request, CompletionBody)
     return await _answer(request, body, body.requests(), TextChoice)
 
 
@@ -38,20 +44,32 @@ async def _answer(
     asked: list[Generate],
     form: type[ChatChoice | TextChoice],
 ) -> web.StreamResponse:
-    id = f"{form.prefix}-{secrets.token_hex(12)}"
+    id, limit = f"{form.prefix}-{secrets.token_hex(12)}", AnswerLimit(asked)
     with request.app[ROUTER].submit(body.model, *asked, id=id) as cursor:
         answer = _Answer(cursor, body, form)
         if body.stream:
-            await cursor.accepted()
-            return await stream_events(
+            await limit.accepted(cursor)
+            response = await stream_events(
                 request,
-                answer.chunks(),
+                answer.chunks(limit.batches(cursor)),
                 lambda error: event(error_object(error)),
                 end=b"data: [DONE]\n\n",
                 is_complete=cursor.is_complete,
             )
-        await cursor.finished()
-        return respond(answer.whole())
+        else:
+            await limit.finished(cursor)
+    if not body.stream:
+        response = await respond_in_pieces(request, await answer.whole())
+    if (body.wants_logprobs or body.n > 1) and cursor.is_complete():
+        await _free(cursor)
+    return response
+
+
+async def _free(cursor: Cursor) -> None:
+    """Frees an answer in pieces. Freeing millions of objects at once would pause every stream."""
+    lists: list[list[Any]] = [record.deltas for record in cursor.entries]
+    lists += (record.prompt_logprobs or [] for record in cursor.entries)
+    await for_each((each for each in lists for _ in range(len(each))), list.pop)
 
 
 class _Answer:
@@ -68,41 +86,55 @@ class _Answer:
             for index, entry in enumerate(cursor.entries)
         ]
 
-    def whole(self) -> dict[str, Any]:
-        choices = []
-        for entry, forms in zip(self._cursor.entries, self._choices, strict=True):
-            for form, deltas in zip(forms, entry.deltas_by_choice(), strict=True):
-                choices.append(form.render(deltas, streamed=False))
+    async def whole(self) -> dict[str, Any]:
+        deltas = await by_choice([entry.deltas for entry in self._cursor.entries], self._body.n)
+        forms = (form for forms in self._choices for form in forms)
+        choices = (
+            form.render(each, streamed=False) for form, each in zip(forms, deltas, strict=True)
+        )
         return self._envelope(self._form.whole, choices) | {"usage": self._usage()}
 
-    async def chunks(self) -> AsyncIterator[Iterable[bytes]]:
-        async for batch in self._cursor.batches():
-            yield [self._event(index, delta) for index, delta in batch if is_worth_sending(delta)]
+    async def chunks(
+        self, batches: AsyncIterator[list[tuple[int, Delta]]]
+    ) -> AsyncIterator[Iterable[bytes]]:
+        wants_logprobs = self._body.wants_logprobs
+        echoes = isinstance(self._body, CompletionBody) and self._body.echo
+        async for batch in batches:
+            if wants_logprobs:
+                yield self._scored_events(batch)
+            elif len(batch) > _SHORT_BATCH or echoes:
+                yield starmap(self._event, batch)
+            else:
+                yield list(starmap(self._event, batch))
         if self._body.stream_options.include_usage:
             yield [event(self._envelope(self._form.chunk, []) | {"usage": self._usage()})]
 
+    def _scored_events(self, batch: list[tuple[int, Delta]]) -> Iterator[bytes]:
+        """Yields each event in pieces, because one event may score a whole prompt."""
+        for index, delta in batch:
+            if is_worth_sending(delta):
+                yield b"data: "
+                yield from json_pieces(self._chunk(self._choices[index][delta.choice], delta))
+                yield b"\n\n"
+
     def _event(self, index: int, delta: Delta) -> bytes:
-        """Most chunks of a choice differ only in their text, and are cut from one template."""
+        """Most chunks of a choice differ only in their text, so they share one template."""
         form = self._choices[index][delta.choice]
-        if (
-            not delta.index
-            or delta.finish_reason
-            or delta.logprob
-            or delta.reasoning
-            or delta.calls
-        ):
-            return self._rendered(form, delta)
+        if not delta.index or delta.finish_reason or delta.reasoning or delta.calls:
+            return event(self._chunk(form, delta))
+        if not delta.text:
+            return b""
         if form not in self._templates:
-            marked = self._rendered(form, delta._replace(text=self._cursor.id))
+            marked = event(self._chunk(form, delta._replace(text=self._cursor.id)))
             before, _, after = marked.rpartition(orjson.dumps(self._cursor.id))
             self._templates[form] = (before, after)
         return orjson.dumps(delta.text).join(self._templates[form])
 
-    def _rendered(self, form: ChatChoice | TextChoice, delta: Delta) -> bytes:
+    def _chunk(self, form: ChatChoice | TextChoice, delta: Delta) -> dict[str, Any]:
         chunk = self._envelope(self._form.chunk, [form.render([delta], streamed=True)])
-        return event(chunk | {"usage": None} if self._body.stream_options.include_usage else chunk)
+        return chunk | {"usage": None} if self._body.stream_options.include_usage else chunk
 
-    def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+    def _envelope(self, kind: str, choices: Iterable[dict[str, Any]]) -> dict[str, Any]:
         generation = self._cursor.entries[0].generation
         return {
             "id": self._cursor.id,
