@@ -1,13 +1,12 @@
 """What every runner offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.operands import Attention, Cache, Matrix, NotCapturable
+from bulkhead_kernels.operands import Attention, Cache, NotCapturable
 from bulkhead_kernels.reference import Capture, Kernels
 from bulkhead_kernels.transfers import upload
 from engine_proc.cache.sequence import Batch
@@ -50,17 +49,6 @@ class Runner(ABC):
 
     def _indices(self, values: list[int]) -> Tensor:
         return upload(values, np.int64, self.kernels.device)
-
-
-def total_bytes(weights: Iterable[Matrix | Tensor]) -> int:
-    tensors = [
-        tensor
-        for weight in weights
-        for tensor in (
-            (weight.data, weight.bias, weight.scales) if isinstance(weight, Matrix) else (weight,)
-        )
-    ]
-    return sum({t.data_ptr(): t.nbytes for t in tensors if t is not None}.values())
 
 
 def layer_window(config: object, index: int) -> int:

@@ -8,9 +8,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm, Paging
 from bulkhead_kernels.reference import Kernels
-from engine_proc.runners.base import layer_window, total_bytes
+from engine_proc.runners.base import layer_window
 from engine_proc.runners.batching import BatchingRunner
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.sizes import total_bytes
 from gpu_share.footprint import FUSED_FAMILIES
 
 

@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from bulkhead_kernels.operands import Matrix
 from bulkhead_kernels.reference import Kernels
-from engine_proc.runners.base import total_bytes
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported, refusing
+from engine_proc.weights.sizes import total_bytes
 
 
 class PackedLinear(nn.Module):

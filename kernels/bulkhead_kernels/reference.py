@@ -1,16 +1,14 @@
 """The kernels in plain torch. They define the interface and the right answers."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from bulkhead_kernels.operands import Attention, Cache, Layer, Matrix, Norm, Paging
-
-if TYPE_CHECKING:
-    from bulkhead_kernels.cpu.tracing import Trace
 
 Decoder = Callable[[Tensor, Tensor, Paging], Tensor]
 """Runs all layers: (hidden [tokens, width], cos_sin [tokens, head_dim], paging) to hidden."""
@@ -24,6 +22,19 @@ Raises `NotCapturable`.
 
 _SLICE = 1 << 22
 """The most elements in a temporary. These kernels serve where ours fail, so they must fit too."""
+
+
+class Trace(Protocol):
+    """Records the torch calls of a model's layers once, and repeats them on later batches."""
+
+    def recording(self) -> AbstractContextManager[None]:
+        """Tensors computed inside hold no values until `run`. Raises `NotTraceable`."""
+
+    def new_input(self, example: Tensor) -> Tensor:
+        """Returns a buffer that the caller fills before each run."""
+
+    def run(self, tokens: int, paging: Paging) -> None:
+        """Repeats the recorded calls on the first `tokens` rows of the buffers."""
 
 
 class Kernels:
@@ -164,7 +175,7 @@ class Kernels:
         """Captures graphs that share their memory, if this backend has graphs."""
         return None
 
-    def trace(self, tokens: int) -> "Trace | None":
+    def trace(self, tokens: int) -> Trace | None:
         """A recorder of torch calls on batches of up to `tokens`, if this backend has one."""
         return None
 

@@ -16,7 +16,7 @@ from bulkhead_kernels.cpu import build, layout
 from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, TILE_ROWS
 from bulkhead_kernels.cpu.program import Program, instruction
 from bulkhead_kernels.cpu.thread_pool import execute
-from bulkhead_kernels.cpu.tracing import Trace
+from bulkhead_kernels.cpu.tracing import CpuTrace
 from bulkhead_kernels.operands import Attention, Cache, Layer, Matrix, Norm, Paging, Span
 from bulkhead_kernels.reference import Decoder, Kernels, quantize
 
@@ -169,8 +169,8 @@ class CpuKernels(Kernels):
 
         return run
 
-    def trace(self, tokens: int) -> Trace:
-        return Trace(self, tokens)
+    def trace(self, tokens: int) -> CpuTrace:
+        return CpuTrace(self, tokens)
 
     @contextlib.contextmanager
     def recording(self, program: Program) -> Iterator[Program]:

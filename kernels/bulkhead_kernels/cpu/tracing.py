@@ -5,9 +5,10 @@ several times as long as the work that it asks for. A traced stack of layers is 
 """
 
 import math
+from array import array
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,28 +18,31 @@ from bulkhead_kernels.cpu import layout
 from bulkhead_kernels.cpu.program import Program
 from bulkhead_kernels.operands import NotTraceable, Paging
 
-if TYPE_CHECKING:
-    from bulkhead_kernels.cpu.kernels import CpuKernels
-
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
-class Trace(TorchDispatchMode):
+class Backend(Protocol):
+    """The part of the CPU kernels that a trace uses."""
+
+    def recording(self, program: Program) -> AbstractContextManager[Program]: ...
+
+    def run(self, program: "array[int]", rows: int, paging: Paging | None) -> None: ...
+
+
+class CpuTrace(TorchDispatchMode):
     """A dimension of size `tokens` is taken for the batch's, so choose a size that no other has."""
 
-    def __init__(self, kernels: "CpuKernels", tokens: int) -> None:
+    def __init__(self, kernels: Backend, tokens: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._kernels = kernels
         self._program = Program(tokens)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Results inside hold no values until `run`. Raises `NotTraceable`."""
         with self._kernels.recording(self._program), self:
             yield
 
     def new_input(self, example: Tensor) -> Tensor:
-        """A buffer that the caller fills before each run."""
         return self._program.new_buffer(example.numel()).view(example.shape)
 
     def run(self, tokens: int, paging: Paging) -> None:
@@ -125,39 +129,39 @@ def _is_view(result: Tensor, base: Tensor) -> bool:
     return result.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()
 
 
-def _copy(trace: Trace, out: Tensor, x: Tensor, *_: object, **__: object) -> None:
+def _copy(trace: CpuTrace, out: Tensor, x: Tensor, *_: object, **__: object) -> None:
     trace.emit(layout.MULTIPLY, out, x, 1.0)
 
 
-def _reshape(trace: Trace, out: Tensor, x: Tensor, *_: object) -> None:
+def _reshape(trace: CpuTrace, out: Tensor, x: Tensor, *_: object) -> None:
     _copy(trace, out.view(x.shape), x)
 
 
-def _cat(trace: Trace, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
+def _cat(trace: CpuTrace, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
     places = out.split([part.shape[dim] for part in parts], dim)
     for place, part in zip(places, parts, strict=True):
         if part.numel():
             _copy(trace, place, part)
 
 
-def _stack(trace: Trace, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
+def _stack(trace: CpuTrace, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
     for place, part in zip(out.unbind(dim), parts, strict=True):
         _copy(trace, place, part)
 
 
-def _power(trace: Trace, out: Tensor, x: Tensor, exponent: float = 2) -> None:
+def _power(trace: CpuTrace, out: Tensor, x: Tensor, exponent: float = 2) -> None:
     if isinstance(exponent, Tensor) or exponent != 2:
         raise NotTraceable("a power other than the square")
     trace.emit(layout.MULTIPLY, out, x, x)
 
 
-def _mean(trace: Trace, out: Tensor, x: Tensor, dims: list[int], keepdim: bool = False) -> None:
+def _mean(trace: CpuTrace, out: Tensor, x: Tensor, dims: list[int], keepdim: bool = False) -> None:
     if [dim % x.ndim for dim in dims] != [x.ndim - 1]:
         raise NotTraceable("a mean over other than the last dimension")
     trace.emit(layout.MEAN, out if keepdim else out[..., None], x)
 
 
-def _gelu(trace: Trace, out: Tensor, x: Tensor, approximate: str = "none") -> None:
+def _gelu(trace: CpuTrace, out: Tensor, x: Tensor, approximate: str = "none") -> None:
     code = layout.SWISH if approximate == "tanh" else layout.GELU
     trace.emit(code, out, x, scale=_GELU_SLOPE, cubic=_GELU_SLOPE * 0.044715)
 
