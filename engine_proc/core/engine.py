@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from engine_proc.cache.sequence import Batch, Sequence
-from engine_proc.core.out_of_memory import OutOfMemory, does_not_fit, noticing_shortage
+from engine_proc.core.out_of_memory import OutOfMemory, catching_out_of_memory, does_not_fit
 from engine_proc.core.pacer import Pacer
 from engine_proc.core.sampler import Sampled, Sampler
 from engine_proc.core.scheduler import Scheduler
@@ -73,7 +73,7 @@ class Engine:
         self._pacer.max_sequences = tune.max_sequences
         self._pacer.watchdog_timeout = tune.watchdog_timeout
 
-    def vitals(self) -> Pong:
+    def usage(self) -> Pong:
         return Pong(memory_used(self._runner.kernels.device), self._scheduler.pool.used_part)
 
     @torch.inference_mode()
@@ -86,14 +86,14 @@ class Engine:
             return self._read() or [Stepped([])]
         events: list[Event] = []
         try:
-            with noticing_shortage():
+            with catching_out_of_memory():
                 drawn = self._launched.sampled.tokens if self._launched else None
                 logits = self._runner.forward(batch, drawn)  # [logit rows, vocab]
                 events += self._read()
                 self._sample(batch, logits, started)
         except OutOfMemory:
             events += self._read()
-            events += self._after_shortage(batch)
+            events += self._after_out_of_memory(batch)
         if not self._overlaps:
             events += self._read()
         return events or [Stepped([])]
@@ -103,7 +103,7 @@ class Engine:
         blocked = (s for s in self._scheduler.running if s.tiles and not s.computable)
         if (sequence := next(blocked, None)) and (tile := sequence.next_tile):
             try:
-                with noticing_shortage():
+                with catching_out_of_memory():
                     tile.features = tile.encode()
             except OutOfMemory:
                 self._scheduler.abort(sequence.ticket)
@@ -163,11 +163,11 @@ class Engine:
             self._scheduler.abort(ticket)
         return [*events, Stepped(deltas), *failures.values()]
 
-    def _after_shortage(self, batch: Batch) -> list[Event]:
+    def _after_out_of_memory(self, batch: Batch) -> list[Event]:
         if not self._runner.paged:  # its own cache may be half written
             self._scheduler.preempt()
         sequence = batch.chunks[0].sequence
-        if self._pacer.after_shortage(batch) or sequence.ended:
+        if self._pacer.after_out_of_memory(batch) or sequence.ended:
             return []
         self._scheduler.abort(sequence.ticket)
         return [does_not_fit(sequence.ticket)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine_proc.cache.sequence import Sequence
-from engine_proc.media.image_encoder import ImageEncoder, Sight
+from engine_proc.media.image_encoder import ImageEncoder, TokenizedPrompt
 from engine_proc.protocol import (
     Accepted,
     Answered,
@@ -37,15 +37,19 @@ class Intake:
         self,
         checkpoint: Checkpoint,
         vocabulary: Vocabulary,
-        eyes: ImageEncoder | None,
+        image_encoder: ImageEncoder | None,
         vocab_size: int,
         context: int,
     ) -> None:
         self._vocabulary = vocabulary
-        self._eyes = eyes
+        self._image_encoder = image_encoder
         self._vocab_size = vocab_size
         self._context = context
-        parts_template = (checkpoint.spec.chat_template or eyes.chat_template) if eyes else None
+        parts_template = (
+            (checkpoint.spec.chat_template or image_encoder.chat_template)
+            if image_encoder
+            else None
+        )
         self._chat = ChatFormat(vocabulary, parts_template)
         stated = checkpoint.generation_defaults
         self._defaults: dict[str, Any] = {
@@ -76,19 +80,19 @@ class Intake:
         sampling = replace(request.sampling, **unset)
         self._check_ids("logit_bias", (token for token, _ in sampling.logit_bias))
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
-        sight = self._read(request.prompt, submit.prompt_ids, self._context)
-        prompt = sight.prompt
+        tokenized = self._read(request.prompt, submit.prompt_ids, self._context)
+        prompt = tokenized.prompt
         writers = self._writers(request, sampling, prompt, len(submit.generated))
         sequences = []
         for (choice, generated), writer in zip(submit.generated, writers, strict=True):
             for token in generated:
                 writer.push(token)
-            tokens, tiles = prompt + generated, [replace(tile) for tile in sight.tiles]
+            tokens, tiles = prompt + generated, [replace(tile) for tile in tokenized.tiles]
             sequences.append(
                 Sequence(
                     *(submit.ticket, choice, tokens, len(prompt), sampling, submit.seed, writer),
                     tiles=tiles,
-                    image_inputs=sight.image_inputs,
+                    image_inputs=tokenized.image_inputs,
                 )
             )
         if request.echo and sampling.logprobs is not None and not submit.scored:
@@ -99,15 +103,17 @@ class Intake:
 
     def _read(
         self, prompt: str | list[int] | Conversation, known: list[int] | None, limit: int
-    ) -> Sight:
+    ) -> TokenizedPrompt:
         if isinstance(prompt, Conversation) and prompt.images:
-            if self._eyes is None:
+            if self._image_encoder is None:
                 raise RequestError("This model cannot be given images here.", param="messages")
             text = "" if known else self._chat.render(prompt)
             self._vocabulary.refuse_if_far_past(text, limit)
-            sight = self._eyes.see(text, [b64decode(each) for each in prompt.images], known, limit)
-            self._check_ids("prompt", set(sight.prompt) - {self._eyes.image_token})
-            return sight
+            tokenized = self._image_encoder.tokenize(
+                text, [b64decode(each) for each in prompt.images], known, limit
+            )
+            self._check_ids("prompt", set(tokenized.prompt) - {self._image_encoder.image_token})
+            return tokenized
         if not known and not isinstance(prompt, list):
             plain = isinstance(prompt, str)  # a template writes its own special tokens
             text = prompt if isinstance(prompt, str) else self._chat.render(prompt)
@@ -115,7 +121,7 @@ class Intake:
             known = self._vocabulary.encode(text, add_special_tokens=plain)
         ids = known or (prompt if isinstance(prompt, list) else [])
         self._check_ids("prompt", ids)
-        return Sight(ids)
+        return TokenizedPrompt(ids)
 
     def _check_ids(self, param: str, ids: Iterable[int]) -> None:
         for token in ids:

@@ -28,12 +28,12 @@ Work = TypeVar("Work")
 Taken = TypeVar("Taken", contravariant=True)
 
 
-class Admitting(Protocol[Work]):
+class RequestIntake(Protocol[Work]):
     def admit(self, submit: Submit) -> tuple[Accepted | Answered, list[Work]]:
         """Runs beside the steps, in the intake thread. Raises `RequestError`."""
 
 
-class Stepping(Protocol[Taken]):
+class SteppingEngine(Protocol[Taken]):
     @property
     def has_work(self) -> bool: ...
 
@@ -44,7 +44,7 @@ class Stepping(Protocol[Taken]):
 
     def tune(self, tune: Tune) -> None: ...
 
-    def vitals(self) -> Pong: ...
+    def usage(self) -> Pong: ...
 
     def step(self) -> list[Event]:
         """At least one event, which tells the watchdog that the step has ended."""
@@ -59,10 +59,12 @@ class _Admission:
 class EngineLoop:
     """One thread reads the pipe and one tokenizes. Only the caller's steps and sends."""
 
-    def __init__(self, channel: Channel, engine: Stepping[Work], intake: Admitting[Work]) -> None:
+    def __init__(
+        self, channel: Channel, engine: SteppingEngine[Work], intake: RequestIntake[Work]
+    ) -> None:
         self._channel = channel
-        self._engine: Stepping[Any] = engine
-        self._intake: Admitting[Any] = intake
+        self._engine: SteppingEngine[Any] = engine
+        self._intake: RequestIntake[Any] = intake
         self._inbox: SimpleQueue[Command | _Admission | BaseException] = SimpleQueue()
         self._submits: SimpleQueue[Submit] = SimpleQueue()
         self._in_intake: dict[int, bool] = {}  # by ticket: whether it is still wanted
@@ -94,7 +96,7 @@ class EngineLoop:
             case Tune():
                 self._engine.tune(message)
             case Ping():
-                self._channel.send(self._engine.vitals())
+                self._channel.send(self._engine.usage())
             case BaseException():
                 raise message
             case _:

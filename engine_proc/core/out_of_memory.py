@@ -8,7 +8,7 @@ import torch
 from engine_proc.protocol import Rejected
 
 
-def is_shortage(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     # torch's CPU allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         "DefaultCPUAllocator" in str(error)
@@ -20,11 +20,11 @@ class OutOfMemory(Exception):
 
 
 @contextmanager
-def noticing_shortage() -> Iterator[None]:
+def catching_out_of_memory() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_shortage(error):
+        if is_out_of_memory(error):
             raise OutOfMemory from None
         raise
 

@@ -19,7 +19,7 @@ class Pacer:
         self._seconds_per_token = 0.0
         self._proven_tokens = _FIRST_TOKENS // 4  # the largest prefill that has been timed
         self._memory = Allowance(_UNLIMITED, _UNLIMITED)
-        self._steps_since_shortage = 0
+        self._steps_since_out_of_memory = 0
 
     def allowance(self, *, streams: int, depth: int) -> Allowance:
         """`streams` sequences are decoding, and the next prefill starts at position `depth`."""
@@ -39,16 +39,16 @@ class Pacer:
             work = sum((c.stop - c.start) * _weight((c.start + c.stop) // 2) for c in batch.chunks)
             self._seconds_per_token = seconds / work
             self._proven_tokens = max(self._proven_tokens, tokens)
-        self._steps_since_shortage += 1
-        if self._steps_since_shortage % _RECOVERY_STEPS == 0:
+        self._steps_since_out_of_memory += 1
+        if self._steps_since_out_of_memory % _RECOVERY_STEPS == 0:
             self._memory = Allowance(
                 min(_UNLIMITED, 2 * self._memory.sequences),
                 min(_UNLIMITED, 2 * self._memory.prefill_tokens),
             )
 
-    def after_shortage(self, batch: Batch) -> bool:
+    def after_out_of_memory(self, batch: Batch) -> bool:
         """Halves what ran out of memory. False if it was one token, which cannot be halved."""
-        self._steps_since_shortage = 0
+        self._steps_since_out_of_memory = 0
         prefill = sum(c.stop - c.start for c in batch.chunks if c.stop - c.start > 1)
         if prefill:
             self._memory = Allowance(self._memory.sequences, prefill // 2)

@@ -23,7 +23,7 @@ DRAWN = -1
 
 
 @dataclass
-class Orders:
+class SamplingPlan:
     """What to do with each row of a step's logits."""
 
     settings: list[float] = field(default_factory=list)  # five for each row
@@ -52,41 +52,41 @@ class Sampler:
 
     def sample(self, logits: Tensor, batch: Batch) -> Sampled:
         """Queues the work on `batch`'s logits, and overwrites them. Skips sequences that ended."""
-        orders, draws, prompt_rows, end = Orders(), {}, {}, 0
+        plan, draws, prompt_rows, end = SamplingPlan(), {}, {}, 0
         for chunk in batch.chunks:
             sequence, start, end = chunk.sequence, end, end + chunk.logit_rows
             is_due = chunk.is_last and not sequence.ended
             if end - start > is_due:
-                orders.settings.extend(_GREEDY * (end - start - is_due))
+                plan.settings.extend(_GREEDY * (end - start - is_due))
             if sequence.scored is not None and not sequence.ended:
                 targets = sequence.tokens[chunk.first_logit + 1 : chunk.stop + 1]
                 prompt_rows[sequence] = range(start, start + len(targets))
-                orders.scored.update(zip(prompt_rows[sequence], targets, strict=True))
+                plan.scored.update(zip(prompt_rows[sequence], targets, strict=True))
             if is_due:
                 draws[sequence] = end - 1
-                _order_draw(orders, end - 1, sequence)
+                _plan_draw(plan, end - 1, sequence)
             if sequence.sampling.logprobs:
-                orders.alternatives = max(orders.alternatives, sequence.sampling.logprobs)
-        results = self.run(logits, orders) if end else []
+                plan.alternatives = max(plan.alternatives, sequence.sampling.logprobs)
+        results = self.run(logits, plan) if end else []
         download = Download(self._kernels.device, *results)
-        return Sampled(draws, prompt_rows, orders.scored, results[0] if end else None, download)
+        return Sampled(draws, prompt_rows, plan.scored, results[0] if end else None, download)
 
-    def run(self, logits: Tensor, orders: Orders) -> list[Tensor]:
+    def run(self, logits: Tensor, plan: SamplingPlan) -> list[Tensor]:
         """Each row's token. With scored rows, also their logprobs and best alternatives."""
         device = self._kernels.device
-        if orders.scored:  # logprobs are the model's own, before penalties and temperature
-            rows, targets = upload([[*orders.scored], [*orders.scored.values()]], np.int64, device)
+        if plan.scored:  # logprobs are the model's own, before penalties and temperature
+            rows, targets = upload([[*plan.scored], [*plan.scored.values()]], np.int64, device)
             raw = logits[rows]
-        if orders.penalties:
-            _penalize(logits, orders.penalties)
-        if orders.masks:
-            self._mask(logits, orders.masks)
-        settings = upload(orders.settings, np.float32, device).view(-1, 5)
+        if plan.penalties:
+            _penalize(logits, plan.penalties)
+        if plan.masks:
+            self._mask(logits, plan.masks)
+        settings = upload(plan.settings, np.float32, device).view(-1, 5)
         tokens = self._kernels.sample(logits, settings)
-        if not orders.scored:
+        if not plan.scored:
             return [tokens]
         targets = torch.where(targets == DRAWN, tokens[rows].clamp_(min=0), targets)
-        return [tokens, *_logprobs(raw, targets, orders.alternatives)]
+        return [tokens, *_logprobs(raw, targets, plan.alternatives)]
 
     def results(self, sampled: Sampled) -> tuple[list[int], dict[int, Logprob]]:
         """Waits for the step. Returns each row's token, and the scored rows' logprobs.
@@ -125,20 +125,20 @@ def noise(seed: int, choice: int, position: int) -> float:
     return int.from_bytes(digest) / (1 << 24)
 
 
-def _order_draw(orders: Orders, row: int, sequence: Sequence) -> None:
+def _plan_draw(plan: SamplingPlan, row: int, sequence: Sequence) -> None:
     sampling, writer = sequence.sampling, sequence.writer
     if (temperature := sampling.temperature or 0.0) < _GREEDY_BELOW:
-        orders.settings.extend(_GREEDY)
+        plan.settings.extend(_GREEDY)
     else:
         point = noise(sequence.seed, sequence.choice, sequence.generated)
         top_k, top_p, min_p = sampling.top_k or 0, sampling.top_p or 0.0, sampling.min_p or 0.0
-        orders.settings += (temperature, top_k, top_p, min_p, point)
+        plan.settings += (temperature, top_k, top_p, min_p, point)
     if sampling.logprobs is not None:
-        orders.scored[row] = DRAWN
+        plan.scored[row] = DRAWN
     if writer and writer.penalties and writer.penalties.ids:
-        orders.penalties[row] = writer.penalties
+        plan.penalties[row] = writer.penalties
     if writer and writer.grammar is not None:
-        orders.masks[row] = writer.grammar.compute_bitmask()
+        plan.masks[row] = writer.grammar.compute_bitmask()
 
 
 def _penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:

@@ -13,7 +13,7 @@ from gpu_share.footprint import DoesNotFit
 from gpu_share.sizes import format_bytes
 
 # What the driver and cuBLAS say when they find no memory outside torch's allocator.
-_DRIVER_SHORTAGES = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+_DRIVER_OUT_OF_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 def open_gpu(device: Device, budget: int) -> tuple[torch.device, list[str]]:
@@ -28,7 +28,7 @@ def open_gpu(device: Device, budget: int) -> tuple[torch.device, list[str]]:
         card += f" ({properties.name}, compute capability {properties.major}.{properties.minor})"
         torch.ones(1, device=gpu).item()  # fails if this build of torch has no code for the card
     except (AssertionError, RuntimeError) as error:
-        if _is_shortage(error):
+        if _is_out_of_memory(error):
             raise
         cause = str(error).strip().partition("\n")[0]
         raise Unsupported(f"torch {torch.__version__} cannot use {card}: {cause}") from error
@@ -42,13 +42,13 @@ def open_gpu(device: Device, budget: int) -> tuple[torch.device, list[str]]:
 
 
 @contextmanager
-def explaining_shortage(device: Device, budget: int) -> Iterator[None]:
+def explaining_out_of_memory(device: Device, budget: int) -> Iterator[None]:
     """Turns running out of memory into `DoesNotFit`, which says whose fault that is."""
     share = format_bytes(budget)
     try:
         yield
     except RuntimeError as error:
-        if not _is_shortage(error):
+        if not _is_out_of_memory(error):
             raise
         if device.is_cuda and (room := _room_on_card()) < budget:
             raise DoesNotFit(
@@ -62,9 +62,9 @@ def explaining_shortage(device: Device, budget: int) -> Iterator[None]:
         ) from error
 
 
-def _is_shortage(error: Exception) -> bool:
+def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(
-        words in str(error) for words in _DRIVER_SHORTAGES
+        words in str(error) for words in _DRIVER_OUT_OF_MEMORY
     )
 
 

@@ -26,13 +26,17 @@ _CANARY = Sampling(temperature=1.0, max_tokens=2, ignore_eos=True)
 
 
 def load_generating(
-    order: Load, checkpoint: Checkpoint, vocabulary: Vocabulary, kernels: Kernels, check: SelfCheck
+    command: Load,
+    checkpoint: Checkpoint,
+    vocabulary: Vocabulary,
+    kernels: Kernels,
+    check: SelfCheck,
 ) -> tuple[Engine, Intake, Ready]:
-    spec, own_context = order.spec, checkpoint.context_length()
+    spec, own_context = command.spec, checkpoint.context_length()
     if own_context < 4:
         raise Unsupported(f"a context of {own_context} tokens is too short; raise max_model_len")
     with check.comparing_kernels():
-        runner, eyes = load_runner(checkpoint, kernels)
+        runner, image_encoder = load_runner(checkpoint, kernels)
         limits = trials.StepLimits(
             tokens=spec.max_num_batched_tokens,
             sequences=spec.max_num_seqs if runner.paged else 1,
@@ -42,8 +46,10 @@ def load_generating(
         if check.applies:
             list(trials.small_steps(runner, limits))
             trials.small_draws(kernels, runner.vocab_size)
-            if eyes and spec.int8:  # only then does the image encoder call a kernel of ours
-                eyes.warm_up()
+            if (
+                image_encoder and spec.int8
+            ):  # only then does it call our kernels
+                image_encoder.warm_up()
     sampler = Sampler(kernels, vocabulary)
     planned = replace(
         spec.footprint,
@@ -51,9 +57,9 @@ def load_generating(
         bytes_per_token=runner.bytes_per_token() or spec.footprint.bytes_per_token,
         context=own_context,
     )
-    if not (kv_tokens := order.kv_tokens):
+    if not (kv_tokens := command.kv_tokens):
         if spec.device.is_cuda:
-            planned = _measure_cuda(planned, runner, sampler, eyes, limits, check)
+            planned = _measure_cuda(planned, runner, sampler, image_encoder, limits, check)
         else:
             planned = _measure_cpu(planned)
         kv_tokens = planned.fit(spec.budget)[0]
@@ -70,8 +76,8 @@ def load_generating(
         max_logit_rows=limits.logit_rows,
     )
     engine = Engine(scheduler, runner, sampler)
-    engine.tune(order.tune)
-    intake = Intake(checkpoint, vocabulary, eyes, runner.vocab_size, context)
+    engine.tune(command.tune)
+    intake = Intake(checkpoint, vocabulary, image_encoder, runner.vocab_size, context)
     _pass_canary(engine, intake, vocabulary.encode("Hello")[:1] or [0])
     return engine, intake, Ready(runner.name, context, kv_tokens, notes)
 
@@ -97,7 +103,7 @@ def _measure_cuda(
     planned: Footprint,
     runner: Runner,
     sampler: Sampler,
-    eyes: ImageEncoder | None,
+    image_encoder: ImageEncoder | None,
     limits: trials.StepLimits,
     check: SelfCheck,
 ) -> Footprint:
@@ -106,8 +112,8 @@ def _measure_cuda(
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     trials.largest_step(runner, sampler, limits)
-    if eyes:
-        eyes.warm_up()
+    if image_encoder:
+        image_encoder.warm_up()
     cache = sum(each.keys.nbytes + each.values.nbytes for each in runner.caches)
     step = torch.cuda.max_memory_reserved() - cache - planned.weights + CUDA_SLACK_BYTES
     return replace(planned, step=step, runtime=cuda_context_bytes())

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from bulkhead_kernels.backends import kernels_for
-from engine_proc.core.loop import Admitting, Stepping
-from engine_proc.loading.cuda import explaining_shortage, open_gpu
+from engine_proc.core.loop import RequestIntake, SteppingEngine
+from engine_proc.loading.cuda import explaining_out_of_memory, open_gpu
 from engine_proc.loading.generating import load_generating
 from engine_proc.loading.pooling import load_pooling
 from engine_proc.loading.self_check import SelfCheck
@@ -22,20 +22,20 @@ from gpu_share.sizes import format_bytes
 
 @torch.inference_mode()
 def load(
-    order: Load, announce: Callable[[Checking], None] = lambda _: None
-) -> tuple[Stepping[Any], Admitting[Any], Ready]:
+    command: Load, announce: Callable[[Checking], None] = lambda _: None
+) -> tuple[SteppingEngine[Any], RequestIntake[Any], Ready]:
     """Raises `Unsupported` or `DoesNotFit` if no further try could succeed."""
-    spec, device, notes = order.spec, torch.device("cpu"), list[str]()
-    with explaining_shortage(spec.device, spec.budget):
+    spec, device, notes = command.spec, torch.device("cpu"), list[str]()
+    with explaining_out_of_memory(spec.device, spec.budget):
         if spec.device.is_cuda:
             device, notes = open_gpu(spec.device, spec.budget)
         kernels = kernels_for(device, getattr(torch, spec.dtype))
-        kernels.set_threads(order.tune.threads)
-        check = SelfCheck(kernels, order.fatal_parts, announce)
+        kernels.set_threads(command.tune.threads)
+        check = SelfCheck(kernels, command.fatal_parts, announce)
         checkpoint = Checkpoint(spec)
         vocabulary = Vocabulary(checkpoint.load_tokenizer())
         build = load_generating if spec.kind == "generate" else load_pooling
-        engine, intake, ready = build(order, checkpoint, vocabulary, kernels, check)
+        engine, intake, ready = build(command, checkpoint, vocabulary, kernels, check)
     if spec.device.is_cuda:
         apply_cap(spec.budget)  # again, because kernels and graphs have made the context grow
     if (used := settled_memory(device)) > spec.budget:

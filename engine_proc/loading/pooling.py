@@ -17,9 +17,13 @@ from engine_proc.weights.hf_loader import load_model
 
 
 def load_pooling(
-    order: Load, checkpoint: Checkpoint, vocabulary: Vocabulary, kernels: Kernels, check: SelfCheck
+    command: Load,
+    checkpoint: Checkpoint,
+    vocabulary: Vocabulary,
+    kernels: Kernels,
+    check: SelfCheck,
 ) -> tuple[PoolingEngine, PoolingIntake, Ready]:
-    spec = order.spec
+    spec = command.spec
     if checkpoint.config.is_encoder_decoder:
         raise Unsupported("an encoder-decoder checkpoint cannot embed or rerank here")
     if spec.kind == "rerank":
@@ -57,7 +61,7 @@ def load_pooling(
         engine.encode = EncoderGraphs(kernels, capture, encoder, context=context, typed=typed)
 
     check.try_graphs(use_graphs)
-    engine.tune(order.tune)
+    engine.tune(command.tune)
     intake = PoolingIntake(
         checkpoint, vocabulary, model.get_input_embeddings().num_embeddings, context
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from bulkhead_kernels.reference import Kernels
 from bulkhead_kernels.transfers import upload
 from engine_proc.cache.sequence import Batch, Chunk, Sequence
-from engine_proc.core.sampler import DRAWN, Orders, Sampler
+from engine_proc.core.sampler import DRAWN, Sampler, SamplingPlan
 from engine_proc.protocol import Sampling
 from engine_proc.runners.base import Runner
 
@@ -73,7 +73,7 @@ def largest_step(runner: Runner, sampler: Sampler, limits: StepLimits) -> None:
     logits = runner.forward(Batch([Chunk(sequence, 0, length, length - rows)]))
     if rows < (most := min(limits.logit_rows, limits.tokens, limits.sequences)):
         logits = runner.forward(Batch([Chunk(sequence, 0, 1, 0)] * most))
-    everything = Orders(
+    everything = SamplingPlan(
         settings=[1, 0, 1, 0, 0.5] * len(logits),
         masks=dict.fromkeys(range(len(logits)), b"\xff" * -(-runner.vocab_size // 8)),
         scored=dict.fromkeys(range(len(logits)), DRAWN),

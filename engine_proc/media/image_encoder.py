@@ -24,7 +24,7 @@ CROSS_ATTENDING_FAMILIES = ("mllama",)
 
 
 @dataclass(frozen=True)
-class Sight:
+class TokenizedPrompt:
     """A prompt with images."""
 
     prompt: list[int]
@@ -43,7 +43,9 @@ class ImageEncoder(ABC):
         self.image_token: int = self._processor.tokenizer.convert_tokens_to_ids(self._marker)
         self.chat_template: str | None = self._processor.chat_template
 
-    def see(self, text: str, images: list[bytes], known: list[int] | None, context: int) -> Sight:
+    def tokenize(
+        self, text: str, images: list[bytes], known: list[int] | None, context: int
+    ) -> TokenizedPrompt:
         """`text` has one marker for each image. `known` is the prompt, if this is a resume.
 
         The prompt may be cut off once it is longer than `context`. Raises `RequestError`.
@@ -54,19 +56,19 @@ class ImageEncoder(ABC):
                 f"A message's text may not contain {self._marker}.",
                 param="messages",
             )
-        return self._see(text, images, known, context)
+        return self._tokenize(text, images, known, context)
 
     def warm_up(self) -> None:
         """Encodes the largest piece that one step may have to."""
         file = io.BytesIO()
         Image.new("RGB", (2048, 2048), "grey").save(file, "JPEG")
-        for tile in self.see(self._marker, [file.getvalue()], None, 1 << 20).tiles[:1]:
+        for tile in self.tokenize(self._marker, [file.getvalue()], None, 1 << 20).tiles[:1]:
             tile.encode()
 
     @abstractmethod
-    def _see(
+    def _tokenize(
         self, text: str, images: list[bytes], known: list[int] | None, context: int
-    ) -> Sight: ...
+    ) -> TokenizedPrompt: ...
 
     def _process(self, text: str, *images: bytes) -> dict[str, Tensor]:
         return dict(
@@ -87,7 +89,9 @@ class SplicingImageEncoder(ImageEncoder):
         self._by_tile = checkpoint.config.model_type in _TILE_BY_TILE
         self._pixels = lru_cache(maxsize=2)(partial(self._process, self._marker))
 
-    def _see(self, text: str, images: list[bytes], known: list[int] | None, context: int) -> Sight:
+    def _tokenize(
+        self, text: str, images: list[bytes], known: list[int] | None, context: int
+    ) -> TokenizedPrompt:
         tokenizer = self._processor.tokenizer
         pieces: list[tuple[bytes, int, int]] = []  # each tile's image, index and token count
         expansions = []
@@ -98,7 +102,7 @@ class SplicingImageEncoder(ImageEncoder):
             pieces += [(image, i, ids.count(self.image_token) // count) for i in range(count)]
             expansions.append(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
             if sum(tokens for _, _, tokens in pieces) > context:
-                return Sight([self.image_token] * (context + 1))
+                return TokenizedPrompt([self.image_token] * (context + 1))
         if not known:
             first, *rest = text.split(self._marker)
             text = first + "".join(a + b for a, b in zip(expansions, rest, strict=True))
@@ -109,7 +113,7 @@ class SplicingImageEncoder(ImageEncoder):
         for image, index, tokens in pieces:
             own, places = places[:tokens], places[tokens:]
             tiles.append(Tile(own, digests[image], partial(self._encode, image, index)))
-        return Sight(prompt, tiles)
+        return TokenizedPrompt(prompt, tiles)
 
     def _encode(self, image: bytes, index: int) -> Tensor:
         inputs = {
@@ -126,7 +130,9 @@ class SplicingImageEncoder(ImageEncoder):
 class CrossAttendingImageEncoder(ImageEncoder):
     """The model attends to its images from layers of its own, on the one-at-a-time path."""
 
-    def _see(self, text: str, images: list[bytes], known: list[int] | None, context: int) -> Sight:
+    def _tokenize(
+        self, text: str, images: list[bytes], known: list[int] | None, context: int
+    ) -> TokenizedPrompt:
         def image_inputs() -> dict[str, Tensor]:
             inputs = self._process(text, *images)
             return {k: v for k, v in inputs.items() if k not in ("input_ids", "attention_mask")}
@@ -134,4 +140,4 @@ class CrossAttendingImageEncoder(ImageEncoder):
         if known:
             text = self._processor.tokenizer.decode(known, clean_up_tokenization_spaces=False)
         prompt = known or self._process(text, *images)["input_ids"][0].tolist()
-        return Sight(prompt, image_inputs=image_inputs)
+        return TokenizedPrompt(prompt, image_inputs=image_inputs)

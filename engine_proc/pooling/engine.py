@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.reference import Kernels
-from engine_proc.core.out_of_memory import OutOfMemory, does_not_fit, noticing_shortage
+from engine_proc.core.out_of_memory import OutOfMemory, catching_out_of_memory, does_not_fit
 from engine_proc.pooling.encoders import Encode, Encoder
 from engine_proc.pooling.heads import Head
 from engine_proc.pooling.intake import Job, Text
@@ -27,7 +27,7 @@ class PoolingEngine:
         self._head = head
         self._kernels = kernels
         self._max_tokens = max_tokens
-        self._safe_tokens = 64  # from the last step's time, and lowered by a shortage
+        self._safe_tokens = 64  # from the last step's time, and lowered when memory runs out
         self._step_seconds = 0.0
         self._jobs: dict[int, Job] = {}  # by ticket, longest unserved first
 
@@ -45,7 +45,7 @@ class PoolingEngine:
         self._kernels.set_threads(tune.threads)
         self._step_seconds = tune.watchdog_timeout / 5
 
-    def vitals(self) -> Pong:
+    def usage(self) -> Pong:
         return Pong(memory_used(self._kernels.device))
 
     @torch.inference_mode()
@@ -55,7 +55,7 @@ class PoolingEngine:
         types = [text.types for text in texts if text.types]
         started = time.perf_counter()
         try:
-            with noticing_shortage():
+            with catching_out_of_memory():
                 results = self.forward([text.ids for text in texts], types or None)
         except OutOfMemory:
             self._safe_tokens = tokens // 2

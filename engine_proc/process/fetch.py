@@ -21,12 +21,12 @@ from engine_proc.process.lifeline import tie
 from gpu_share.weight_files import weight_files
 
 
-def _say(**fields: object) -> None:
+def _report(**fields: object) -> None:
     print(orjson.dumps(fields).decode(), flush=True)
 
 
 class _Progress(tqdm):  # type: ignore[type-arg]
-    _said_at = time.monotonic()
+    _reported_at = time.monotonic()
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
@@ -34,9 +34,14 @@ class _Progress(tqdm):  # type: ignore[type-arg]
         super().__init__(*args, **options)
 
     def display(self, *_: object, **__: object) -> None:
-        if self.unit == "B" and self.n and self.total and time.monotonic() > _Progress._said_at + 2:
-            _Progress._said_at = time.monotonic()
-            _say(done=int(self.n), total=int(self.total))
+        if (
+            self.unit == "B"
+            and self.n
+            and self.total
+            and time.monotonic() > _Progress._reported_at + 2
+        ):
+            _Progress._reported_at = time.monotonic()
+            _report(done=int(self.n), total=int(self.total))
 
 
 def fetch(model: str, revision: str, patterns: list[str]) -> None:
@@ -49,9 +54,9 @@ def fetch(model: str, revision: str, patterns: list[str]) -> None:
         if not wanted and not _has_weights(Path(folder)):
             for file in get_safetensors_metadata(model, revision=revision).files_metadata.values():
                 tensors |= {name: (info.dtype, info.shape) for name, info in file.tensors.items()}
-        _say(folder=folder, tensors=tensors)
+        _report(folder=folder, tensors=tensors)
     except Exception as error:
-        _say(error=_explain(error, revision))
+        _report(error=_explain(error, revision))
 
 
 def _has_weights(folder: Path) -> bool:

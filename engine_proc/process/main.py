@@ -43,13 +43,13 @@ def main(connection: Connection) -> None:
 
 
 def _start(channel: Channel) -> EngineLoop | None:
-    order = channel.receive()
-    if not isinstance(order, Load):
-        raise ProtocolError(f"{type(order).__name__} came before Load")
-    snapshot = order.spec.snapshot
+    command = channel.receive()
+    if not isinstance(command, Load):
+        raise ProtocolError(f"{type(command).__name__} came before Load")
+    snapshot = command.spec.snapshot
     try:
         if not snapshot.changed_files():
-            engine, intake, ready = load(order, channel.send)
+            engine, intake, ready = load(command, channel.send)
     except (Unsupported, DoesNotFit) as error:
         channel.send(Refused(str(error)))
         return None

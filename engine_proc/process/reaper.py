@@ -22,7 +22,7 @@ GRACE_SECONDS = 2.0  # after SIGTERM, for a server to remove its shared memory o
 _SET_CHILD_SUBREAPER = 36
 
 
-def guard(lifeline: int, status: int, folder: str, command: list[str]) -> None:
+def supervise(lifeline: int, status: int, folder: str, command: list[str]) -> None:
     asked_to_stop: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: asked_to_stop.append(number))
     if sys.platform == "linux":  # orphans come to this process, even from a session of their own
@@ -71,4 +71,4 @@ def _signal_all(*numbers: int) -> None:
 
 
 if __name__ == "__main__":
-    guard(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:])
+    supervise(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:])

@@ -23,7 +23,7 @@ from engine_proc.weights.hf_loader import load_model
 
 
 def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, ImageEncoder | None]:
-    """The runner, and the model's eyes if it takes images. Raises `Unsupported`."""
+    """The runner, and an image encoder for vision models. Raises `Unsupported`."""
     if can_fuse(checkpoint):
         return FusedRunner(checkpoint, kernels), None
     config, family = checkpoint.config, checkpoint.config.model_type
@@ -31,8 +31,8 @@ def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, Image
     masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True)
     if config.is_encoder_decoder or masked:
         raise Unsupported(f"a {family} checkpoint is not a decoder-only language model")
-    sees = family in (*SPLICING_FAMILIES, *CROSS_ATTENDING_FAMILIES)
-    auto_class = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    takes_images = family in (*SPLICING_FAMILIES, *CROSS_ATTENDING_FAMILIES)
+    auto_class = AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
     model, weight_bytes = load_model(auto_class, checkpoint, kernels)
     runner: Runner
     try:
@@ -43,7 +43,7 @@ def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, Image
         runner = SerialRunner(model, kernels)
         runner.notes.append(f"runs one sequence at a time, because {reason}")
     runner.weight_bytes = weight_bytes
-    if not sees:
+    if not takes_images:
         if hasattr(config, "vision_config"):
             runner.notes.append(f"serves text only: images are not supported for {family}")
         return runner, None

@@ -59,7 +59,7 @@ class PagedRunner(BatchingRunner):
 
     def _probe(self) -> None:
         """Runs one token, from which `_attend` learns each layer's shape."""
-        self._try_out(1)
+        self._dummy_run(1)
         if len(self.attentions) != self.config.num_hidden_layers:
             raise NotPageable("not all of its layers use the replaced attention")
 
@@ -67,13 +67,13 @@ class PagedRunner(BatchingRunner):
         self._layers.forget()
         super().allocate(blocks)
         try:
-            self._layers.trace(self._try_out)
+            self._layers.trace(self._dummy_run)
         except NotTraceable as reason:
             self.notes.append(
                 f"its layers run through Python, which is slower, because of {reason}"
             )
 
-    def _try_out(self, tokens: int) -> Tensor:
+    def _dummy_run(self, tokens: int) -> Tensor:
         """The logits after made-up prompts, which are short enough for any context and block."""
         spans = [Span(0, min(3, tokens - first), [0]) for first in range(0, tokens, 3)]
         paging = Paging.of(spans, self.kernels.block_size, self.kernels.device)

@@ -62,7 +62,7 @@ class SerialRunner(Runner):
     def _chunks_agree(self) -> bool:
         """Some state-space layers continue from their cache correctly only a token at a time.
 
-        In 16 bits, any two orders of the same work differ. So the yardstick is how far the sure
+        In 16 bits, any two plan of the same work differ. So the yardstick is how far the sure
         way, a token at a time, is from reading the whole text at once.
         """
         tokens = [token % self.vocab_size for token in range(10, 22)]

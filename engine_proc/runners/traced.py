@@ -30,19 +30,19 @@ class TracedLayers:
         self._layers: list[nn.Module] = []
 
     @torch.inference_mode()
-    def trace(self, try_out: Callable[[int], Tensor]) -> None:
-        """`try_out(tokens)` runs the model. Raises `NotTraceable`, and then nothing is changed."""
+    def trace(self, dummy_run: Callable[[int], Tensor]) -> None:
+        """`dummy_run(n)` runs n tokens. Raises `NotTraceable`, leaving the model as it was."""
         if (trace := self._kernels.trace(TRACED_TOKENS)) is None:
             return
         self._trace, self._layers = trace, _layers_of(self._model, self._count)
         self._inputs: list[list[tuple[_Place, Tensor]]] = []  # for each layer
         self._buffers: dict[Tensor, Tensor] = {}  # by argument, for those that layers share
-        expected = try_out(_CHECKED_TOKENS)
+        expected = dummy_run(_CHECKED_TOKENS)
         try:
-            self._stand_in(self._record)
-            try_out(TRACED_TOKENS)
-            self._stand_in(self._replay)
-            if (try_out(_CHECKED_TOKENS) - expected).std() > _TOLERANCE * expected.std():
+            self._replace_forward(self._record)
+            dummy_run(TRACED_TOKENS)
+            self._replace_forward(self._replay)
+            if (dummy_run(_CHECKED_TOKENS) - expected).std() > _TOLERANCE * expected.std():
                 raise NotTraceable("code that depends on the size of the batch")
         except Exception as error:  # the same code has just run untraced, so the model is sound
             self.forget()
@@ -55,7 +55,7 @@ class TracedLayers:
             del layer.forward
         self._layers = []
 
-    def _stand_in(self, forward: Callable[..., Tensor]) -> None:
+    def _replace_forward(self, forward: Callable[..., Tensor]) -> None:
         for index, layer in enumerate(self._layers):
             layer.forward = partial(forward, index)
 

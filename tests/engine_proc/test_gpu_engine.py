@@ -62,12 +62,12 @@ def run_with_aborts(model, requests, aborts):
         if (step := step + 1) in aborts:
             model.engine.abort(aborts[step])
             gone.add(aborts[step])
-    assert model.engine.vitals().cache_used == 0
+    assert model.engine.usage().cache_used == 0
     return {t: (sorted(own), scores) for t, (own, scores) in results.items() if t not in gone}
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_preemptions_aborts_and_shortages_with_a_step_under_way(tiny, seed, monkeypatch):
+def test_preemptions_aborts_and_out_of_memory_with_a_step_under_way(tiny, seed, monkeypatch):
     chance = random.Random(seed)
     requests = random_requests(chance)
     expected = run_with_aborts(LocalModel(tiny), requests, {})

@@ -56,9 +56,9 @@ def test_an_engine_gets_all_that_the_plan_promised_and_little_is_wasted(tmp_path
     requests = [Generate([ticket] * 20, sampling) for ticket in range(250)]
     requests += [Generate([ticket] * 5000, sampling) for ticket in range(2)]
     model.allow_prefill(4096)
-    model.engine._pacer.after_shortage = lambda _: pytest.fail("a step did not fit")
+    model.engine._pacer.after_out_of_memory = lambda _: pytest.fail("a step did not fit")
     assert [len(deltas) for deltas in model.run(requests)[0]] == [12] * 252
-    assert model.engine.vitals().memory_used <= budget
+    assert model.engine.usage().memory_used <= budget
 
 
 @pytest.mark.parametrize("context", [256, 16384])
@@ -75,7 +75,7 @@ def test_the_smallest_share_that_the_plan_accepts_loads(tmp_path, context):
 
 def test_the_cap_keeps_an_engine_within_its_share(tiny):
     model = LocalModel(tiny, device="cuda:0", max_num_batched_tokens=8)
-    room = model.spec.budget - model.engine.vitals().memory_used
+    room = model.spec.budget - model.engine.usage().memory_used
     torch.empty(room - 8 * MIB, dtype=torch.uint8, device="cuda")
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(GIB + MIB, dtype=torch.uint8, device="cuda")

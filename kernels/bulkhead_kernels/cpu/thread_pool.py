@@ -1,4 +1,4 @@
-"""Runs a list of instructions on a team of threads, in one native call."""
+"""Runs a list of instructions on a thread pool, in one native call."""
 
 from numba import prange
 
