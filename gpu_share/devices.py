@@ -1,8 +1,10 @@
-"""Finds this machine's devices without touching CUDA, which would poison a later fork."""
+"""Finds this machine's devices without touching CUDA, which does not survive a later fork."""
 
+import glob
 import importlib.metadata
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +13,7 @@ import psutil
 
 from gpu_share.nvml import Gpu, installed_gpus
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_PROCESS = Path("/proc/self")
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,7 @@ def device_key(node: str | None, name: str) -> str:
 
 def detect_devices() -> dict[str, Device]:
     """The CPU, and the GPUs that the installed torch would see, usable or not."""
-    limits = [int(words[0]) for words in _limits("memory.max", "memory/memory.limit_in_bytes")]
-    devices = [Device("cpu", min([psutil.virtual_memory().total, *limits]))]
+    devices = [Device("cpu", min([psutil.virtual_memory().total, *_memory_limits()]))]
     if _torch_has_cuda():
         visible = visible_gpus(installed_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
         for index, gpu in enumerate(visible):
@@ -49,7 +50,7 @@ def detect_devices() -> dict[str, Device]:
 
 
 def why_no_gpu() -> str | None:
-    """For a machine that has a GPU of which `detect_devices` says nothing."""
+    """Explains why `detect_devices` lists no GPU, if the machine has one."""
     installed, visible = installed_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
     if installed and not _torch_has_cuda():
         return "this machine has an NVIDIA GPU, but the installed torch is built without CUDA"
@@ -81,7 +82,7 @@ def visible_gpus(installed: list[Gpu], visible: str | None) -> list[Gpu]:
 def usable_cores() -> int:
     """Physical cores, limited by affinity and by a container's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
-    quotas = [math.ceil(int(quota) / int(period)) for quota, period in _limits("cpu.max")]
+    quotas = map(math.ceil, _cpu_quotas())
     return int(min(allowed, psutil.cpu_count(logical=False) or os.cpu_count() or 1, *quotas))
 
 
@@ -94,13 +95,55 @@ def _torch_has_cuda() -> bool:
     return not importlib.metadata.version("torch").endswith("+cpu")
 
 
-def _limits(*names: str) -> Iterator[list[str]]:
-    """The words of each limit that is set on this process's cgroup or on one above it."""
-    membership = Path("/proc/self/cgroup")
-    if not membership.exists() or not (lines := membership.read_text().splitlines()):
-        return
-    own = Path(lines[-1].split(":", 2)[2].lstrip("/"))
-    for group in (own, *own.parents):
-        for path in (_CGROUPS / group / name for name in names):
-            if path.exists() and (words := path.read_text().split())[0] != "max":
-                yield words
+def _memory_limits() -> Iterator[int]:
+    for group in _cgroups("memory"):
+        words = _read(group / "memory.max").split() + _read(group / "memory.limit_in_bytes").split()
+        # Version 1 also reports the limit of ancestors that a container cannot see.
+        words += re.findall(r"hierarchical_memory_limit (\d+)", _read(group / "memory.stat"))
+        yield from (int(word) for word in words if word.isdecimal())
+
+
+def _cpu_quotas() -> Iterator[float]:
+    """Yields each quota in CPUs. A group without one says "max" in version 2, and -1 in 1."""
+    for group in _cgroups("cpu"):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        words = [word for name in names for word in _read(group / name).split()]
+        if len(words) == 2 and words[0].isdecimal():
+            yield int(words[0]) / int(words[1])
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yields the folders of this process's cgroup and its visible ancestors, in v1 and v2."""
+    paths = {}  # by controller; version 2 has the empty name
+    for line in _read(_PROCESS / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), Path(path))
+    for line in _read(_PROCESS / "mountinfo").splitlines():
+        fields = line.split(" ")
+        kind, options = fields[fields.index("-") + 1], fields[-1].split(",")
+        is_version_1 = kind == "cgroup" and controller in options
+        if own := paths.get(controller) if is_version_1 else kind == "cgroup2" and paths.get(""):
+            root, mount = (Path(_unescape(field)) for field in fields[3:5])
+            group = _locate(own, root, mount)
+            yield from (each for each in (group, *group.parents) if each.is_relative_to(mount))
+
+
+def _locate(own: Path, root: Path, mount: Path) -> Path:
+    """Finds the folder of the group `own`, given that the group `root` is mounted at `mount`."""
+    if own.is_relative_to(root):
+        return mount / own.relative_to(root)
+    # In a cgroup namespace, a mount from outside has a root like /../.., which hides the names.
+    pattern = Path(*["*"] * root.parts.count(".."), glob.escape(str(own)[1:]), "cgroup.procs")
+    members = (path for path in mount.glob(str(pattern)) if str(os.getpid()) in _read(path).split())
+    return next((path.parent for path in members), mount)
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
