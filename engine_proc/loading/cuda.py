@@ -1,12 +1,13 @@
 """Opens an engine's GPU, and says in plain words why it cannot be used or has no room."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from engine_proc.weights.checkpoint import Unsupported
+from engine_proc.weights.checkpoint import Unsupported, explain_cache_error
 from gpu_share.cap import apply_cap, memory_used
 from gpu_share.devices import Device
 from gpu_share.footprint import DoesNotFit
@@ -35,10 +36,22 @@ def open_gpu(device: Device, budget: int) -> tuple[torch.device, list[str]]:
     apply_cap(budget)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, slowly
     torch.backends.cudnn.allow_tf32 = False  # float32 means float32, in convolutions too
+    warnings = _check_triton_cache()
     if properties.major < 8:
         slow = "Triton does not use its tensor cores, and it emulates bfloat16; set dtype: float16"
-        return gpu, [f"{card} is older than 8.0 and will be slow: {slow}"]
-    return gpu, []
+        warnings.append(f"{card} is older than 8.0 and will be slow: {slow}")
+    return gpu, warnings
+
+
+def _check_triton_cache() -> list[str]:
+    """Triton compiles nothing without its cache. The self-check then falls back to plain torch."""
+    try:
+        if folder := os.environ.get("TRITON_CACHE_DIR"):
+            os.makedirs(folder, exist_ok=True)
+            os.rmdir(tempfile.mkdtemp(dir=folder))
+    except OSError as error:
+        return [explain_cache_error(error) or str(error)]
+    return []
 
 
 @contextmanager

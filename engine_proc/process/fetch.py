@@ -81,6 +81,8 @@ def _explain(error: BaseException, revision: str) -> str:
             return f"the hub answered {error.response.status_code}; check the name and HF_TOKEN"
     if os.strerror(errno.ENOSPC) in str(error):  # Xet's downloader raises no OSError for it
         return f"the disk that holds {constants.HF_HUB_CACHE} is full. Free some, or set HF_HOME"
+    if any(os.strerror(number) in str(error) for number in (errno.EROFS, errno.EACCES)):
+        return f"the hub's cache, {constants.HF_HUB_CACHE}, cannot be written. Set HF_HOME"
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 

@@ -1,6 +1,5 @@
 """An engine's life: load, pass the canary, serve, and die at the first exception."""
 
-import errno
 import importlib
 import os
 import traceback
@@ -13,8 +12,10 @@ from engine_proc.core.channel import Channel
 from engine_proc.core.loop import EngineLoop
 from engine_proc.loading.load import load
 from engine_proc.protocol import Crashed, Load, ProtocolError, Refused
-from engine_proc.weights.checkpoint import Unsupported
+from engine_proc.weights.checkpoint import Unsupported, explain_cache_error
 from gpu_share.footprint import FUSED_FAMILIES, DoesNotFit
+
+_REPORT_CHARACTERS = 1 << 16
 
 
 def preload() -> None:
@@ -37,7 +38,9 @@ def main(connection: Connection) -> None:
             loop.run()
     except BaseException as error:  # after a device fault, nothing in this process can be trusted
         summary = traceback.format_exception_only(error)[0].strip()
-        channel.send(Crashed(summary, traceback.format_exc()))
+        channel.send(
+            Crashed(summary[:_REPORT_CHARACTERS], traceback.format_exc()[-_REPORT_CHARACTERS:])
+        )
     finally:
         os._exit(1)
 
@@ -54,9 +57,9 @@ def _start(channel: Channel) -> EngineLoop | None:
         channel.send(Refused(str(error)))
         return None
     except OSError as error:
-        if error.errno != errno.ENOSPC:
+        if not (problem := explain_cache_error(error)):
             raise
-        channel.send(Refused(f"the disk that holds {error.filename or 'its caches'} is full"))
+        channel.send(Refused(problem))
         return None
     if changed := snapshot.changed_files():  # again, because they may have changed meanwhile
         channel.send(Refused(f"its files have changed: {', '.join(changed)}", files_changed=True))

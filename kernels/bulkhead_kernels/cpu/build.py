@@ -1,4 +1,4 @@
-"""Gets the native code into this process, compiling it first if no earlier process has."""
+"""Loads the native code from the cache, and compiles it first if it is not there."""
 
 import errno
 import fcntl
@@ -6,18 +6,17 @@ import os
 import subprocess
 import sys
 from functools import cache
-from pathlib import Path
 
 import numba
 
 from bulkhead_kernels.cpu import thread_pool, tile
-from bulkhead_kernels.cpu.compiler import build_id, export
+from bulkhead_kernels.cpu.compiler import build_id, cache_on_disk, export
 
 
 @cache
 def load() -> None:
     """Compiles in a child, because the compiler's memory would stay in an engine's share."""
-    done = Path(thread_pool.execute.stats.cache_path, f"built-{build_id()}")
+    done = cache_on_disk(thread_pool.execute) / f"built-{build_id()}"
     if not done.exists():
         with done.with_name("build.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # engines that start together compile once
@@ -39,6 +38,7 @@ def _link() -> None:
 
 if __name__ == "__main__":
     try:
+        cache_on_disk(thread_pool.execute)
         _link()
     except OSError as error:
         if error.errno != errno.ENOSPC:

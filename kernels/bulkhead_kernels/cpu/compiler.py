@@ -1,6 +1,8 @@
 """How the CPU kernels are compiled, and where the compiled code is kept."""
 
+import errno
 import hashlib
+import os
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -27,22 +29,33 @@ def native(function: Function) -> Function:
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """Declares a function by the LLVM code that it stands for."""
+    """Declares a function whose body is LLVM IR that `definition` emits."""
     return cast(Callable[..., Any], numba_intrinsic(definition))
 
 
 def entry_point(function: Callable[..., None]) -> Any:
-    """A parallel function that Python calls, whose code is kept on disk."""
-    compiled = numba.njit(parallel=True, nogil=True, **_OPTIONS)(function)
-    compiled._cache = _PackageCache(function)
-    return compiled
+    """Declares a parallel function that Python calls."""
+    return numba.njit(parallel=True, nogil=True, **_OPTIONS)(function)
+
+
+def cache_on_disk(compiled: Any) -> Path:
+    """Keeps an entry point's code on disk, and returns the folder. Raises `OSError`.
+
+    This is not done at import, so that a process which needs no CPU kernels needs no such folder.
+    """
+    try:
+        compiled._cache = _PackageCache(compiled.py_func)
+    except RuntimeError as error:  # Numba has found no folder that it can write
+        folder = numba.config.CACHE_DIR or None
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), folder) from error
+    return Path(compiled.stats.cache_path)
 
 
 @cache
 def export(symbol: str, function: Callable[[int], None]) -> object:
-    """Compiles a function of one address by itself, for callers that name its `symbol`.
+    """Compiles a function that takes one address, and lets native code call it as `symbol`.
 
-    Numba compiles a callee again inside each of its callers, which for a large one takes long.
+    Otherwise Numba would compile it again inside each of its callers, which is slow.
     """
     compiled: Any = CFunc(function, ((numba.int64,), numba.void), {}, _OPTIONS)
     compiled._cache = _PackageCache(function)
@@ -53,7 +66,7 @@ def export(symbol: str, function: Callable[[int], None]) -> object:
 
 @cache
 def build_id() -> str:
-    """Changes with any source file here, with the CPU, and with the compiler."""
+    """Returns a hash of this folder's sources, the CPU's features and the compiler's version."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     target = cpu_target.target_context.codegen().magic_tuple()
     build = (sources, target, numba.__version__, sys.version)
@@ -61,7 +74,7 @@ def build_id() -> str:
 
 
 class _PackageCacheImpl(caching.CompileResultCacheImpl):  # type: ignore[misc]
-    # Beside the source if that is writable, so that one install compiles once.
+    # The folder beside the source comes first, so that a writable install compiles only once.
     _locator_classes = (
         caching.InTreeCacheLocator,
         caching.UserProvidedCacheLocator,

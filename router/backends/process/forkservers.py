@@ -20,21 +20,29 @@ _Key = frozenset[tuple[str, str]]
 
 
 class ForkServers:
-    """One for all ordinary models, and one for each distinct `env` that is in use.
+    """Runs one fork server for the models without `env`, and one for each distinct `env`.
 
     Libraries read their variables at import, so a model with `env` cannot use the shared one.
     """
 
     def __init__(self, tasks: TaskGroup, cache_dir: Path) -> None:
         self._tasks = tasks
-        # An idle OpenMP thread spins for milliseconds by default. On a machine with any other
-        # load, that takes the core from the very thread that it waits for.
         defaults = {
+            # An idle OpenMP thread spins for milliseconds by default. On a machine with any other
+            # load, that takes the core from the very thread that it waits for.
             "GOMP_SPINCOUNT": "8000",
+            # torch and oneDNN each keep 1,024 compiled operations, one for each shape of batch.
+            # Texts of many lengths would fill those caches with well over 100 MiB.
+            "LRU_CACHE_CAPACITY": "32",
+            "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
+            # A service's install and home may be read-only, so the caches go under state_dir.
+            "HF_MODULES_CACHE": str(cache_dir / "modules"),
             "NUMBA_CACHE_DIR": str(cache_dir),
-            # Or a library that looks for a GPU at import would start CUDA, which no fork survives.
+            "TRITON_CACHE_DIR": str(cache_dir / "triton"),
+            # Otherwise a library that looks for a GPU starts CUDA, which does not survive a fork.
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-            "TRITON_CACHE_DIR": str(cache_dir / "triton"),  # a service may have no home folder
+            # The intake tokenizes one text at a time, and each further thread would keep a heap.
+            "TOKENIZERS_PARALLELISM": "false",
             "TRITON_DEFAULT_FP_FUSION": "1",  # Triton 3.9 warns if this is not set
         }
         self._base_env = {name: value for name, value in defaults.items() if name not in os.environ}
