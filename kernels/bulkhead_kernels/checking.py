@@ -35,7 +35,7 @@ class KernelCheck:
     def __init__(
         self, kernels: Kernels, attempt: Callable[[str], AbstractContextManager[None]]
     ) -> None:
-        """`attempt(name)` surrounds each run of a kernel that is not yet proven."""
+        """`attempt(name)` is a context around each run of a kernel that has not yet passed."""
         self.replaced: dict[str, str] = {}  # the reason, by kernel
         self.compared: set[str] = set()
         self._kernels = kernels
@@ -48,7 +48,7 @@ class KernelCheck:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Inside, the first call of each kernel with each layout of arguments runs both ways."""
+        """Runs each kernel's first call with each argument layout on the reference too."""
         for name in set(KERNELS) - set(self.replaced):
             setattr(self._kernels, name, partial(self._call, name, getattr(self._kernels, name)))
         try:
@@ -62,7 +62,7 @@ class KernelCheck:
         layout = (name, *map(_layout, arguments))
         if layout in self._proven:
             return kernel(*args, **keywords)
-        # The kernel gets copies, so that what it spoils is thrown away.
+        # The kernel gets copies, so that a faulty one cannot corrupt the real tensors.
         own_args, own_keywords = [*map(_copy, args)], {k: _copy(v) for k, v in keywords.items()}
         expected = getattr(Kernels, name)(self._kernels, *args, **keywords)
         with self._attempt(name):
@@ -85,7 +85,7 @@ class KernelCheck:
 
 
 def _layout(argument: object) -> object:
-    """All that selects a compiled variant of a kernel, or a path through it."""
+    """Returns the properties of an argument that select a kernel's variant or code path."""
     match argument:
         case Tensor():
             return argument.dtype, argument.shape, argument.stride()

@@ -1,4 +1,4 @@
-"""What the kernels take besides plain tensors."""
+"""The kernels' arguments other than plain tensors, and their exceptions."""
 
 from array import array
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class Attention:
     kv_heads: int
     head_dim: int
     scale: float
-    window: int = 0  # a token sees this many tokens, itself included; 0 for all
+    window: int = 0  # the sliding window, the token itself included; 0 for none
     softcap: float = 0.0
 
 
@@ -84,7 +84,7 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Paging:
-    """Where each token of a flat batch stands in its sequence and in the cache. All int32.
+    """The attention metadata of a flat batch: positions, cache slots and block tables, in int32.
 
     A CUDA graph's batch is padded. Its extra tokens have the slot -1 and belong to no sequence,
     and its extra sequences have no tokens. What the kernels give for those tokens is undefined.
@@ -95,7 +95,7 @@ class Paging:
     query_starts: Tensor  # [sequences + 1]: each sequence's first row in the batch
     context_lens: Tensor  # [sequences]: cached tokens, this batch's included
     block_tables: Tensor  # [sequences, blocks]
-    counts: Tensor  # [2]: the sequences of one token that lead the batch, and those after them
+    counts: Tensor  # [2]: how many one-token sequences lead the batch, and how many others follow
     most_counts: tuple[int, int]  # upper bounds on `counts`, from which the host sizes its grids
 
     @classmethod

@@ -21,7 +21,7 @@ Raises `NotCapturable`.
 """
 
 _SLICE = 1 << 22
-"""The most elements in a temporary. These kernels serve where ours fail, so they must fit too."""
+"""The most elements in a temporary. These kernels replace failed ones, in the same memory."""
 
 
 class Trace(Protocol):
@@ -67,7 +67,7 @@ class Kernels:
         return [self.new_cache(blocks, shape) for shape in shapes]
 
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
-        """Rows of the weight, so that tied embeddings are stored once."""
+        """Looks up embeddings in a packed matrix, so that tied weights are stored once."""
         rows = matrix.data[ids]
         if matrix.scales is not None:
             rows = rows * matrix.scales[ids, None]
@@ -112,7 +112,7 @@ class Kernels:
         )
         for index, heads in enumerate((query, key)):
             if qk_norms is not None:
-                heads.copy_(Kernels.rms_norm(self, heads, qk_norms[index]))  # ours take only rows
+                heads.copy_(Kernels.rms_norm(self, heads, qk_norms[index]))  # an override needs 2-D
             if cos_sin is not None:
                 cos, sin = cos_sin[:, None].chunk(2, dim=-1)
                 low, high = heads.chunk(2, dim=-1)
@@ -162,7 +162,7 @@ class Kernels:
         self.linear(self.silu_mul(gate_up), layer.down, add_to=hidden)
 
     def decoder(self, layers: Sequence[Layer], caches: Sequence[Cache], max_tokens: int) -> Decoder:
-        """The whole stack, for batches of up to `max_tokens`. A call overwrites the last result."""
+        """Returns a function that runs all layers. Each call overwrites the last result."""
 
         def run(hidden: Tensor, cos_sin: Tensor, paging: Paging) -> Tensor:
             for layer, cache in zip(layers, caches, strict=True):
@@ -172,11 +172,11 @@ class Kernels:
         return run
 
     def graph_pool(self) -> Capture | None:
-        """Captures graphs that share their memory, if this backend has graphs."""
+        """Returns a function that captures graphs in one memory pool, or None without graphs."""
         return None
 
     def trace(self, tokens: int) -> Trace | None:
-        """A recorder of torch calls on batches of up to `tokens`, if this backend has one."""
+        """Returns a tracer for batches of up to `tokens`, or None if this backend has none."""
         return None
 
     def set_threads(self, count: int) -> None:
@@ -185,7 +185,7 @@ class Kernels:
 
 
 def quantize(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Symmetric int8 values, row after row whatever the strides, and a float32 scale for each."""
+    """Returns contiguous symmetric int8 values, and a float32 scale for each row."""
     data = torch.empty(weight.shape, dtype=torch.int8, device=device)
     scales = torch.empty(len(weight), dtype=torch.float32, device=device)
     for rows in _slices(*weight.shape):

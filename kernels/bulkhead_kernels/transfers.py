@@ -15,7 +15,7 @@ def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
 
 
 class Download:
-    """Results on their way to the host, behind the work that has been queued so far."""
+    """An asynchronous copy to the host, which follows the work that is already queued."""
 
     def __init__(self, device: torch.device, *tensors: Tensor) -> None:
         self._tensors, self._arrival = tensors, None

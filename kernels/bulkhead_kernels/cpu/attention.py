@@ -29,14 +29,14 @@ def attention(op: Any, step: Any, part: int, parts: int) -> None:
                     past = lengths[sequence] - tokens
                     _attend(op, table, starts[sequence], past, kv_head, first, rows, aligned)
                 item += 1
-    scratch[0] = 0  # Numba frees an array after its last use, and an address is no use
+    scratch[0] = 0  # keeps it alive: Numba does not see the uses through its address
 
 
 @native
 def _attend(
     op: Any, table: Any, start: int, past: int, kv_head: int, first: int, rows: int, scratch: Any
 ) -> None:
-    """Rows `first` onwards of one sequence and key head. Row r is token r // group."""
+    """Computes one tile of a sequence and key head. Row r belongs to token r // group."""
     group, dim = op.heads // op.kv_heads, op.head_dim
     panels, row_bytes = -(-dim // PANEL), PANEL * ITEM_BYTES[op.storage]
     seen = past + (first + rows - 1) // group + 1

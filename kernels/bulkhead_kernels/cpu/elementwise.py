@@ -1,4 +1,4 @@
-"""The small operations that stand between the kernels in a traced layer.
+"""The elementwise operations and norms that a traced layer runs between the kernels.
 
 An operand is [rows, groups, width] with any strides, so that views and broadcasts cost nothing.
 """
@@ -48,7 +48,7 @@ def elementwise(op: Any, row: int) -> None:
 
 @native
 def _combine(op: Any, x: Any, y: Any, out: Any) -> None:
-    """LLVM makes a vector version of each loop for steps of 1. A step of 0 needs its own loop."""
+    """Adds or multiplies. LLVM vectorizes only strides of 1, so a broadcast has its own loop."""
     width, x_step, y_step, out_step, scale = op.inputs, op.x_step, op.y_step, op.out_step, op.scale
     if y_step == 0:
         factor, term = (_ONE, scale * y[0]) if op.code == ADD else (y[0], _ZERO)

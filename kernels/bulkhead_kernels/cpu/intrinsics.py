@@ -1,4 +1,4 @@
-"""Machine operations that Numba has no words for: raw memory, bit casts and atomics."""
+"""Machine operations that Numba lacks: raw memory, bit casts and atomics."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 def _unary(signature: Any, emit: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
-    """A function of one value, from `emit(builder, value, result type)`."""
+    """Builds an intrinsic of one argument from `emit(builder, value, result type)`."""
 
     def lower(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         return emit(builder, arguments[0], context.get_value_type(signature.return_type))
@@ -54,12 +54,12 @@ atomic_increment = _unary(  # returns the value before
 
 
 def records(dtype: Any) -> Callable[..., Any]:
-    """A function from an address to the record of type `dtype` that lies there."""
+    """Builds an intrinsic that casts an address to a record of type `dtype`."""
     return _unary(from_dtype(dtype)(types.int64), ir.IRBuilder.inttoptr)
 
 
 def exported(symbol: str) -> Callable[..., Any]:
-    """A call to the function of one address that has been exported as `symbol`."""
+    """Builds an intrinsic that calls the function which `compiler.export` named `symbol`."""
 
     def emit(builder: Any, address: Any, result: Any) -> Any:
         call(builder, symbol, ir.VoidType(), address)

@@ -1,4 +1,4 @@
-"""The CPU kernels behind the common interface: tensors in, instructions out."""
+"""The CPU backend, which turns each call on tensors into an instruction for the native code."""
 
 import contextlib
 import math
@@ -33,7 +33,7 @@ _CACHE_WAY = 1024  # floats. Rows this far apart compete for the same few lines 
 
 
 class CpuKernels(Kernels):
-    """`dtype` is that of the cache and the widest for weights. Activations are float32."""
+    """`dtype` is the cache's type, and the widest type for weights. Activations are float32."""
 
     block_size = BLOCK
 
@@ -182,7 +182,7 @@ class CpuKernels(Kernels):
             self._program = None
 
     def new_rows(self, rows: int, width: int) -> Tensor:
-        """Rows with room for a whole last panel."""
+        """Allocates rows that are padded to whole panels."""
         stride = -(-width // PANEL) * PANEL
         stride += 16 * (stride % _CACHE_WAY == 0)
         if self._program is None:
@@ -240,7 +240,7 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _untouched(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros that take no memory until they are written."""
+    """Allocates zeros that take no memory until they are written."""
     pages = mmap.mmap(-1, math.prod(size) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)

@@ -7,7 +7,7 @@ _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 _AVX512 = "+avx512f" in _FEATURES
 
 MULTIPLIES_PAIRS = "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
-"""Whether a dot product of bfloat16 pairs beats two float32 ones: on AMD, whose mark is SSE4a."""
+"""Whether to use `vdpbf16ps`. It beats float32 only on AMD, and only AMD CPUs have SSE4a."""
 
 LANES = 16 if _AVX512 else 8
 PANEL = 2 * LANES
@@ -30,7 +30,7 @@ ITEM_BYTES = (4, 2, 2, 1, 4, 2)
 LINEAR, RMS_NORM, SILU_MUL, ROTARY_WRITE, ATTENTION, SAMPLE = range(6)
 ADD, MULTIPLY, SWISH, GELU, RELU, RSQRT, MEAN, LAYER_NORM, GROUP_RMS_NORM = range(6, 15)
 
-# Addresses and strides are in bytes, steps in floats. What an instruction does not use is zero.
+# Addresses and strides are in bytes, and steps in floats. Unused fields are zero.
 _INTEGERS = (
     *("code", "x", "x_stride", "out", "out_stride", "inputs", "outputs"),
     *("weight", "storage", "bias", "scales", "accumulate"),

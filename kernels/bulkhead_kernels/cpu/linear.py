@@ -37,8 +37,8 @@ def linear(op: Any, step: Any, part: int, parts: int) -> None:
             for row in range(top, step.rows * last // tiles):
                 source, target = op.x + row * op.x_stride, x + row * x_stride
                 store(source, op.inputs, target, 0, np.int64(1), BFLOAT16)
-        # A lone tile is bound by memory and reads just ahead of itself. Several take turns to
-        # fetch the next panel.
+        # A single tile is bound by memory, so it prefetches its own panel. Several tiles each
+        # prefetch a part of the next panel.
         ahead = panel + (_PREFETCH_BYTES if tiles == 1 else panel_bytes)
         ahead_step = -(-row_bytes // (last - first))
         for tile in range(first, last):
@@ -60,4 +60,4 @@ def linear(op: Any, step: Any, part: int, parts: int) -> None:
                     ahead_step=ahead_step,
                 )
             )
-    rounded[0] = 0  # Numba frees an array after its last use, and an address is no use
+    rounded[0] = 0  # keeps it alive: Numba does not see the uses through its address

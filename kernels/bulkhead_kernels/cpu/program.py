@@ -24,20 +24,20 @@ class Program:
     def __init__(self, rows: int) -> None:
         self.rows = rows
         self.instructions = array("B")
-        self.constants: list[object] = []  # kept alive here, for instructions hold only addresses
+        self.constants: list[object] = []  # kept alive, as instructions hold only addresses
         self._buffers: dict[int, Any] = {}  # by address
         self._free: defaultdict[int, list[Any]] = defaultdict(list)  # by size
 
     def new_buffer(self, floats: int) -> Tensor:
-        """Memory that no other tensor of this program has had or will have."""
+        """Returns a buffer that is never reused for another tensor."""
         tensor = torch.empty(floats, dtype=torch.float32)
         self._buffers[tensor.data_ptr()] = tensor.numpy()
         return tensor
 
     def borrow_buffer(self, floats: int) -> Tensor:
-        """Memory that is lent again once the tensor and its views are gone.
+        """Returns a buffer that is reused once the tensor and its views have been freed.
 
-        A run repeats the recording's order, so this reuse is as safe there. It lets all layers
+        A run repeats the recording's order, so the reuse is safe there too. It lets all layers
         share a few buffers, which stay in the processor's cache.
         """
         free = self._free[floats]

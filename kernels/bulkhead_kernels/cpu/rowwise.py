@@ -1,4 +1,4 @@
-"""Kernels that treat each token alone: RMSNorm, the gated activation, rotary with KV write."""
+"""Kernels that work on one token at a time: RMSNorm, the gated activation, rotary with KV write."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _ZERO, _ONE, _NEGLIGIBLE = float32(0), float32(1), float32(-60)
 
 @native
 def decay(x: Any) -> Any:
-    """exp(x) for x <= 0, in a form that vectorizes. Tiny results are 0, for denormals are slow."""
+    """exp(x) for x <= 0, in a form that vectorizes. Tiny results are 0: denormals are slow."""
     power = np.rint(x * _LOG2_E)
     r = x - power * _LN_2
     series = _ONE + r * (_ONE + r * (_C2 + r * (_C3 + r * (_C4 + r * (_C5 + r * _C6)))))

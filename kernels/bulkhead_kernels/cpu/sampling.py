@@ -52,7 +52,7 @@ def _choose(logits: Any, count: int, settings: Any) -> int:
 
 @native
 def _mass(weights: Any, floor: Any, least: Any) -> Any:
-    """The sum of the weights that reach `floor`; with `least` 1, their number."""
+    """Sums the weights that are at least `floor`. With `least` 1, it counts them."""
     total = _ZERO
     for i in range(len(weights)):
         total += larger(weights[i], least) if weights[i] >= floor else _ZERO
@@ -61,7 +61,7 @@ def _mass(weights: Any, floor: Any, least: Any) -> Any:
 
 @native
 def _highest_floor(weights: Any, wanted: Any, least: Any) -> Any:
-    """The highest floor that keeps `wanted` mass. Positive floats sort as their bits do."""
+    """Finds the highest threshold that keeps `wanted` mass, by bisecting the float's bits."""
     low, high = 0, _ONE_BITS
     while low < high:
         middle = (low + high + 1) // 2

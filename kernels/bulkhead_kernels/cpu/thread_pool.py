@@ -43,10 +43,11 @@ def execute(step_address: int, threads: int) -> None:
 
 
 def work(step_address: int) -> None:
-    """Takes parts of instructions by ticket, each once the instruction before it is complete.
+    """Claims parts of instructions from a shared counter, and runs them.
 
-    Unlike a barrier, this never waits for a thread that holds no work: if the router takes one
-    of the cores for a while, the other threads do that thread's share.
+    A part starts once all parts of the instruction before it have finished. Unlike a barrier,
+    this never waits for a thread that has no work: if the router takes one of the cores for a
+    while, the other threads do that thread's share.
     """
     step = _step_at(step_address)
     taken, finished, parts = longs(step.counters), longs(step.counters + 64), step.parts

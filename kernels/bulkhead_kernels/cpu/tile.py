@@ -1,4 +1,4 @@
-"""The one matrix product under linear and attention: a few rows times a panel, in registers."""
+"""The GEMM microkernel of linear and attention: a few rows times a panel, in registers."""
 
 from collections import namedtuple
 from typing import Any
@@ -116,7 +116,7 @@ def _sum_products(builder: Any, tile: Tile, storage: int, rows: int) -> list[lis
 
 
 def _widen(builder: Any, address: Any, storage: int) -> list[Any]:
-    """One row of a panel as two float32 vectors: its halves, or for bfloat16 evens and odds."""
+    """Loads a panel's row as two float32 vectors: halves, or for bfloat16 evens and odds."""
     if storage == BFLOAT16:  # the upper half of a float32, so one shift and one mask widen it
         words = builder.load(_at(builder, address, 0, _WORDS), align=1)
         evens = builder.shl(words, _WORDS([16] * LANES))

@@ -30,7 +30,7 @@ class Backend(Protocol):
 
 
 class CpuTrace(TorchDispatchMode):
-    """A dimension of size `tokens` is taken for the batch's, so choose a size that no other has."""
+    """Any dimension of size `tokens` counts as the batch dimension, so no other may have it."""
 
     def __init__(self, kernels: Backend, tokens: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -71,7 +71,7 @@ class CpuTrace(TorchDispatchMode):
         return self._program.owns(tensor) or self._program.rows in tensor.shape
 
     def emit(self, code: int, out: Tensor, x: Any, y: Any = 0.0, **fields: float) -> None:
-        """`out = code(x, y)` for each token alone, with torch's broadcasting."""
+        """Records `out = code(x, y)`, with torch's broadcasting. It must not mix tokens."""
         x, y = (self._operand(each) for each in (x, y))
         shape = x.shape if code == layout.MEAN else out.shape
         tokens = [dim for dim, size in enumerate(shape[:-1]) if size == self._program.rows]
@@ -94,7 +94,7 @@ class CpuTrace(TorchDispatchMode):
         self._program.add(code, x, out, fields)
 
     def _operand(self, value: Tensor | float) -> Tensor:
-        """Either all of the batch's tokens, in a buffer of the program's, or else a constant."""
+        """Checks that a value is a constant, or a buffer with one row for each token."""
         tensor = value if isinstance(value, Tensor) else torch.tensor(float(value))
         owned = self._program.owns(tensor)
         if tensor.dtype is not torch.float32 or tensor.shape.count(self._program.rows) != owned:

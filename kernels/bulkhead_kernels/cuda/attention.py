@@ -126,7 +126,7 @@ def _find_tile(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A program's sequence and its tile in it, by bisection.
+    """Finds by bisection which sequence a program serves, and which tile of it.
 
     A prompt's programs start after the whole tiles of the prompts before it, and one more for
     each of those, which is enough for their partial tiles.

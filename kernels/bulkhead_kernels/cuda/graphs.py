@@ -12,7 +12,7 @@ warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
 
 
 def capture(step: Step, pool: Any) -> Step:
-    """Raises `NotCapturable` if the step was stopped in good order.
+    """Raises `NotCapturable` if the capture failed and left the device usable.
 
     A sync that reaches the driver ruins the capture, and torch does not recover from that. In its
     debug mode, torch raises before it calls the driver. If the capture is ruined anyway, leaving

@@ -1,4 +1,4 @@
-"""The Triton kernels behind the common interface: grids and tile sizes."""
+"""The CUDA backend, which chooses grids and tile sizes and launches the Triton kernels."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class CudaKernels(Kernels):
         return partial(capture, pool=torch.cuda.graph_pool_handle())
 
     def new_caches(self, blocks: int, shapes: Sequence[Attention]) -> list[Cache]:
-        """In one allocation, because the allocator would round each of many up by megabytes."""
+        """Makes one allocation, because the allocator would round each of many up by megabytes."""
         sizes = [(2, blocks, shape.kv_heads, self.block_size, shape.head_dim) for shape in shapes]
         counts = [math.prod(size) for size in sizes]
         parts = torch.zeros(sum(counts), dtype=self.cache_dtype, device=self.device).split(counts)

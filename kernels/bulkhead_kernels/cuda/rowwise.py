@@ -1,4 +1,4 @@
-"""Kernels that treat each token alone: RMSNorm, the gated activation, rotary with KV write."""
+"""Kernels that work on one token at a time: RMSNorm, the gated activation, rotary with KV write."""
 
 import triton.language as tl
 

@@ -46,7 +46,7 @@ def sample(
         by_count = (top_k > 0) & (top_k < COUNT)
         pool, size = logits, tl.full([], COUNT, tl.int32)
         if by_count | (top_p < 1):
-            # The leaders are some of the tokens, so a reach that suffices among them is enough.
+            # The leaders are a subset of the tokens, so their reach is an upper bound.
             wanted = top_k
             if not by_count:
                 wanted = top_p * _mass(pool, size, peak, temperature, reach, 0.0, TILE)
@@ -94,7 +94,7 @@ def _mass(
     LEAST: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The sum of the weights of the logits within `reach`; with `LEAST` 1, their number."""
+    """Sums the weights of the logits within `reach`. With `LEAST` 1, it counts them."""
     totals = tl.zeros([TILE], tl.float32)
     for first in range(0, size, TILE):
         ids = first + tl.arange(0, TILE)
@@ -114,7 +114,7 @@ def _shortest_reach(
     LEAST: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The shortest reach that keeps `wanted` mass, or else `longest`."""
+    """Returns the shortest reach that keeps `wanted` mass, or else `longest`."""
     low, high = tl.full([], 0, tl.int32), longest.to(tl.int32, bitcast=True)
     for _ in range(31):
         middle = low + (high - low) // 2
@@ -158,7 +158,7 @@ def _draw(
     COUNT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The last token that is kept and whose weight starts at or before `point`."""
+    """Returns the kept token whose interval of the cumulative weights holds `point`."""
     chosen = tl.full([], 0, tl.int32)
     for first in range(0, COUNT, TILE):
         if point >= 0:
