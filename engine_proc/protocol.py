@@ -1,9 +1,10 @@
-"""What the router and an engine say to each other, and nothing that needs torch.
+"""The messages between the router and an engine. This module must not import torch.
 
-A frame is a 4-byte big-endian length and then the JSON array [message type, fields].
+A frame is a 4-byte big-endian length, followed by the JSON array [message type, fields].
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
@@ -14,6 +15,9 @@ from gpu_share.devices import Device
 from gpu_share.footprint import Footprint, Kind
 
 MAX_FRAME_BYTES = 128 << 20
+MAX_EVENT_FRAME_BYTES = 8 << 20
+PART_BYTES = 128 << 10
+"""An engine splits its events into frames of about this size, which the router decodes quickly."""
 
 
 class RequestError(Exception):
@@ -38,6 +42,10 @@ def wrong_kind(kind: Kind) -> RequestError:
         "rerank": "ranks documents. Use /v1/rerank",
     }
     return RequestError(f"This model only {what[kind]}.", param="model")
+
+
+def no_images() -> RequestError:
+    return RequestError("This model cannot be given images here.", param="messages")
 
 
 class ProtocolError(Exception):
@@ -228,6 +236,8 @@ class Ready:
     kv_tokens: int | None  # None for a model with no cache of ours
     notes: list[str]
     kind: Kind | None = None  # for another server, what it has been found to do
+    max_text_bytes: int = MAX_FRAME_BYTES  # the largest request that it has the memory to decode
+    takes_images: bool = False  # if so, a request's images do not count towards that size
 
 
 @dataclass(frozen=True, slots=True)
@@ -262,6 +272,18 @@ class Answered:
     prompt_tokens: int
     vectors: list[str] = field(default_factory=list)  # little-endian float32 in base64
     ids: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Fragment:
+    """A part of a long field of the `Accepted` or `Answered` that follows it on the pipe.
+
+    The router's channel joins the parts, so the rest of the router never sees one.
+    """
+
+    ids: list[int] = field(default_factory=list)
+    vectors: list[str] = field(default_factory=list)
+    text: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -366,23 +388,77 @@ Event = Checking | Ready | Refused | Crashed | Pong | _Progress
 Message = TypeVar("Message")
 
 
-def encode(message: Command | Event) -> bytes:
+def encode(message: Command | Event | Fragment) -> bytes:
     return orjson.dumps([type(message).__name__, message], default=tuple)
+
+
+def encode_in_parts(event: Event) -> Iterator[bytes]:
+    """Yields an event's frames. Most events have one."""
+    most_ids = PART_BYTES // 8
+    if isinstance(event, Answered):
+        if len(event.ids) > most_ids or sum(map(len, event.vectors)) > PART_BYTES:
+            yield from _fragments(event.ids, event.vectors, "")
+            event = replace(event, ids=[], vectors=[])
+    elif isinstance(event, Accepted) and (
+        len(event.prompt_ids) > most_ids or len(event.prompt_text) > PART_BYTES
+    ):
+        yield from _fragments(event.prompt_ids, [], event.prompt_text)
+        event = replace(event, prompt_ids=[], prompt_text="")
+    frame = encode(event)
+    halves = _halves(event) if len(frame) > PART_BYTES else ()
+    if not halves:
+        yield frame
+    for half in halves:
+        yield from encode_in_parts(half)
+
+
+def _fragments(ids: list[int], vectors: list[str], text: str) -> Iterator[bytes]:
+    vector_bytes = max(map(len, vectors), default=1)
+    fields: list[tuple[str, Any, int]] = [
+        ("ids", ids, 8),
+        ("vectors", vectors, vector_bytes),
+        ("text", text, 4),
+    ]
+    for name, items, item_bytes in fields:
+        count = max(1, PART_BYTES // item_bytes)
+        for start in range(0, len(items), count):
+            yield encode(Fragment(**{name: items[start : start + count]}))
+
+
+def _halves(event: Event) -> tuple[Event, ...]:
+    match event:
+        case Stepped(deltas) if middle := len(deltas) // 2:
+            return Stepped(deltas[:middle]), Stepped(deltas[middle:])
+        case Scored(ticket, scores, is_last) if middle := len(scores) // 2:
+            return Scored(ticket, scores[:middle], False), Scored(ticket, scores[middle:], is_last)
+    return ()
+
+
+def join_fragments(fragments: list[Fragment], event: Event) -> Event:
+    """Restores the event that `encode_in_parts` split. Raises `ProtocolError`."""
+    ids: list[int] = []
+    for fragment in fragments:
+        ids += fragment.ids
+    if isinstance(event, Accepted):
+        return replace(event, prompt_ids=ids, prompt_text="".join(f.text for f in fragments))
+    if isinstance(event, Answered):
+        return replace(event, ids=ids, vectors=[v for f in fragments for v in f.vectors])
+    raise ProtocolError(f"fragments before {type(event).__name__}")
 
 
 class Decoder(Generic[Message]):
     def __init__(self, union: object) -> None:
         self._types = {kind.__name__: TypeAdapter(kind) for kind in get_args(union)}
 
-    def __call__(self, frame: bytes) -> Message:
+    def __call__(self, frame: bytes | bytearray) -> Message:
         """Raises `ProtocolError`, whose text never quotes the frame: it may hold a prompt."""
         try:
             name, fields = orjson.loads(frame)
             message: Message = self._types[name].validate_python(fields)
-        except (ValueError, TypeError, KeyError) as error:
-            raise ProtocolError(f"a malformed frame of {len(frame)} bytes") from error
+        except (ValueError, TypeError, KeyError):
+            raise ProtocolError(f"a malformed frame of {len(frame)} bytes") from None
         return message
 
 
 decode_command = Decoder[Command](Command)
-decode_event = Decoder[Event](Event)
+decode_event = Decoder[Event | Fragment](Event | Fragment)

@@ -77,14 +77,14 @@ class Footprint:
         """Room for one full context, and for ordinary traffic beside it."""
         context = self.context if self.context_is_fixed else min(self.context, _DEFAULT_CONTEXT)
         tokens = max(context, min(context * self.max_num_seqs, _DEFAULT_CACHE_TOKENS))
-        return self._share_for(tokens) + _HEADROOM
+        return self.share_for(tokens) + _HEADROOM
 
     def fit(self, budget: int) -> tuple[int, int]:
         """The cache's capacity and the context, in tokens. Raises `DoesNotFit`."""
         room = (budget - self.weights - self.overhead) // self.bytes_per_token // _BLOCK * _BLOCK
         least = self.context if self.context_is_fixed else min(self.context, SHORTEST_CONTEXT)
         if room < least:
-            needed = self._share_for(least)
+            needed = self.share_for(least)
             advice = f"Set memory: {math.ceil(needed / MIB)}MiB or more"
             if self.context_is_fixed and room >= SHORTEST_CONTEXT:
                 advice += f", or max_model_len: {room} or less"
@@ -98,8 +98,16 @@ class Footprint:
         useful = _round_up(self.context, _BLOCK) * max(self.max_num_seqs, 32)
         return min(room, useful), min(room, self.context)
 
-    def _share_for(self, tokens: int) -> int:
+    def share_for(self, tokens: int) -> int:
         return self.weights + self.overhead + _round_up(tokens, _BLOCK) * self.bytes_per_token
+
+
+def max_text_bytes(context: int, spare: int = 0) -> int:
+    """Returns how much text an engine may be sent at once, if `spare` bytes of its share are free.
+
+    Decoding a request briefly takes up to 8 times its size. The runtime's allowance covers 4 MiB.
+    """
+    return max(4 * MIB, 16 * context) + max(0, spare) // 8
 
 
 def detect_kind(config: Mapping[str, Any], files: Collection[str]) -> Kind:

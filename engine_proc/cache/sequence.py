@@ -1,7 +1,7 @@
 """One choice of one request, and the part of it that a step computes."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,15 +24,18 @@ class Tile:
 class Sequence:
     ticket: int
     choice: int
-    tokens: list[int]  # the prompt, then the answer; the last is ~row while the device draws it
+    # The prompt and then the answer. While the device is still sampling the last token, its entry
+    # is ~row, where row is its place in the sampler's output.
+    tokens: MutableSequence[int]
     prompt_length: int
     sampling: Sampling  # with the checkpoint's defaults filled in
     seed: int
     writer: Writer | None  # None in a warm-up, which samples nothing
     tiles: list[Tile] = field(default_factory=list)
     image_inputs: Callable[[], dict[str, Any]] | None = None  # for a model that takes them whole
-    prompt_logprobs: list[Logprob] | None = None  # so far, while the prompt is being scored
-    scored: int | None = None  # likewise their number, with those that are still on the device
+    reservation: object = None  # held for the memory of its request's images
+    prompt_logprobs: list[Logprob] | None = None  # those not yet sent; None if none are due
+    scored: int | None = None  # the prompt tokens whose logprobs have been launched; likewise
 
     ended: bool = False  # a step that is under way may still hold it
     computed: int = 0  # tokens whose keys and values are in the cache

@@ -144,10 +144,10 @@ class Engine:
         events: list[Event] = []
         for sequence, rows in sampled.prompt_rows.items():
             if sequence.prompt_logprobs is not None and not sequence.ended:
-                sequence.prompt_logprobs += [logprobs[row] for row in rows]
-                if sequence in sampled.draws:
-                    events.append(Scored(sequence.ticket, sequence.prompt_logprobs))
-                    sequence.prompt_logprobs = None
+                scores = sequence.prompt_logprobs + [logprobs[row] for row in rows]
+                is_last = sequence in sampled.draws
+                events.append(Scored(sequence.ticket, scores, is_last))
+                sequence.prompt_logprobs = None if is_last else []
         deltas, failures = [], {}
         for sequence, row in sampled.draws.items():
             if sequence.ended:

@@ -1,11 +1,14 @@
 """Turns a request into sequences. Whatever is wrong with it is found here, before any tensor."""
 
+from array import array
 from base64 import b64decode
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from engine_proc.cache.sequence import Sequence
+from engine_proc.core.reservations import Reservations
 from engine_proc.media.image_encoder import ImageEncoder, TokenizedPrompt
 from engine_proc.protocol import (
     Accepted,
@@ -18,18 +21,21 @@ from engine_proc.protocol import (
     Sampling,
     Submit,
     Tokenize,
+    no_images,
     wrong_kind,
 )
 from engine_proc.text.chat import ChatFormat
-from engine_proc.text.grammar import Grammars
+from engine_proc.text.grammar import Grammars, Matcher
 from engine_proc.text.penalties import Penalties
+from engine_proc.text.pieces import InPieces
 from engine_proc.text.stream import Detokenizer, TextStream
-from engine_proc.text.vocabulary import Vocabulary
+from engine_proc.text.vocabulary import COUNT_LIMIT, Vocabulary
 from engine_proc.text.writer import Writer
 from engine_proc.weights.checkpoint import Checkpoint
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COMPLETION_TOKENS = 16  # OpenAI's default for a plain prompt
+_IMAGE_FILE_BYTES = 128 << 20  # of the requests that have been accepted
 
 
 class Intake:
@@ -40,7 +46,10 @@ class Intake:
         image_encoder: ImageEncoder | None,
         vocab_size: int,
         context: int,
+        report_progress: Callable[[int], None],
     ) -> None:
+        self._report_progress = report_progress
+        self._image_files = Reservations(_IMAGE_FILE_BYTES)
         self._vocabulary = vocabulary
         self._image_encoder = image_encoder
         self._vocab_size = vocab_size
@@ -68,11 +77,11 @@ class Intake:
         )
         self._grammars = Grammars(vocabulary.tokenizer, vocab_size, self._eos)
 
-    def admit(self, submit: Submit) -> tuple[Accepted | Answered, list[Sequence]]:
+    def admit(self, submit: Submit) -> InPieces[tuple[Accepted | Answered, list[Sequence]]]:
         """Raises `RequestError`."""
         request = submit.request
         if isinstance(request, Tokenize):
-            ids = self._read(request.prompt, None, self._vocabulary.COUNT_LIMIT).prompt
+            ids = (yield from self._tokenize(request.prompt, None, COUNT_LIMIT)).ids
             return Answered(submit.ticket, len(ids), ids=ids), []
         if not isinstance(request, Generate):
             raise wrong_kind("generate")
@@ -80,46 +89,59 @@ class Intake:
         sampling = replace(request.sampling, **unset)
         self._check_ids("logit_bias", (token for token, _ in sampling.logit_bias))
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
-        tokenized = self._read(request.prompt, submit.prompt_ids, self._context)
-        prompt = tokenized.prompt
-        writers = self._writers(request, sampling, prompt, len(submit.generated))
-        sequences = []
-        for (choice, generated), writer in zip(submit.generated, writers, strict=True):
+        images = request.prompt.images if isinstance(request.prompt, Conversation) else []
+        reservation = yield from self._image_files.reserve(sum(map(len, images)))
+        prompt = yield from self._tokenize(request.prompt, submit.prompt_ids, self._context)
+        ids = prompt.ids
+        max_tokens = self._max_tokens(request, len(ids))
+        on_progress = partial(self._report_progress, submit.ticket)
+        grammar = yield from self._grammars.compile(request, on_progress)
+        new_writer = self._writers(request, sampling, ids, max_tokens, grammar)
+        sequences, packed = list[Sequence](), array("i", ids)
+        for choice, generated in submit.generated:
+            if sequences:
+                yield
+            writer, tokens = new_writer(choice), packed + array("i", generated)
             for token in generated:
                 writer.push(token)
-            tokens, tiles = prompt + generated, [replace(tile) for tile in tokenized.tiles]
+                yield
             sequences.append(
                 Sequence(
-                    *(submit.ticket, choice, tokens, len(prompt), sampling, submit.seed, writer),
-                    tiles=tiles,
-                    image_inputs=tokenized.image_inputs,
+                    *(submit.ticket, choice, tokens, len(ids), sampling, submit.seed, writer),
+                    tiles=[replace(tile) for tile in prompt.tiles],
+                    image_inputs=prompt.image_inputs,
+                    reservation=reservation,
                 )
             )
         if request.echo and sampling.logprobs is not None and not submit.scored:
-            first = Candidate(*self._vocabulary.spell(prompt[0]), None)
+            first = Candidate(*self._vocabulary.spell(ids[0]), None)
             sequences[0].prompt_logprobs, sequences[0].scored = [Logprob(first, [])], 1
-        news = [] if isinstance(request.prompt, list) else prompt
-        return Accepted(submit.ticket, len(prompt), news, self._echo(request, prompt)), sequences
+        new_ids = [] if isinstance(request.prompt, list) else ids
+        return Accepted(submit.ticket, len(ids), new_ids, self._echo(request, ids)), sequences
 
-    def _read(
+    def _tokenize(
         self, prompt: str | list[int] | Conversation, known: list[int] | None, limit: int
-    ) -> TokenizedPrompt:
+    ) -> InPieces[TokenizedPrompt]:
+        """`known` holds the prompt's ids if an earlier engine has already accepted the request."""
         if isinstance(prompt, Conversation) and prompt.images:
-            if self._image_encoder is None:
-                raise RequestError("This model cannot be given images here.", param="messages")
-            text = "" if known else self._chat.render(prompt)
-            self._vocabulary.refuse_if_far_past(text, limit)
-            tokenized = self._image_encoder.tokenize(
-                text, [b64decode(each) for each in prompt.images], known, limit
-            )
-            self._check_ids("prompt", set(tokenized.prompt) - {self._image_encoder.image_token})
+            if (encoder := self._image_encoder) is None:
+                raise no_images()
+            text = "" if known else (yield from self._chat.render(prompt))
+            # This refuses a text that is far too long, before any image is decoded.
+            yield from self._vocabulary.encode_within(text, limit, add_special_tokens=False)
+            files = [b64decode(each) for each in prompt.images]
+            tokenized = yield from encoder.tokenize(text, files, known, limit)
+            self._check_ids("prompt", set(tokenized.ids) - {encoder.image_token})
             return tokenized
-        if not known and not isinstance(prompt, list):
-            plain = isinstance(prompt, str)  # a template writes its own special tokens
-            text = prompt if isinstance(prompt, str) else self._chat.render(prompt)
-            self._vocabulary.refuse_if_far_past(text, limit)
-            known = self._vocabulary.encode(text, add_special_tokens=plain)
-        ids = known or (prompt if isinstance(prompt, list) else [])
+        if isinstance(prompt, list):
+            ids = prompt
+        elif known:
+            ids = known
+        elif isinstance(prompt, str):
+            ids = yield from self._vocabulary.encode_within(prompt, limit)
+        else:  # a template writes its own special tokens
+            text = yield from self._chat.render(prompt)
+            ids = yield from self._vocabulary.encode_within(text, limit, add_special_tokens=False)
         self._check_ids("prompt", ids)
         return TokenizedPrompt(ids)
 
@@ -133,34 +155,35 @@ class Intake:
                 )
 
     def _writers(
-        self, request: Generate, sampling: Sampling, prompt: list[int], count: int
-    ) -> list[Writer]:
-        max_tokens = self._max_tokens(request, len(prompt))
-        grammar = self._grammars.matcher(request)
+        self,
+        request: Generate,
+        sampling: Sampling,
+        prompt: list[int],
+        max_tokens: int,
+        grammar: Matcher | None,
+    ) -> Callable[[int], Writer]:
+        """Does the work that the choices share, and returns a function that makes one's writer."""
         stop_ids = frozenset(sampling.stop_token_ids).union(
             () if sampling.ignore_eos else self._eos
         )
         chat = request.prompt if isinstance(request.prompt, Conversation) else None
+        new_reader = self._chat.readers(chat, prompt, guided=grammar is not None) if chat else None
         decode = self._chat.decode if chat else self._vocabulary.decode
         needs_context = self._vocabulary.needs_context
-        penalized = Penalties.apply_to(sampling)
-        # An image's placeholder may have no logit.
-        seen = {token for token in prompt if token < self._vocab_size} if penalized else set()
-        return [
-            Writer(
-                TextStream(Detokenizer(decode, prompt, needs_context=needs_context), sampling.stop),
-                max_tokens,
-                sampling.min_tokens,
-                stop_ids,
-                reader=self._chat.reader(chat, prompt, guided=grammar is not None)
-                if chat
-                else None,
-                grammar=grammar and grammar.deep_copy(),
-                penalties=Penalties(sampling, seen, stop_ids) if penalized else None,
-                one_call=chat is not None and not chat.parallel_calls,
-            )
-            for _ in range(count)
-        ]
+        penalties = None
+        if Penalties.apply_to(sampling):
+            seen = (token for token in prompt if token < self._vocab_size)  # an image has no logit
+            penalties = Penalties(sampling, seen, stop_ids)
+        return lambda choice: Writer(
+            TextStream(Detokenizer(decode, prompt, needs_context=needs_context), sampling.stop),
+            max_tokens,
+            sampling.min_tokens,
+            stop_ids,
+            reader=new_reader() if new_reader else None,
+            grammar=grammar and replace(grammar, choice=choice),
+            penalties=penalties and penalties.fork(),
+            one_call=chat is not None and not chat.parallel_calls,
+        )
 
     def _max_tokens(self, request: Generate, prompt_length: int) -> int:
         plain = not isinstance(request.prompt, Conversation)

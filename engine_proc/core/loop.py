@@ -1,13 +1,16 @@
-"""The engine's loop: take messages, step, send. It blocks only when there is nothing to do."""
+"""The engine's loop: handle messages, step, and send the results. It blocks only when idle."""
 
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 from engine_proc.core.channel import Channel
+from engine_proc.core.heap import HeapTrimmer
 from engine_proc.protocol import (
     Abort,
     Accepted,
@@ -16,6 +19,7 @@ from engine_proc.protocol import (
     Event,
     Ping,
     Pong,
+    Preparing,
     ProtocolError,
     Rejected,
     Released,
@@ -23,14 +27,18 @@ from engine_proc.protocol import (
     Submit,
     Tune,
 )
+from engine_proc.text.pieces import InPieces
+
+_TURN_SECONDS = 0.002  # a request's turn in the intake lasts this long, or one piece
+_REPORT_SECONDS = 0.1
 
 Work = TypeVar("Work")
 Taken = TypeVar("Taken", contravariant=True)
 
 
 class RequestIntake(Protocol[Work]):
-    def admit(self, submit: Submit) -> tuple[Accepted | Answered, list[Work]]:
-        """Runs beside the steps, in the intake thread. Raises `RequestError`."""
+    def admit(self, submit: Submit) -> InPieces[tuple[Accepted | Answered, list[Work]]]:
+        """Prepares a request in the intake thread, beside the steps. Raises `RequestError`."""
 
 
 class SteppingEngine(Protocol[Taken]):
@@ -40,24 +48,44 @@ class SteppingEngine(Protocol[Taken]):
     def add(self, work: Iterable[Taken], /) -> None: ...
 
     def abort(self, ticket: int) -> bool:
-        """Says whether the request was there."""
+        """Drops a request, and returns whether the engine had it."""
 
     def tune(self, tune: Tune) -> None: ...
 
     def usage(self) -> Pong: ...
 
     def step(self) -> list[Event]:
-        """At least one event, which tells the watchdog that the step has ended."""
+        """Returns at least one event, so that the watchdog sees the step end."""
 
 
 @dataclass(frozen=True)
 class _Admission:
-    answer: Accepted | Answered | Rejected
+    answer: Accepted | Answered | Rejected | Released
     work: list[Any]
 
 
+_Message = Command | _Admission | Preparing | BaseException
+
+
+class Heartbeat:
+    """Reports progress on long work to the router, a few times a second at most."""
+
+    def __init__(self, send: Callable[[Preparing], None]) -> None:
+        self._send = send
+        self._sent_at = 0.0
+
+    def __call__(self, ticket: int) -> None:
+        if (now := time.monotonic()) > self._sent_at + _REPORT_SECONDS:
+            self._sent_at = now
+            self._send(Preparing(ticket))
+
+
 class EngineLoop:
-    """One thread reads the pipe and one tokenizes. Only the caller's steps and sends."""
+    """One thread reads the pipe, one runs the intake, and the calling thread runs the steps.
+
+    The intake's results and its progress pass through the calling thread, so a hung step silences
+    the whole engine.
+    """
 
     def __init__(
         self, channel: Channel, engine: SteppingEngine[Work], intake: RequestIntake[Work]
@@ -65,12 +93,15 @@ class EngineLoop:
         self._channel = channel
         self._engine: SteppingEngine[Any] = engine
         self._intake: RequestIntake[Any] = intake
-        self._inbox: SimpleQueue[Command | _Admission | BaseException] = SimpleQueue()
+        self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._submits: SimpleQueue[Submit] = SimpleQueue()
         self._in_intake: dict[int, bool] = {}  # by ticket: whether it is still wanted
+        self._turns: deque[tuple[int, InPieces[_Admission]]] = deque()  # the intake thread's own
+        self._report_progress = Heartbeat(self._inbox.put)
+        self._heap = HeapTrimmer()
 
     def run(self) -> None:
-        for work in (self._read, self._admit):
+        for work in (self._read, self._run_intake):
             threading.Thread(target=self._forever, args=(work,), daemon=True).start()
         while True:
             while not (self._engine.has_work and self._inbox.empty()):
@@ -78,7 +109,7 @@ class EngineLoop:
             for event in self._engine.step():
                 self._channel.send(event)
 
-    def _handle(self, message: Command | _Admission | BaseException) -> None:
+    def _handle(self, message: _Message) -> None:
         match message:
             case Submit(ticket):
                 self._in_intake[ticket] = True
@@ -93,9 +124,12 @@ class EngineLoop:
             case Abort(ticket):
                 if self._engine.abort(ticket):
                     self._channel.send(Released(ticket))
+            case Preparing():
+                self._channel.send(message)
             case Tune():
                 self._engine.tune(message)
             case Ping():
+                self._heap.trim_if_grown()
                 self._channel.send(self._engine.usage())
             case BaseException():
                 raise message
@@ -112,20 +146,44 @@ class EngineLoop:
     def _read(self) -> None:
         command = self._channel.receive()
         self._inbox.put(command)
-        if isinstance(command, Submit):  # straight on, so that it is ready when the step ends
+        if isinstance(command, Submit):  # the intake starts on it without waiting for the step
             self._submits.put(command)
 
-    def _admit(self) -> None:
-        submit = self._submits.get()
+    def _run_intake(self) -> None:
+        """Gives each new request a turn, which most need only once, and then one older request."""
+        for _ in range(self._submits.qsize() if self._turns else 1):
+            submit = self._submits.get()
+            self._take_turn(submit.ticket, self._admit(submit))
+        if self._turns:
+            self._take_turn(*self._turns.popleft())
+
+    def _take_turn(self, ticket: int, pieces: InPieces[_Admission]) -> None:
+        if not self._in_intake.get(ticket, True):
+            pieces.close()
+            self._inbox.put(_Admission(Released(ticket), []))
+            return
+        deadline = time.monotonic() + _TURN_SECONDS
         try:
-            admission = _Admission(*self._intake.admit(submit))
+            next(pieces)
+            while time.monotonic() < deadline:
+                next(pieces)
+        except StopIteration as end:
+            self._inbox.put(end.value)
+        else:
+            self._turns.append((ticket, pieces))
+            self._report_progress(ticket)
+
+    def _admit(self, submit: Submit) -> InPieces[_Admission]:
+        answer: Accepted | Answered | Rejected
+        try:
+            answer, work = yield from self._intake.admit(submit)
         except RequestError as error:
-            admission = _Admission(Rejected.of(submit.ticket, error), [])
+            answer, work = Rejected.of(submit.ticket, error), []
         except Exception as error:  # from a template or a tokenizer; no tensor was touched
             message = f"The model could not read this request: {type(error).__name__}: {error}"
-            admission = _Admission(Rejected(submit.ticket, message[:1000], 400, None, None), [])
-        self._inbox.put(admission)
-        _log(submit, admission.answer)
+            answer, work = Rejected(submit.ticket, message[:1000], 400, None, None), []
+        _log(submit, answer)
+        return _Admission(answer, work)
 
 
 def _log(submit: Submit, answer: Accepted | Answered | Rejected) -> None:

@@ -138,7 +138,7 @@ def _plan_draw(plan: SamplingPlan, row: int, sequence: Sequence) -> None:
     if writer and writer.penalties and writer.penalties.ids:
         plan.penalties[row] = writer.penalties
     if writer and writer.grammar is not None:
-        plan.masks[row] = writer.grammar.compute_bitmask()
+        plan.masks[row] = writer.grammar.mask
 
 
 def _penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:

@@ -1,5 +1,6 @@
 """Builds the engine of a model that generates text, with a KV cache sized from its share."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -16,10 +17,11 @@ from engine_proc.media.image_encoder import ImageEncoder
 from engine_proc.protocol import Generate, Load, Ready, Rejected, Sampling, Submit
 from engine_proc.runners.base import Runner
 from engine_proc.runners.choice import load_runner
+from engine_proc.text.pieces import finish
 from engine_proc.text.vocabulary import Vocabulary
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported
 from gpu_share.cap import cuda_context_bytes, settled_memory
-from gpu_share.footprint import CUDA_SLACK_BYTES, LOGIT_ROWS, DoesNotFit, Footprint
+from gpu_share.footprint import CUDA_SLACK_BYTES, LOGIT_ROWS, DoesNotFit, Footprint, max_text_bytes
 from gpu_share.sizes import MIB
 
 _CANARY = Sampling(temperature=1.0, max_tokens=2, ignore_eos=True)
@@ -31,6 +33,7 @@ def load_generating(
     vocabulary: Vocabulary,
     kernels: Kernels,
     check: SelfCheck,
+    report_progress: Callable[[int], None],
 ) -> tuple[Engine, Intake, Ready]:
     spec, own_context = command.spec, checkpoint.context_length()
     if own_context < 4:
@@ -46,9 +49,7 @@ def load_generating(
         if check.applies:
             list(trials.small_steps(runner, limits))
             trials.small_draws(kernels, runner.vocab_size)
-            if (
-                image_encoder and spec.int8
-            ):  # only then does it call our kernels
+            if image_encoder and spec.int8:  # only then does it call our kernels
                 image_encoder.warm_up()
     sampler = Sampler(kernels, vocabulary)
     planned = replace(
@@ -77,9 +78,12 @@ def load_generating(
     )
     engine = Engine(scheduler, runner, sampler)
     engine.tune(command.tune)
-    intake = Intake(checkpoint, vocabulary, image_encoder, runner.vocab_size, context)
+    intake = Intake(
+        checkpoint, vocabulary, image_encoder, runner.vocab_size, context, report_progress
+    )
     _pass_canary(engine, intake, vocabulary.encode("Hello")[:1] or [0])
-    return engine, intake, Ready(runner.name, context, kv_tokens, notes)
+    ready = Ready(runner.name, context, kv_tokens, notes, takes_images=image_encoder is not None)
+    return engine, intake, replace(ready, max_text_bytes=max_text_bytes(context))
 
 
 def _allocate(runner: Runner, blocks: int, limits: trials.StepLimits, check: SelfCheck) -> None:
@@ -122,7 +126,7 @@ def _measure_cuda(
 def _pass_canary(engine: Engine, intake: Intake, word: list[int]) -> None:
     """Prefills and decodes, which compiles the kernels. Logits that are not finite raise."""
     canary = Submit(-1, Generate(word * 2, _CANARY), 0, None, [(0, [])], scored=False)
-    engine.add(intake.admit(canary)[1])
+    engine.add(finish(intake.admit(canary))[1])
     while engine.has_work:
         for event in engine.step():
             if isinstance(event, Rejected):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from bulkhead_kernels.backends import kernels_for
-from engine_proc.core.loop import RequestIntake, SteppingEngine
+from engine_proc.core.loop import Heartbeat, RequestIntake, SteppingEngine
 from engine_proc.loading.cuda import explaining_out_of_memory, open_gpu
 from engine_proc.loading.generating import load_generating
 from engine_proc.loading.pooling import load_pooling
 from engine_proc.loading.self_check import SelfCheck
-from engine_proc.protocol import Checking, Load, Ready
+from engine_proc.protocol import Event, Load, Ready
 from engine_proc.text.vocabulary import Vocabulary
 from engine_proc.weights.checkpoint import Checkpoint
 from gpu_share.cap import apply_cap, settled_memory
@@ -22,7 +22,7 @@ from gpu_share.sizes import format_bytes
 
 @torch.inference_mode()
 def load(
-    command: Load, announce: Callable[[Checking], None] = lambda _: None
+    command: Load, announce: Callable[[Event], None] = lambda _: None
 ) -> tuple[SteppingEngine[Any], RequestIntake[Any], Ready]:
     """Raises `Unsupported` or `DoesNotFit` if no further try could succeed."""
     spec, device, notes = command.spec, torch.device("cpu"), list[str]()
@@ -34,8 +34,12 @@ def load(
         check = SelfCheck(kernels, command.fatal_parts, announce)
         checkpoint = Checkpoint(spec)
         vocabulary = Vocabulary(checkpoint.load_tokenizer())
-        build = load_generating if spec.kind == "generate" else load_pooling
-        engine, intake, ready = build(command, checkpoint, vocabulary, kernels, check)
+        arguments = (command, checkpoint, vocabulary, kernels, check)
+        engine, intake, ready = (
+            load_generating(*arguments, Heartbeat(announce))
+            if spec.kind == "generate"
+            else load_pooling(*arguments)
+        )
     if spec.device.is_cuda:
         apply_cap(spec.budget)  # again, because kernels and graphs have made the context grow
     if (used := settled_memory(device)) > spec.budget:

@@ -14,6 +14,7 @@ from engine_proc.runners.graphs import require_library_code
 from engine_proc.text.vocabulary import Vocabulary
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported
 from engine_proc.weights.hf_loader import load_model
+from gpu_share.footprint import max_text_bytes
 
 
 def load_pooling(
@@ -66,4 +67,7 @@ def load_pooling(
         checkpoint, vocabulary, model.get_input_embeddings().num_embeddings, context
     )
     intake.dimensions = engine.forward([vocabulary.encode("Hello")]).shape[1]  # the canary
-    return engine, intake, Ready("pooling", context, None, notes)
+    # No KV cache fills the rest of the share. On a GPU, the host's memory is outside the share.
+    spare = spec.budget - (0 if spec.device.is_cuda else spec.footprint.share_for(context))
+    ready = Ready("pooling", context, None, notes, max_text_bytes=max_text_bytes(context, spare))
+    return engine, intake, ready

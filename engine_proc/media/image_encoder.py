@@ -16,6 +16,8 @@ from transformers import AutoProcessor
 from engine_proc.cache.sequence import Tile
 from engine_proc.media.decoding import decode_image
 from engine_proc.protocol import RequestError
+from engine_proc.text.pieces import InPieces, finish
+from engine_proc.text.tokenizing import tokenize
 from engine_proc.weights.checkpoint import Checkpoint, refusing
 
 _TILE_BY_TILE = ("idefics3", "smolvlm")
@@ -27,7 +29,7 @@ CROSS_ATTENDING_FAMILIES = ("mllama",)
 class TokenizedPrompt:
     """A prompt with images."""
 
-    prompt: list[int]
+    ids: list[int]
     tiles: list[Tile] = field(default_factory=list)
     image_inputs: Callable[[], dict[str, Tensor]] | None = None
 
@@ -45,7 +47,7 @@ class ImageEncoder(ABC):
 
     def tokenize(
         self, text: str, images: list[bytes], known: list[int] | None, context: int
-    ) -> TokenizedPrompt:
+    ) -> InPieces[TokenizedPrompt]:
         """`text` has one marker for each image. `known` is the prompt, if this is a resume.
 
         The prompt may be cut off once it is longer than `context`. Raises `RequestError`.
@@ -56,19 +58,19 @@ class ImageEncoder(ABC):
                 f"A message's text may not contain {self._marker}.",
                 param="messages",
             )
-        return self._tokenize(text, images, known, context)
+        return (yield from self._tokenize(text, images, known, context))
 
     def warm_up(self) -> None:
         """Encodes the largest piece that one step may have to."""
         file = io.BytesIO()
         Image.new("RGB", (2048, 2048), "grey").save(file, "JPEG")
-        for tile in self.tokenize(self._marker, [file.getvalue()], None, 1 << 20).tiles[:1]:
+        for tile in finish(self.tokenize(self._marker, [file.getvalue()], None, 1 << 20)).tiles[:1]:
             tile.encode()
 
     @abstractmethod
     def _tokenize(
         self, text: str, images: list[bytes], known: list[int] | None, context: int
-    ) -> TokenizedPrompt: ...
+    ) -> InPieces[TokenizedPrompt]: ...
 
     def _process(self, text: str, *images: bytes) -> dict[str, Tensor]:
         return dict(
@@ -91,7 +93,7 @@ class SplicingImageEncoder(ImageEncoder):
 
     def _tokenize(
         self, text: str, images: list[bytes], known: list[int] | None, context: int
-    ) -> TokenizedPrompt:
+    ) -> InPieces[TokenizedPrompt]:
         tokenizer = self._processor.tokenizer
         pieces: list[tuple[bytes, int, int]] = []  # each tile's image, index and token count
         expansions = []
@@ -103,10 +105,13 @@ class SplicingImageEncoder(ImageEncoder):
             expansions.append(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
             if sum(tokens for _, _, tokens in pieces) > context:
                 return TokenizedPrompt([self.image_token] * (context + 1))
+            yield
         if not known:
             first, *rest = text.split(self._marker)
             text = first + "".join(a + b for a, b in zip(expansions, rest, strict=True))
-        prompt = known or tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        prompt = known or (yield from tokenize(tokenizer, text, context, truncate=False))
+        if len(prompt) > context:  # it may have been cut off before its last image
+            return TokenizedPrompt(prompt)
         places = [position for position, token in enumerate(prompt) if token == self.image_token]
         digests = {image: blake2b(image, digest_size=16).digest() for image in images}
         tiles = []
@@ -132,12 +137,13 @@ class CrossAttendingImageEncoder(ImageEncoder):
 
     def _tokenize(
         self, text: str, images: list[bytes], known: list[int] | None, context: int
-    ) -> TokenizedPrompt:
+    ) -> InPieces[TokenizedPrompt]:
         def image_inputs() -> dict[str, Tensor]:
             inputs = self._process(text, *images)
             return {k: v for k, v in inputs.items() if k not in ("input_ids", "attention_mask")}
 
         if known:
             text = self._processor.tokenizer.decode(known, clean_up_tokenization_spaces=False)
+        yield
         prompt = known or self._process(text, *images)["input_ids"][0].tolist()
         return TokenizedPrompt(prompt, image_inputs=image_inputs)

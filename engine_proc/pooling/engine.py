@@ -52,23 +52,24 @@ class PoolingEngine:
     def step(self) -> list[Event]:
         texts = self._next_batch()
         tokens = sum(len(text.ids) for text in texts)
-        types = [text.types for text in texts if text.types]
+        types = [list(text.types) for text in texts if text.types]
         started = time.perf_counter()
         try:
             with catching_out_of_memory():
-                results = self.forward([text.ids for text in texts], types or None)
+                results = self.forward([text.ids.tolist() for text in texts], types or None)
         except OutOfMemory:
             self._safe_tokens = tokens // 2
             if len(texts) > 1:
                 return [Stepped([])]
-            self.abort(texts[0].job.ticket)
-            return [does_not_fit(texts[0].job.ticket)]
+            self.abort(texts[0].ticket)
+            return [does_not_fit(texts[0].ticket)]
         in_time = int(tokens * self._step_seconds / (time.perf_counter() - started))
         self._safe_tokens = min(in_time, max(self._safe_tokens, 2 * tokens))
-        for text, result in zip(texts, results, strict=True):
-            text.job.results[text.index] = result
-            text.job.waiting.remove(text)
-        served = [self._jobs.pop(ticket) for ticket in {text.job.ticket: 0 for text in texts}]
+        for text, result in zip(texts, results.numpy().astype("<f4"), strict=True):
+            job = self._jobs[text.ticket]
+            job.results[text.index] = b64encode(result.tobytes()).decode()
+            job.waiting.remove(text)
+        served = [self._jobs.pop(ticket) for ticket in {text.ticket: 0 for text in texts}]
         self.add(job for job in served if job.waiting)  # to the back of the line
         return [_answer(job) for job in served if not job.waiting] or [Stepped([])]
 
@@ -96,5 +97,5 @@ class PoolingEngine:
 
 
 def _answer(job: Job) -> Answered:
-    rows = (job.results[index].numpy().astype("<f4").tobytes() for index in range(len(job.results)))
-    return Answered(job.ticket, job.tokens, vectors=[b64encode(row).decode() for row in rows])
+    vectors = [job.results[index] for index in range(len(job.results))]
+    return Answered(job.ticket, job.tokens, vectors=vectors)

@@ -1,6 +1,7 @@
 """Any other decoder: one sequence at a time, with the model's own attention and cache."""
 
 import inspect
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -47,9 +48,9 @@ class SerialRunner(Runner):
         inputs = (self._images if start == 0 else {}) | {"cross_attention_mask": mask}
         return {name: tensor.to(self.kernels.device) for name, tensor in inputs.items()}
 
-    def _run(self, tokens: list[int], start: int, stop: int, rows: int) -> Tensor:
+    def _run(self, tokens: Sequence[int], start: int, stop: int, rows: int) -> Tensor:
         output = self._model(
-            input_ids=self._indices(tokens[start:stop])[None],
+            input_ids=self._indices(list(tokens[start:stop]))[None],
             use_cache=True,
             **self._image_inputs(start, stop),
             **self._cache,

@@ -2,9 +2,12 @@
 
 import json
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from engine_proc.protocol import Conversation, RequestError
+from engine_proc.text.pieces import InPieces
 from engine_proc.text.readers import (
     CALL,
     END_CALL,
@@ -14,6 +17,7 @@ from engine_proc.text.readers import (
     Reader,
     TemplateReader,
 )
+from engine_proc.text.rendering import render_in_time
 from engine_proc.text.vocabulary import Vocabulary
 
 _TOOL_INSTRUCTIONS = (
@@ -39,7 +43,8 @@ class ChatFormat:
             if token.special and token.content not in markers
         }
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation) -> InPieces[str]:
+        """Returns the prompt's text. Raises `RequestError`."""
         if not self._template:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or set chat_template.",
@@ -50,30 +55,36 @@ class ChatFormat:
             messages = _spell_out_tools(messages, tools)
         if self._parts_template:
             messages = [message | {"content": _parts(message["content"])} for message in messages]
-        text: str = self._tokenizer.apply_chat_template(
+        render = partial(
+            self._tokenizer.apply_chat_template,
             messages,
             tools=tools or None,
             chat_template=self._parts_template,
             tokenize=False,
             **{"add_generation_prompt": True, **conversation.template_options},
         )
-        return text
+        return (yield from render_in_time(render))
 
     def decode(self, ids: list[int]) -> str:
         """Without special tokens, but for those that a reader looks for."""
         shown = [token for token in ids if token not in self._hidden]
         return self._vocabulary.decode(shown, skip_special_tokens=False)
 
-    def reader(self, conversation: Conversation, prompt: list[int], *, guided: bool) -> Reader:
-        """A `guided` reply is JSON from its first token, whatever the model's own form."""
+    def readers(
+        self, conversation: Conversation, prompt: list[int], *, guided: bool
+    ) -> Callable[[], Reader]:
+        """Returns a function that makes a reader for one choice.
+
+        A `guided` reply follows a grammar, so it is JSON whatever the model's own markup.
+        """
         names = conversation.callable_tools
         if guided:
-            return MarkupReader(names, thinking=False)
+            return partial(MarkupReader, names, thinking=False)
         prefix = self._vocabulary.decode(prompt, skip_special_tokens=False)
         if self._response_template:
-            tools = conversation.tools or None
-            return TemplateReader(self._tokenizer.get_response_parser(prefix=prefix, tools=tools))
-        return MarkupReader(names, thinking=prefix.rstrip().endswith(THINK))
+            parser = partial(self._tokenizer.get_response_parser, tools=conversation.tools or None)
+            return lambda: TemplateReader(parser(prefix=prefix))
+        return partial(MarkupReader, names, thinking=prefix.rstrip().endswith(THINK))
 
 
 def _parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:
@@ -87,9 +98,9 @@ def _spell_out_tools(
     spelt = []
     for message in messages:
         role, content = message["role"], message["content"]
-        for call in message.get("tool_calls", ()):
-            content += f"\n{CALL}\n{json.dumps(call['function'], ensure_ascii=False)}\n{END_CALL}"
-            content = content.lstrip()
+        if calls := message.get("tool_calls"):
+            written = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
+            content = (content + "".join(f"\n{CALL}\n{c}\n{END_CALL}" for c in written)).lstrip()
         if role == "tool" and isinstance(content, str):
             role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
         spelt.append(message | {"role": role, "content": content})

@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterable
+from copy import copy
 
 from engine_proc.protocol import Sampling
 
@@ -24,7 +25,8 @@ class Penalties:
         self._banned = stop_ids if sampling.min_tokens else frozenset()
         self._counts: Counter[int] = Counter()
         self._generated = 0
-        self._entries: dict[int, int] = {}
+        self._entries: dict[int, int] = {}  # each token's index in the arrays
+        self._inherited: dict[int, int] = {}  # the entries of the object that this was forked from
         for token in (*self._biases, *self._banned):
             self._update(token)
         for token in set(prompt) if self._factor != 1 else ():
@@ -35,6 +37,13 @@ class Penalties:
         counted = sampling.presence_penalty or sampling.frequency_penalty
         repeated = (sampling.repetition_penalty or 1) != 1
         return bool(counted or repeated or sampling.logit_bias or sampling.min_tokens)
+
+    def fork(self) -> "Penalties":
+        """Returns a copy for one choice. The choices share the index of the prompt's tokens."""
+        forked = copy(self)
+        forked.ids, forked.factors, forked.offsets = self.ids[:], self.factors[:], self.offsets[:]
+        forked._counts, forked._entries, forked._inherited = Counter(), {}, self._entries
+        return forked
 
     def push(self, token: int) -> None:
         self._counts[token] += 1
@@ -47,7 +56,8 @@ class Penalties:
 
     def _update(self, token: int) -> int:
         """Works out a token's offset, and returns the index of its entry."""
-        index = self._entries.setdefault(token, len(self.ids))
+        if (index := self._inherited.get(token)) is None:
+            index = self._entries.setdefault(token, len(self.ids))
         if index == len(self.ids):
             self.ids.append(token)
             self.factors.append(1.0)

@@ -8,15 +8,19 @@ from tokenizers.decoders import ByteLevel
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from engine_proc.protocol import RequestError
+from engine_proc.text.pieces import InPieces
+from engine_proc.text.special_tokens import SpecialTokens
+from engine_proc.text.tokenizing import WINDOW, tokenize
 
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class Vocabulary:
-    COUNT_LIMIT = 1 << 18
-    """Tokens, for a text that is only counted and so may be longer than the context."""
+COUNT_LIMIT = 1 << 20
+"""The most tokens in a text that is only counted, and so may be longer than the context."""
 
+
+class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         # transformers' own `decode` costs several times what the tokenizer under it does.
@@ -33,6 +37,24 @@ class Vocabulary:
         )
         return ids
 
+    def encode_within(
+        self, text: str, limit: int, *, add_special_tokens: bool = True
+    ) -> InPieces[list[int]]:
+        """Does what `encode` does, for a text of any length.
+
+        Raises `RequestError` as soon as a long text is known to have more than `limit` tokens.
+        """
+        if len(text) <= WINDOW:
+            return self.encode(text, add_special_tokens=add_special_tokens)
+        ids = yield from tokenize(self.tokenizer, text, limit, truncate=False)
+        if len(ids) > limit:
+            raise RequestError(
+                f"The maximum context length is {limit} tokens, but the text has {len(ids)} or "
+                "more. Shorten it.",
+                code="context_length_exceeded",
+            )
+        return SpecialTokens(self.tokenizer, 1).add(ids)[0] if add_special_tokens else ids
+
     def decode(self, ids: list[int], *, skip_special_tokens: bool = True) -> str:
         if len(ids) == 1:
             return self._decode_one(ids[0], skip_special_tokens)
@@ -41,18 +63,6 @@ class Vocabulary:
     def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         text: str = self._decoder.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
-
-    def refuse_if_far_past(self, text: str, limit: int) -> None:
-        """Raises `RequestError` if `text` is far past `limit` tokens, without reading it all."""
-        head = 8 * limit
-        while head < len(text):
-            if (count := len(self.encode(text[:head]))) > limit + 64:
-                raise RequestError(
-                    f"The maximum context length is {limit} tokens, but the text has more than "
-                    f"{count}. Shorten it.",
-                    code="context_length_exceeded",
-                )
-            head *= 4
 
     def _spell(self, token: int) -> tuple[str, list[int]]:
         """A token's text and its exact bytes, which may be only part of a character."""

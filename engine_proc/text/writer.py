@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from llguidance import LLMatcher
-
-from engine_proc.protocol import RequestError
+from engine_proc.text.grammar import Matcher
 from engine_proc.text.penalties import Penalties
 from engine_proc.text.readers import Reader, Reading
 from engine_proc.text.stream import TextStream
@@ -20,7 +18,7 @@ class Writer:
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
     reader: Reader | None = None
-    grammar: LLMatcher | None = None
+    grammar: Matcher | None = None
     penalties: Penalties | None = None
     one_call: bool = False
     _count: int = field(default=0, init=False)
@@ -28,16 +26,13 @@ class Writer:
 
     def push(self, token: int) -> tuple[Reading, Literal["stop", "length", "tool_calls"] | None]:
         """Raises `RequestError` if the grammar has met one of its limits."""
-        if self.grammar is not None and not self.grammar.consume_token(token):
-            cause = self.grammar.get_error().partition("\n")[0]
-            raise RequestError(f"The schema could not be followed: {cause[:300]}")
+        is_complete = self.grammar is not None and self.grammar.push(token)
         if self.penalties:
             self.penalties.push(token)
         stopped = token in self.stop_ids
         text = "" if stopped else self.stream.push(token, may_stop=self._count >= self.min_tokens)
         self._count += 1
-        stopped |= self.stream.stop is not None
-        stopped |= self.grammar is not None and self.grammar.is_stopped()
+        stopped |= is_complete or self.stream.stop is not None
         if last := stopped or self._count >= self.max_tokens:
             text += self.stream.flush()
         reading = self.reader.feed(text, last=last) if self.reader else Reading(text)

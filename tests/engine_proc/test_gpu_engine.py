@@ -54,7 +54,9 @@ def run_with_aborts(model, requests, aborts):
             assert not isinstance(event, Rejected)
             if isinstance(event, Scored):
                 assert event.ticket not in gone
-                results[event.ticket][1].extend(e.chosen.logprob for e in event.prompt_logprobs[1:])
+                results[event.ticket][1].extend(
+                    e.chosen.logprob or 0 for e in event.prompt_logprobs
+                )
             for delta in event.deltas if isinstance(event, Stepped) else ():
                 assert delta.ticket not in gone
                 own = (delta.choice, delta.index, delta.token, delta.finish_reason)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from engine_proc.protocol import Conversation
 from engine_proc.text.chat import ChatFormat
+from engine_proc.text.pieces import finish
 from engine_proc.text.readers import MarkupReader
 from engine_proc.text.vocabulary import Vocabulary
 from tests.support.models import byte_tokenizer
@@ -55,7 +56,7 @@ def reader_after(prompt, response_template=None):
     vocabulary = Vocabulary(byte_tokenizer())
     vocabulary.tokenizer.response_template = response_template
     conversation = Conversation([], tools=[TOOL], callable_tools=["f"])
-    return ChatFormat(vocabulary).reader(conversation, vocabulary.encode(prompt), guided=False)
+    return ChatFormat(vocabulary).readers(conversation, vocabulary.encode(prompt), guided=False)()
 
 
 def test_a_template_that_opens_the_thought_itself():
@@ -95,6 +96,8 @@ def test_tools_reach_a_model_whose_template_leaves_them_out():
         {"role": "assistant", "content": "", "tool_calls": [{"function": json.loads(CALL)}]},
         {"role": "tool", "content": "42"},
     ]
-    text = ChatFormat(Vocabulary(byte_tokenizer())).render(Conversation(messages, tools=[TOOL]))
+    text = finish(
+        ChatFormat(Vocabulary(byte_tokenizer())).render(Conversation(messages, tools=[TOOL]))
+    )
     assert json.dumps(TOOL["function"]) in text
     assert f"assistant: <tool_call>\n{CALL}\n</tool_call>\nuser: <tool_response>\n42" in text

@@ -9,6 +9,7 @@ import structlog
 from engine_proc.core.scheduler import Allowance
 from engine_proc.loading.load import load
 from engine_proc.protocol import Generate, Load, Sampling, Scored, Stepped, Submit, Tune
+from engine_proc.text.pieces import finish
 from gpu_share.devices import detect_devices
 from router.config.schema import ModelConfig
 from router.planning.prepare import prepare
@@ -30,7 +31,8 @@ class LocalModel:
 
     def submit(self, ticket, request):
         choices = [(choice, []) for choice in range(getattr(request, "n", 1))]
-        self.engine.add(self.intake.admit(Submit(ticket, request, 7, None, choices, False))[1])
+        submit = Submit(ticket, request, 7, None, choices, False)
+        self.engine.add(finish(self.intake.admit(submit))[1])
 
     def allow_prefill(self, tokens):
         """Sizes the steps from now on, so that no clock does."""
@@ -44,7 +46,8 @@ class LocalModel:
         while self.engine.has_work:
             for event in self.engine.step():
                 if isinstance(event, Scored):
-                    scores[event.ticket] = [each.chosen.logprob for each in event.prompt_logprobs]
+                    part = [each.chosen.logprob for each in event.prompt_logprobs]
+                    scores.setdefault(event.ticket, []).extend(part)
                 elif isinstance(event, Stepped):
                     for delta in event.deltas:
                         deltas[delta.ticket].append(delta)

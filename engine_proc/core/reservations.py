@@ -1,0 +1,41 @@
+"""Limits the memory that accepted requests hold while they wait or run."""
+
+import time
+from weakref import WeakSet
+
+from engine_proc.text.pieces import POLL_SECONDS, InPieces
+
+_SMALL_BYTES = 256 << 10  # such requests never wait, and `max_num_seqs` bounds their sum
+
+
+class Reservation:
+    """Counts against the limit for as long as something refers to it."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+class Reservations:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._held: WeakSet[Reservation] = WeakSet()
+        self._line: list[Reservation] = []
+
+    def reserve(self, size: int) -> InPieces[Reservation]:
+        """Waits in line until `size` bytes are free. A request past the limit runs alone."""
+        reservation = Reservation(size)
+        if size <= _SMALL_BYTES:
+            return reservation
+        self._line.append(reservation)
+        try:
+            while self._line[0] is not reservation or not self._has_room(size):
+                time.sleep(POLL_SECONDS)
+                yield
+        finally:
+            self._line.remove(reservation)
+        self._held.add(reservation)
+        return reservation
+
+    def _has_room(self, size: int) -> bool:
+        held = sum(each.size for each in self._held)
+        return not held or held + size <= self._limit
