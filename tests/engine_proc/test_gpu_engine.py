@@ -69,7 +69,7 @@ def run_with_aborts(model, requests, aborts):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_preemptions_aborts_and_out_of_memory_with_a_step_under_way(tiny, seed, monkeypatch):
+def test_tokens_survive_preemption_aborts_and_out_of_memory_mid_step(tiny, seed, monkeypatch):
     chance = random.Random(seed)
     requests = random_requests(chance)
     expected = run_with_aborts(LocalModel(tiny), requests, {})

@@ -48,7 +48,7 @@ def read(reader, text, cuts):
     ],
 )
 @given(cuts=st.lists(st.integers(0, 200), max_size=30))
-def test_markup(text, expected, cuts):
+def test_markup_is_split_the_same_way_wherever_the_text_is_cut(text, expected, cuts):
     assert read(MarkupReader(["f"], thinking=False), text, cuts) == expected
 
 
@@ -59,7 +59,7 @@ def reader_after(prompt, response_template=None):
     return ChatFormat(vocabulary).readers(conversation, vocabulary.encode(prompt), guided=False)()
 
 
-def test_a_template_that_opens_the_thought_itself():
+def test_reasoning_is_recognized_when_the_template_opens_the_think_tag():
     assert read(reader_after("assistant: <think>\n"), "hm</think>Yes", [4]) == ("Yes", "hm", [])
 
 

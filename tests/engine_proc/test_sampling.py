@@ -32,7 +32,7 @@ def test_frequency_penalty_grows_with_each_use_and_presence_penalty_does_not(mod
     assert 40 < Counter(model.tokens([PROMPT], frequency_penalty=2, **options)[0])[5] < 60
 
 
-def test_min_tokens_holds_off_the_end_and_stop_token_ids_bring_it(model):
+def test_min_tokens_delays_the_end_and_stop_token_ids_end_the_answer(model):
     (tokens,) = model.tokens([PROMPT], logit_bias=[(EOS, 100.0)], ignore_eos=False, min_tokens=4)
     assert tokens.index(EOS) == len(tokens) - 1 == 4
     assert model.tokens([PROMPT], stop_token_ids=[tokens[2]]) == [tokens[:3]]

@@ -57,7 +57,7 @@ def test_text_cannot_pose_as_an_image(tmp_path):
         LocalModel(make_vision_model(tmp_path, "idefics3")).run([request])
 
 
-def test_the_model_sees_what_a_person_would():
+def test_an_image_is_decoded_as_a_viewer_would_show_it():
     sideways = Image.new("RGB", (40, 20), "red")
     sideways.paste("blue", (20, 0, 40, 20))
     exif = Image.Exif()

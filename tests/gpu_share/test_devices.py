@@ -125,7 +125,7 @@ def test_a_gpu_that_cannot_be_used_is_named_and_never_becomes_the_cpu(
             resolve(device)
 
 
-def test_auto_passes_over_a_broken_gpu_and_a_stated_memory_mends_it(machine, resolve):
+def test_auto_passes_over_a_broken_gpu_and_a_stated_memory_makes_it_usable(machine, resolve):
     machine(card("GPU-a", NO_PERMISSION), B)
     assert resolve("auto") == "cuda:1"
     assert resolve("cuda:0", "devices: {'cuda:0': {memory: 8GiB}}") == "cuda:0"

@@ -1,8 +1,11 @@
 """Devices, cores, and what a model needs."""
 
+import os
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from gpu_share import devices
@@ -26,13 +29,71 @@ def test_a_context_that_was_asked_for_is_never_lowered_and_the_advice_works():
     assert fixed.fit(advised * MIB)[1] == 8192
 
 
-def test_a_containers_limits_replace_the_machines(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
-    (tmp_path / "memory.max").write_text("max\n")
-    assert devices.detect_devices()["cpu"].memory > GIB
-    (tmp_path / "memory.max").write_text(f"{GIB}\n")
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    assert (devices.detect_devices()["cpu"].memory, devices.usable_cores()) == (GIB, 1)
+V1 = "4:memory:{0}\n2:cpu,cpuacct:{0}\n1:cpuset:/\n0::/"
+V1_LIMITS = {
+    "memory/{}/memory.limit_in_bytes": GIB,
+    "cpu/{}/cpu.cfs_quota_us": 150000,
+    "cpu/{}/cpu.cfs_period_us": 100000,
+}
+V2_LIMITS = {"unified/{}/memory.max": GIB, "unified/{}/cpu.max": "150000 100000"}
+UNLIMITED = {
+    "memory/{}/memory.limit_in_bytes": (1 << 63) - 4096,
+    "cpu/{}/cpu.cfs_quota_us": -1,
+    "cpu/{}/cpu.cfs_period_us": 100000,
+    "unified/{}/memory.max": "max",
+    "unified/{}/cpu.max": "max 100000",
+    **{f"{mount}/{{}}/cgroup.procs": os.getpid() for mount in ("memory", "cpu", "unified")},
+}
+
+
+@pytest.fixture
+def limits(tmp_path, monkeypatch):
+    """Returns the memory and the cores found on a large machine that has these cgroup files."""
+    monkeypatch.setattr(devices, "_PROCESS", tmp_path)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+
+    def found(membership, root, *groups):
+        (tmp_path / "cgroup").write_text(membership)
+        (tmp_path / "mountinfo").write_text(
+            f"1 0 0:1 / / rw - ext4 /dev/vda rw\n"
+            f"2 1 0:2 {root} {tmp_path}/c\\040g/memory rw shared:1 - cgroup cgroup rw,memory\n"
+            f"3 1 0:3 {root} {tmp_path}/c\\040g/cpu rw - cgroup cgroup rw,cpu,cpuacct\n"
+            f"4 1 0:4 {root} {tmp_path}/c\\040g/unified rw - cgroup2 cgroup2 rw\n"
+        )
+        for group, files in groups:
+            for name, value in files.items():
+                path = tmp_path / "c g" / name.format(group)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(f"{value}\n")
+        return devices.detect_devices()["cpu"].memory, devices.usable_cores()
+
+    return found
+
+
+@pytest.mark.parametrize(("form", "files"), [(V1, V1_LIMITS), ("0::{}", V2_LIMITS)], ids=["1", "2"])
+@pytest.mark.parametrize(
+    ("own", "root", "folder", "limited", "applies"),
+    [
+        pytest.param("/a/b", "/", "a/b", "a/b", True, id="its own group"),
+        pytest.param("/a/b", "/", "a/b", "a", True, id="an ancestor"),
+        pytest.param("/a/b", "/", "a/b", "a/c", False, id="a sibling"),
+        pytest.param("/", "/", ".", ".", True, id="a namespace"),
+        pytest.param("/docker/x/b", "/docker/x", "b", "b", True, id="a mounted subtree"),
+        pytest.param("/", "/../..", "a/b", "a", True, id="a namespace with the host's mount"),
+    ],
+)
+def test_a_cgroups_limits_replace_the_machines(
+    limits, form, files, own, root, folder, limited, applies
+):
+    found = limits(form.format(own), root, (folder, UNLIMITED), (limited, files))
+    assert found == ((GIB, 2) if applies else (64 * GIB, 16))
+
+
+def test_version_1_reports_the_memory_limit_of_a_hidden_ancestor(limits):
+    stat = {"memory/{}/memory.stat": f"rss 5\nhierarchical_memory_limit {GIB}"}
+    assert limits(V1.format("/"), "/", (".", UNLIMITED | stat)) == (GIB, 16)
 
 
 def test_busy_engines_split_the_cores_and_are_told_of_changes():

@@ -69,7 +69,7 @@ def paging(kernels, ranges, blocks_each=12):
 @also_in_half
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (5, 70, 50), (37, 64, 131)])
-def test_linear(kernels, rows, outputs, inputs, int8):
+def test_linear_equals_the_reference(kernels, rows, outputs, inputs, int8):
     def compute(k):
         matrix = k.pack(noise(outputs, inputs, scale=0.1), noise(outputs), int8=int8)
         first = k.linear(k.place(noise(rows, inputs)), matrix)
@@ -116,11 +116,11 @@ def test_lookup_returns_rows_of_the_packed_weight(kernels, int8):
     agree(kernels, lambda k: k.lookup(k.pack(noise(70, 50), int8=int8), ids.to(k.device)))
 
 
-def test_rms_norm(kernels):
+def test_rms_norm_equals_the_reference(kernels):
     agree(kernels, lambda k: k.rms_norm(k.place(noise(7, 83)), Norm(k.place(noise(83)), 1e-5)))
 
 
-def test_silu_mul(kernels):
+def test_silu_mul_equals_the_reference(kernels):
     agree(kernels, lambda k: k.silu_mul(k.place(noise(3, 2 * 1100) * 32)))
 
 
@@ -170,7 +170,7 @@ def test_padding_rows_leave_the_cache_alone(kernels):
 
 
 @also_in_half
-def test_decoder_stack(kernels):
+def test_decoder_stack_equals_the_reference(kernels):
     shape = Attention(4, 2, 10, 0.3)
 
     def compute(k):

@@ -96,7 +96,7 @@ def test_bad_requests_restart_nothing(server, path, body, words):
     assert [model["restarts"] for model in server.get("/admin/models").json["models"]] == [0] * 3
 
 
-def test_tokenize(server):
+def test_tokenize_counts_a_text_and_a_conversation(server):
     assert server.post("/tokenize", {"model": "embed", "prompt": "A cat."}).json == {
         "count": 5,
         "max_model_len": 256,
