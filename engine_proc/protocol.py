@@ -30,12 +30,12 @@ class RequestError(Exception):
         self.message, self.status, self.code, self.param = message, status, code, param
 
     def fresh(self) -> "RequestError":
-        """A copy to raise. A stored error would keep its traceback, and all that refers to."""
+        """Returns a copy to raise, so that the stored error never holds a traceback."""
         return RequestError(self.message, status=self.status, code=self.code, param=self.param)
 
 
 def wrong_kind(kind: Kind) -> RequestError:
-    """For a request that a model of this kind cannot answer."""
+    """Returns the error for a request that a model of this kind cannot answer."""
     what = {
         "generate": "generates text. Use /v1/chat/completions or /v1/completions",
         "embed": "makes embeddings. Use /v1/embeddings",
@@ -49,7 +49,7 @@ def no_images() -> RequestError:
 
 
 class ProtocolError(Exception):
-    """A frame that is not a message, or a message that makes no sense where it stands."""
+    """A frame that is not a message, or a message that is not valid at this point."""
 
 
 # What to load
@@ -162,7 +162,7 @@ class Tokenize:
 
 @dataclass(frozen=True, slots=True)
 class Forward:
-    """An HTTP request for another server, which only the handle of a `command` can take."""
+    """An HTTP request for an external server. Only a model with a `command` takes it."""
 
     path: str
     body: dict[str, Any]
@@ -181,6 +181,8 @@ Request = Generate | Embed | Rerank | Tokenize | Forward
 
 @dataclass(frozen=True, slots=True)
 class Tune:
+    """The settings that can change while an engine runs."""
+
     threads: int
     max_sequences: int
     watchdog_timeout: float
@@ -190,8 +192,8 @@ class Tune:
 class Load:
     spec: EngineSpec
     tune: Tune
-    kv_tokens: int | None  # what this generation's first engine found
-    fatal_parts: dict[str, str] = field(default_factory=dict)  # how each ended an earlier engine
+    kv_tokens: int | None  # the cache size that the first engine with this spec measured
+    fatal_parts: dict[str, str] = field(default_factory=dict)  # see `loading.self_check`
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,7 +211,7 @@ class Submit:
 
 @dataclass(frozen=True, slots=True)
 class Abort:
-    """Answered by `Released`, unless the request has ended."""
+    """The engine answers with `Released`, unless the request has already ended."""
 
     ticket: int
 
@@ -224,7 +226,7 @@ class Ping:
 
 @dataclass(frozen=True, slots=True)
 class Checking:
-    """While loading: the kernel or other part that is being tried, or None once it has survived."""
+    """Names the kernel or other part that a loading engine is testing; None once it has passed."""
 
     part: str | None
 
@@ -232,10 +234,10 @@ class Checking:
 @dataclass(frozen=True, slots=True)
 class Ready:
     runner: str
-    max_model_len: int | None  # None for another server
+    max_model_len: int | None  # None for an external server
     kv_tokens: int | None  # None for a model with no cache of ours
     notes: list[str]
-    kind: Kind | None = None  # for another server, what it has been found to do
+    kind: Kind | None = None  # for an external server, the kind that was detected
     max_text_bytes: int = MAX_FRAME_BYTES  # the largest request that it has the memory to decode
     takes_images: bool = False  # if so, a request's images do not count towards that size
 
@@ -250,7 +252,7 @@ class Refused:
 
 @dataclass(frozen=True, slots=True)
 class Crashed:
-    """The last words of an engine that met an exception."""
+    """An engine sends this when it meets an exception, and then exits."""
 
     message: str
     traceback: str
@@ -328,7 +330,7 @@ class Scored:
 
 @dataclass(frozen=True, slots=True)
 class Preparing:
-    """The intake has finished one more piece of its work on a request, so it is slow, not hung."""
+    """The engine has finished one more piece of work on a request, so it is slow, not hung."""
 
     ticket: int
 
@@ -340,9 +342,9 @@ class ToolCall:
 
 
 class Delta(NamedTuple):
-    """One token, and the text that it lets out. That may lag: a character can span tokens.
+    """One token and its new text. The text may lag, because a character can span tokens.
 
-    A tuple, and an array on the pipe, because a step sends hundreds.
+    It is a tuple, and an array on the pipe, because a step sends hundreds of them.
     """
 
     ticket: int
@@ -365,14 +367,14 @@ class Stepped:
 
 @dataclass(frozen=True, slots=True)
 class Relayed:
-    """Another server's whole answer, or one event of its stream, ready to be sent on."""
+    """An external server's whole answer, or one event of its stream, ready to be sent on."""
 
     ticket: int
     data: str
     streamed: bool
-    tokens: int = 0  # that it adds to the answer
-    prompt_tokens: int = 0  # once the server has said
-    finish_reason: str | None = None  # on the last
+    tokens: int = 0  # how many it adds to the answer
+    prompt_tokens: int = 0  # 0 until the server reports them
+    finish_reason: str | None = None  # set on the last event
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,1 +1,1 @@
-"""Decides what each step computes. Nothing here touches a tensor."""
+"""The paged KV cache's bookkeeping: sequences, batches, blocks and prefix caching."""

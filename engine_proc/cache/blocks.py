@@ -30,7 +30,7 @@ class BlockPool:
         return len(self._users) / self._count
 
     def admit(self, sequence: Sequence) -> bool:
-        """Gives a sequence blocks for all its tokens, reusing a known prefix; or nothing."""
+        """Allocates all of a sequence's blocks, reusing a cached prefix. False if too few."""
         shared = []
         for index in range(sequence.first_logit // self.block_size if self._reuse else 0):
             if (block := self._block_of.get(self._digest(sequence, index))) is None:
@@ -66,7 +66,7 @@ class BlockPool:
                 self._digest_of[block] = digest
 
     def release(self, sequence: Sequence) -> None:
-        for block in reversed(sequence.blocks):  # so that a prefix outlives what follows it
+        for block in reversed(sequence.blocks):  # so that a prefix is evicted after its suffix
             self._users[block] -= 1
             if not self._users[block]:
                 del self._users[block]
@@ -91,7 +91,7 @@ class BlockPool:
         return -(-len(sequence.tokens) // self.block_size)
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
-        """Names a full block by everything up to its end."""
+        """Hashes a full block together with all the tokens and images before it."""
         digests, size = sequence.digests, self.block_size
         while len(digests) <= index:
             start = len(digests) * size

@@ -14,10 +14,10 @@ from engine_proc.text.writer import Writer
 class Tile:
     """The part of an image that is encoded in one step."""
 
-    positions: list[int]  # of its placeholder tokens
+    positions: list[int]  # where its placeholder tokens are in the prompt
     digest: bytes  # of its image
     encode: Callable[[], Any]
-    features: Any = None  # a row for each position, held only while the sequence is among them
+    features: Any = None  # a row for each position, freed once those are prefilled
 
 
 @dataclass(eq=False, slots=True)
@@ -32,12 +32,12 @@ class Sequence:
     seed: int
     writer: Writer | None  # None in a warm-up, which samples nothing
     tiles: list[Tile] = field(default_factory=list)
-    image_inputs: Callable[[], dict[str, Any]] | None = None  # for a model that takes them whole
+    image_inputs: Callable[[], dict[str, Any]] | None = None  # for cross-attention models
     reservation: object = None  # held for the memory of its request's images
     prompt_logprobs: list[Logprob] | None = None  # those not yet sent; None if none are due
-    scored: int | None = None  # the prompt tokens whose logprobs have been launched; likewise
+    scored: int | None = None  # how many prompt tokens have been scored; None if none are due
 
-    ended: bool = False  # a step that is under way may still hold it
+    ended: bool = False  # a step in flight may still refer to an ended sequence
     computed: int = 0  # tokens whose keys and values are in the cache
     cached: int = 0  # tokens that were found there at admission
     blocks: "array[int]" = field(default_factory=lambda: array("i"))

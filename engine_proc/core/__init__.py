@@ -1,1 +1,1 @@
-"""The engine's loop and its step: admit, schedule, run and sample."""
+"""The engine's loop, its intake of requests, and its step: schedule, run and sample."""

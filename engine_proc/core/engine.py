@@ -1,4 +1,4 @@
-"""One step: schedule, run, sample, record.
+"""The step of a generating model: schedule a batch, run it, sample, and record the tokens.
 
 On a GPU, calls only queue work. So a step launches its forward pass before it reads the tokens of
 the step before, and the host prepares and records while the device computes:
@@ -64,7 +64,7 @@ class Engine:
         self._scheduler.waiting.extend(sequences)
 
     def abort(self, ticket: int) -> bool:
-        if self._launched:  # a fault in that step must come while the request can still be blamed
+        if self._launched:  # if the step in flight faults, the request must still be a suspect
             self._launched.sampled.download.wait()
         return self._scheduler.abort(ticket)
 
@@ -82,7 +82,7 @@ class Engine:
         if failure := self._encode_a_tile():
             return [failure]
         batch, started = self._next_batch(), time.perf_counter()
-        if not batch.chunks:  # all that run are waiting for a tile, or for their last token
+        if not batch.chunks:  # every running sequence waits for a tile or for its last token
             return self._read() or [Stepped([])]
         events: list[Event] = []
         try:
@@ -99,7 +99,7 @@ class Engine:
         return events or [Stepped([])]
 
     def _encode_a_tile(self) -> Rejected | None:
-        """One at most, so that streams go on between tiles and a large image is no hang."""
+        """Encodes at most one image tile in a step, so that other streams keep moving."""
         blocked = (s for s in self._scheduler.running if s.tiles and not s.computable)
         if (sequence := next(blocked, None)) and (tile := sequence.next_tile):
             try:
@@ -124,7 +124,7 @@ class Engine:
                 self._scheduler.record(chunk)
         for sequence, row in sampled.draws.items():
             assert sequence.writer is not None
-            if sequence.generated + 1 < sequence.writer.max_tokens:  # or it needs no further step
+            if sequence.generated + 1 < sequence.writer.max_tokens:  # else this was its last token
                 sequence.tokens.append(~row)
         self._launched = _Launched(batch, sampled, started)
 
@@ -164,7 +164,7 @@ class Engine:
         return [*events, Stepped(deltas), *failures.values()]
 
     def _after_out_of_memory(self, batch: Batch) -> list[Event]:
-        if not self._runner.paged:  # its own cache may be half written
+        if not self._runner.paged:  # the model's own cache may be half written
             self._scheduler.preempt()
         sequence = batch.chunks[0].sequence
         if self._pacer.after_out_of_memory(batch) or sequence.ended:

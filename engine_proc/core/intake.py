@@ -1,4 +1,4 @@
-"""Turns a request into sequences. Whatever is wrong with it is found here, before any tensor."""
+"""Validates and tokenizes a request, and turns it into sequences, before any step sees it."""
 
 from array import array
 from base64 import b64decode
@@ -35,7 +35,7 @@ from engine_proc.weights.checkpoint import Checkpoint
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COMPLETION_TOKENS = 16  # OpenAI's default for a plain prompt
-_IMAGE_FILE_BYTES = 128 << 20  # of the requests that have been accepted
+_IMAGE_FILE_BYTES = 128 << 20  # the most that accepted requests hold together
 
 
 class Intake:

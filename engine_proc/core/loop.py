@@ -187,7 +187,7 @@ class EngineLoop:
 
 
 def _log(submit: Submit, answer: Accepted | Answered | Rejected) -> None:
-    """The router logs what an engine prints, and keeps the end of it for a crash report."""
+    """Prints a line, which the router logs and keeps for a crash report."""
     if isinstance(answer, Rejected):
         outcome = f"rejected status={answer.status}"
     else:

@@ -1,4 +1,4 @@
-"""Running out of memory in a step, which is no fault: the step shrinks and is tried again."""
+"""Recognizes out-of-memory errors. They are not faults: the engine retries a smaller step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class OutOfMemory(Exception):
-    """Any allocator's way to say that it is out of memory."""
+    """Stands for the out-of-memory error of any allocator."""
 
 
 @contextmanager

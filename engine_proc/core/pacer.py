@@ -1,4 +1,4 @@
-"""Sizes steps from how the last ones went, so that slow never looks dead."""
+"""Limits each step by the time and memory of earlier ones, so that the watchdog never fires."""
 
 import sys
 
@@ -47,19 +47,19 @@ class Pacer:
             )
 
     def after_out_of_memory(self, batch: Batch) -> bool:
-        """Halves what ran out of memory. False if it was one token, which cannot be halved."""
+        """Halves the next step. Returns False if this one was a single token."""
         self._steps_since_out_of_memory = 0
         prefill = sum(c.stop - c.start for c in batch.chunks if c.stop - c.start > 1)
         if prefill:
             self._memory = Allowance(self._memory.sequences, prefill // 2)
         elif len(batch.chunks) > 1:
             self._memory = Allowance(len(batch.chunks) // 2, self._memory.prefill_tokens)
-        else:  # the request was at fault, so the others need not go on paying for it
+        else:  # this request alone was too large, so the limits are lifted for the others
             self._memory = Allowance(_UNLIMITED, _UNLIMITED)
             return False
         return True
 
 
 def _weight(position: int) -> float:
-    """A token's cost against the first one's: attention grows with the context."""
+    """Returns a token's cost relative to the first token. Attention grows with the context."""
     return 1 + position / 4096

@@ -1,11 +1,13 @@
 """Limits the memory that accepted requests hold while they wait or run."""
 
+import gc
 import time
 from weakref import WeakSet
 
 from engine_proc.text.pieces import POLL_SECONDS, InPieces
 
 _SMALL_BYTES = 256 << 10  # such requests never wait, and `max_num_seqs` bounds their sum
+_GC_SECONDS = 10
 
 
 class Reservation:
@@ -27,8 +29,12 @@ class Reservations:
         if size <= _SMALL_BYTES:
             return reservation
         self._line.append(reservation)
+        collected_at = time.monotonic()
         try:
             while self._line[0] is not reservation or not self._has_room(size):
+                if self._line[0] is reservation and time.monotonic() > collected_at + _GC_SECONDS:
+                    gc.collect()  # a traceback's reference cycle may hold a request that has ended
+                    collected_at = time.monotonic()
                 time.sleep(POLL_SECONDS)
                 yield
         finally:

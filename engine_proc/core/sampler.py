@@ -1,4 +1,4 @@
-"""Chooses tokens and scores them for a whole batch at once. The host waits for nothing here."""
+"""Samples tokens and computes logprobs for a whole batch. Only `results` waits for the device."""
 
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -19,7 +19,7 @@ _GREEDY = (0.0, 0.0, 1.0, 0.0, 0.0)
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _FORBIDDEN = -1e30  # finite, so that a token can be chosen even if a grammar leaves none
 DRAWN = -1
-"""As the token to score: the one that the row draws."""
+"""In `SamplingPlan.scored`, this stands for the token that the row samples."""
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Sampler:
         return Sampled(draws, prompt_rows, plan.scored, results[0] if end else None, download)
 
     def run(self, logits: Tensor, plan: SamplingPlan) -> list[Tensor]:
-        """Each row's token. With scored rows, also their logprobs and best alternatives."""
+        """Returns each row's token, and the scored rows' logprobs and top alternatives."""
         device = self._kernels.device
         if plan.scored:  # logprobs are the model's own, before penalties and temperature
             rows, targets = upload([[*plan.scored], [*plan.scored.values()]], np.int64, device)
@@ -120,7 +120,7 @@ class Sampler:
 
 
 def noise(seed: int, choice: int, position: int) -> float:
-    """Uniform in [0, 1). A function, not a generator, so that a crash has no state to lose."""
+    """Returns a uniform number in [0, 1). It has no state, so a resumed stream repeats it."""
     digest = blake2b(b"%d %d %d" % (seed, choice, position), digest_size=3).digest()
     return int.from_bytes(digest) / (1 << 24)
 
@@ -153,7 +153,7 @@ def _penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:
 
 
 def _logprobs(logits: Tensor, targets: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
-    """Each row's logprobs, the target's first, and the ids of the others. Overwrites `logits`."""
+    """Returns the target's and the top logprobs, and the top ids. Overwrites `logits`."""
     logits -= logits.amax(1, keepdim=True)
     best = logits.topk(min(alternatives, logits.shape[1]))
     wanted = torch.cat([logits.gather(1, targets[:, None]), best.values], dim=1)

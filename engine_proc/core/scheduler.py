@@ -29,14 +29,14 @@ class Scheduler:
         self._max_logit_rows = max_logit_rows
 
     def next_batch(self, allowance: Allowance) -> Batch:
-        """Every decoding sequence, and as much prefill as the allowance leaves room for."""
+        """Schedules every decoding sequence, and as much prefill as the allowance permits."""
         limit = min(self._max_sequences, allowance.sequences)
         self._make_room(limit)
         chunks, prefilling = [], deque[Sequence]()
         for each in self.running:
             if (uncomputed := each.uncomputed) > 1:
                 prefilling.append(each)
-            elif uncomputed:  # or it only waits for its last token
+            elif uncomputed:  # if not, it only waits for its last token to be read
                 chunks.append(_chunk(each, 1))
         tokens = min(self._max_tokens - len(chunks), allowance.prefill_tokens)
         rows = self._max_logit_rows - len(chunks)
@@ -60,13 +60,13 @@ class Scheduler:
                 tile.features = None
 
     def finish(self, sequence: Sequence) -> None:
-        """It may be waiting: a sequence can be preempted while the device draws its last token."""
+        """Frees a sequence. It may be waiting, if it was preempted during its last step."""
         (self.running if sequence.blocks else self.waiting).remove(sequence)
         self.pool.release(sequence)
         sequence.ended = True
 
     def abort(self, ticket: int) -> bool:
-        """Drops a request's sequences. Says whether there were any."""
+        """Drops a request's sequences, and returns whether there were any."""
         own = [sequence for sequence in (*self.running, *self.waiting) if sequence.ticket == ticket]
         for sequence in own:
             self.finish(sequence)
@@ -80,7 +80,7 @@ class Scheduler:
     def _make_room(self, limit: int) -> None:
         while len(self.running) > limit:
             self.preempt()
-        for sequence in self.running:  # which a preemption shortens from its end
+        for sequence in self.running:  # a preemption removes the last item of this list
             while sequence.blocks and not self.pool.grow(sequence):
                 self.preempt()
 
@@ -92,7 +92,7 @@ class Scheduler:
         if sibling and sibling.ticket == sequence.ticket:
             shared = sibling.prompt_length - self.pool.block_size
             if sibling.computed < shared or sibling.prompt_logprobs is not None:
-                return None  # once that one has read the prompt, this one finds it in the cache
+                return None  # it waits, and then finds its sibling's prompt in the cache
         if not self.pool.admit(sequence):
             return None
         self.running.append(self.waiting.popleft())

@@ -1,1 +1,1 @@
-"""The part of `bulkhead doctor` that needs torch: small models to try a machine with."""
+"""The part of `bulkhead doctor` that needs torch. It builds small models to test with."""

@@ -1,1 +1,1 @@
-"""Builds an engine within its share, and checks that it works."""
+"""Builds an engine from a checkpoint, sizes its KV cache, and checks that it works."""

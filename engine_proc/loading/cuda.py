@@ -56,7 +56,7 @@ def _check_triton_cache() -> list[str]:
 
 @contextmanager
 def explaining_out_of_memory(device: Device, budget: int) -> Iterator[None]:
-    """Turns running out of memory into `DoesNotFit`, which says whose fault that is."""
+    """Turns running out of memory into `DoesNotFit`, which names the cause."""
     share = format_bytes(budget)
     try:
         yield
@@ -82,7 +82,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 def _room_on_card() -> int:
-    """What this process holds, and what is free."""
+    """Returns the card's free memory plus what this process holds."""
     try:
         return torch.cuda.mem_get_info()[0] + memory_used(torch.device("cuda", 0))
     except RuntimeError:  # there was no room even for a context

@@ -95,11 +95,11 @@ def _allocate(runner: Runner, blocks: int, limits: trials.StepLimits, check: Sel
 
 
 def _measure_cpu(planned: Footprint) -> Footprint:
-    """The estimate, corrected by this engine's own use. Never looks at free memory."""
+    """Corrects the estimate by this engine's measured use. It never looks at free memory."""
     runtime = settled_memory(torch.device("cpu")) - planned.weights
     if runtime <= planned.runtime:
         return planned
-    # A larger build of torch, or the model's own code. Coarse, so that all starts agree.
+    # A larger torch or the model's own code needs more. Rounding makes all starts agree.
     return replace(planned, runtime=-(-runtime // (128 * MIB)) * 128 * MIB)
 
 
@@ -111,7 +111,7 @@ def _measure_cuda(
     limits: trials.StepLimits,
     check: SelfCheck,
 ) -> Footprint:
-    """As `_measure_cpu`, by the allocator's peak with the graphs and the largest step."""
+    """Corrects the estimate by the allocator's peak, with the graphs and the largest step."""
     _allocate(runner, 2, limits, check)  # the blocks that capturing graphs needs
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

@@ -35,7 +35,7 @@ def load_pooling(
     model, _ = load_model(auto_class, checkpoint, kernels)
     tokenizer = vocabulary.tokenizer
     pad_token = getattr(checkpoint.config, "pad_token_id", None)
-    if pad_token is None:  # a decoder's classifier finds its last token by this
+    if pad_token is None:  # a decoder's classifier needs it to find the last real token
         pad_token = checkpoint.config.pad_token_id = tokenizer.pad_token_id or 0
 
     longest = checkpoint.context_length()

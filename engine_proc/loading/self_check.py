@@ -1,4 +1,4 @@
-"""How a CUDA engine proves its kernels and graphs at load, and does without those that fail."""
+"""Tests a CUDA engine's kernels and graphs at load, and falls back where they fail."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,7 +14,7 @@ GRAPHS = "graphs"
 
 
 class SelfCheck:
-    """Does nothing on the CPU, whose kernels have layouts of their own, and no graphs.
+    """The check applies only to CUDA: the CPU has no graphs, and its own weight layouts.
 
     A part can also fail in a way that ends the process: a compiler aborts, or a kernel makes an
     illegal access. So each attempt is announced, and the router tells the next engine which parts
@@ -62,7 +62,7 @@ class SelfCheck:
 
     @contextmanager
     def _attempt(self, part: str) -> Iterator[None]:
-        self._settle()  # an earlier fault must not fall to this part
+        self._settle()  # so that an earlier fault is not blamed on this part
         self._announce(Checking(part))
         yield
         self._settle()

@@ -1,4 +1,4 @@
-"""Made-up steps, with which an engine checks its kernels and measures its memory."""
+"""Dummy steps, with which an engine checks its kernels and measures its memory."""
 
 from array import array
 from collections.abc import Iterator

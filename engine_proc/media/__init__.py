@@ -1,1 +1,1 @@
-"""Images: from a request's bytes to the rows that stand for them in a prompt."""
+"""Decodes a request's images, and encodes them into embeddings for the prompt."""

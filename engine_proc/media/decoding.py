@@ -13,7 +13,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """Upright, in sRGB, with white behind what is transparent. Raises `RequestError`."""
+    """Returns the image upright, in sRGB, on a white background. Raises `RequestError`."""
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as file:
             if file.width * file.height > MAX_PIXELS:  # known from the header alone

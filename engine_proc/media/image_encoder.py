@@ -1,4 +1,4 @@
-"""How each family of vision models takes images into its prompt."""
+"""Puts images into a prompt, in the way that each family of vision models expects."""
 
 import io
 from abc import ABC, abstractmethod
@@ -27,7 +27,7 @@ CROSS_ATTENDING_FAMILIES = ("mllama",)
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
-    """A prompt with images."""
+    """A prompt's token ids, and the means to encode its images later."""
 
     ids: list[int]
     tiles: list[Tile] = field(default_factory=list)
@@ -35,7 +35,7 @@ class TokenizedPrompt:
 
 
 class ImageEncoder(ABC):
-    """A waiting request holds only its images' files. Pixels are made again when needed."""
+    """Requests hold only their image files, which are decoded again when a step needs them."""
 
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         with refusing("the image processor"):

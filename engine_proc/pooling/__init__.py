@@ -1,1 +1,1 @@
-"""Models that give one result for a whole text: embeddings and rerank scores."""
+"""The engine for embedding and rerank models, which give one result for each text."""

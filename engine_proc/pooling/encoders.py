@@ -25,8 +25,10 @@ Returns hidden states [texts, tokens, width] or a reranker's logits, and the tok
 def pad(
     ids: list[list[int]], types: list[list[int]] | None, shape: tuple[int, int], pad_token: int
 ) -> np.ndarray:
-    """The ids, the types and the mask, each of `shape`. A text that is all padding has one token
-    in its mask, because a softmax over none is not finite."""
+    """Returns the ids, the types and the mask, each of `shape`.
+
+    A row that is all padding keeps one token in its mask, so that its softmax stays finite.
+    """
     padded = np.zeros((3, *shape), np.int64)
     padded[0], padded[2, :, 0] = pad_token, 1
     for index, row in enumerate(ids):
@@ -37,7 +39,7 @@ def pad(
 
 
 class Encoder:
-    """Any model: the texts are padded to the longest."""
+    """Runs any model, by padding the texts to the longest."""
 
     pays_for_padding = True
 
@@ -67,7 +69,7 @@ class _Packing:
 
 
 class PackedEncoder(Encoder):
-    """BERT and its kin: the texts lie end to end, and only attention sees any padding."""
+    """Runs BERT-like models on texts packed end to end. Only attention sees any padding."""
 
     pays_for_padding = False
 

@@ -1,4 +1,4 @@
-"""One step of a pooling model: texts of like length, from any requests, in one batch."""
+"""The step of a pooling model, which batches texts of similar length from all requests."""
 
 import time
 from base64 import b64encode
@@ -22,7 +22,7 @@ _CALL_COST = 48  # what one more forward call costs, in tokens
 
 class PoolingEngine:
     def __init__(self, encoder: Encoder, head: Head, kernels: Kernels, max_tokens: int) -> None:
-        self.encode: Encode = encoder  # or graphs of it
+        self.encode: Encode = encoder  # loading may replace it with CUDA graphs
         self._encoder = encoder
         self._head = head
         self._kernels = kernels
@@ -80,7 +80,7 @@ class PoolingEngine:
         return results
 
     def _next_batch(self) -> list[Text]:
-        """The text that has waited longest, and those that are cheaper beside it than apart."""
+        """Takes the text that has waited longest, and others that add little padding."""
         turns = chain.from_iterable(zip_longest(*(job.waiting for job in self._jobs.values())))
         first, *others = islice(filter(None, turns), _CANDIDATES)
         budget = min(self._max_tokens, self._safe_tokens)

@@ -17,7 +17,7 @@ _MOST_TOKENS = 512  # padding included. Past this, padding costs more than a gra
 
 
 class EncoderGraphs:
-    """Called like the encoder, to which it leaves the batches that fit no graph."""
+    """Replaces the encoder, and calls it for the batches that fit no graph."""
 
     def __init__(
         self, kernels: Kernels, capture: Capture, encoder: Encoder, *, context: int, typed: bool

@@ -1,4 +1,4 @@
-"""From a pooling model's output to its result, as the checkpoint's own files describe it."""
+"""Turns a pooling model's output into vectors or scores, as its checkpoint describes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +44,7 @@ def rerank_head(checkpoint: Checkpoint) -> Head:
 
 
 def embedding_head(checkpoint: Checkpoint, device: torch.device) -> Head:
-    """Without `modules.json`, the mean of the tokens, as in sentence-transformers."""
+    """Follows `modules.json`. Without one it takes the mean, as sentence-transformers does."""
     poolings, steps = [_POOLINGS["mean"]], []
     for module in checkpoint.read_json("modules.json") or ():
         kind = module["type"].rpartition(".")[2]

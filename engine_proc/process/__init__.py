@@ -1,1 +1,1 @@
-"""How an engine's process comes to be: files fetched, a process forked, a model loaded."""
+"""The programs that the router starts: the fork server, the downloader and the reaper."""

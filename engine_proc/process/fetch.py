@@ -1,5 +1,6 @@
-"""Downloads a checkpoint. A process of its own, so that it can be stopped and costs the router
-no memory. Arguments: the lifeline, the hub id, the revision, and the file patterns.
+"""Downloads a checkpoint, in a process that can be stopped and that costs the router no memory.
+
+Its arguments are the lifeline, the hub id, the revision, and the file patterns.
 
 Prints JSON lines: {"done", "total"} in bytes as it goes, then {"folder"} or {"error"}. If the
 patterns leave out the weights and the cache lacks them, the last line also has "tensors", read

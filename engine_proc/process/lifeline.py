@@ -12,14 +12,14 @@ from functools import cache
 
 
 def tie(lifeline: int) -> None:
-    """`lifeline` is the read end of a pipe that only the router holds open and never writes.
+    """Kills this process group when the router's end of the pipe `lifeline` closes.
 
     The caller must lead its own process group. Where the kernel sends the signal, this also works
     for a process that is stopped, or stuck with the GIL held. Elsewhere a thread sends it.
     """
     os.set_inheritable(lifeline, False)
     if arm(lifeline, group=os.getpid()):
-        _die_when_cut(lifeline, timeout=0)  # the router may have gone before the line was tied
+        _die_when_cut(lifeline, timeout=0)  # the router may have gone before the signal was set up
     else:
         threading.Thread(target=_die_when_cut, args=(lifeline, None), daemon=True).start()
 
@@ -33,7 +33,7 @@ def arm(lifeline: int, group: int) -> bool:
 
 @cache
 def kernel_can_signal() -> bool:
-    """Tries it, because a sandbox such as gVisor may accept the calls and send nothing."""
+    """Tests for a signal on close, because gVisor accepts the calls and sends nothing."""
     if sys.platform != "linux":
         return False
     arrived: list[int] = []

@@ -1,4 +1,4 @@
-"""An engine's life: load, pass the canary, serve, and die at the first exception."""
+"""An engine's main function: it loads the model, serves, and exits at the first exception."""
 
 import importlib
 import os

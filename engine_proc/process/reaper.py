@@ -1,4 +1,4 @@
-"""Runs another server, and ends its whole process tree when it exits or the router lets go.
+"""Runs an external server, and ends its whole process tree when it or the router exits.
 
 Arguments: the lifeline, a status pipe, the folder, and the command. On the status pipe go two
 lines: the server's pid, and its exit code once nothing of its tree is left.
@@ -54,7 +54,7 @@ def _end_tree(server: subprocess.Popen[bytes]) -> None:
 
 
 def _reap_orphans() -> bool:
-    """Whether any is still alive."""
+    """Reaps the children that have exited, and returns whether any is still alive."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

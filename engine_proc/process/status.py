@@ -5,5 +5,5 @@ import os
 
 
 def report(status: int, number: int) -> None:
-    with contextlib.suppress(BrokenPipeError):  # the router is gone, or has lost interest
+    with contextlib.suppress(BrokenPipeError):  # the router is gone, or has closed the pipe
         os.write(status, b"%d\n" % number)

@@ -1,1 +1,1 @@
-"""Runners compute logits for a batch. The batch is always an argument, never a global."""
+"""Model runners, which compute a batch's logits. The batch is an argument, never a global."""

@@ -1,4 +1,4 @@
-"""What every runner offers."""
+"""The interface of a model runner."""
 
 from abc import ABC, abstractmethod
 
@@ -33,7 +33,7 @@ class Runner(ABC):
         """
 
     def capture(self, capture: Capture, *, max_tokens: int, max_rows: int, context: int) -> None:
-        """Has small steps replay as graphs, until the next `allocate`. Raises `NotCapturable`."""
+        """Captures small steps as graphs, until the next `allocate`. Raises `NotCapturable`."""
         raise NotCapturable("it runs one sequence at a time")
 
     def allocate(self, blocks: int) -> None:
@@ -52,7 +52,7 @@ class Runner(ABC):
 
 
 def layer_window(config: object, index: int) -> int:
-    """How far back a layer sees; 0 for all the way."""
+    """Returns a layer's sliding window, or 0 if it has none."""
     kinds = getattr(config, "layer_types", None)
     slides = kinds is None or kinds[index] == "sliding_attention"
     return (getattr(config, "sliding_window", None) or 0) if slides else 0

@@ -1,4 +1,4 @@
-"""What the runners share that take a flat batch on the paged cache."""
+"""The base of the runners that compute a flat batch on the paged KV cache."""
 
 from abc import abstractmethod
 
@@ -19,7 +19,7 @@ class BatchingRunner(Runner):
 
     @abstractmethod
     def logits(self, inputs: Tensor, rows: Tensor | None, paging: Paging) -> Tensor:
-        """In any type, for `rows` of the batch, or for all if that is None."""
+        """Returns the logits of `rows`, or of all rows if that is None, in any float type."""
 
     def allocate(self, blocks: int) -> None:
         self._graphs = None

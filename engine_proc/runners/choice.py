@@ -23,7 +23,7 @@ from engine_proc.weights.hf_loader import load_model
 
 
 def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, ImageEncoder | None]:
-    """The runner, and an image encoder for vision models. Raises `Unsupported`."""
+    """Returns the runner, and an image encoder for vision models. Raises `Unsupported`."""
     if can_fuse(checkpoint):
         return FusedRunner(checkpoint, kernels), None
     config, family = checkpoint.config, checkpoint.config.model_type

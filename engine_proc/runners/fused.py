@@ -1,4 +1,4 @@
-"""Llama-shaped models, entirely on our kernels."""
+"""Runs Llama-shaped models entirely on our kernels, without transformers' model code."""
 
 from typing import Any
 
@@ -64,7 +64,7 @@ class FusedRunner(BatchingRunner):
 
 
 class _Reader:
-    """Packs one module's tensors at a time, checking each shape: the kernels do not."""
+    """Packs one module's tensors at a time, and checks their shapes for the kernels."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self._checkpoint = checkpoint

@@ -1,4 +1,4 @@
-"""Steps as CUDA graphs, one for each bucket of token counts, whatever the mix of sequences."""
+"""Replays steps as CUDA graphs. One graph serves any batch in its bucket of token counts."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence

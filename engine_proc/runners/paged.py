@@ -1,4 +1,4 @@
-"""Any decoder that lets us replace its attention: its own `forward`, on our paged cache."""
+"""Runs a transformers model's own `forward`, with its attention replaced by our paged one."""
 
 import inspect
 from bisect import bisect_left
@@ -74,7 +74,7 @@ class PagedRunner(BatchingRunner):
             )
 
     def _dummy_run(self, tokens: int) -> Tensor:
-        """The logits after made-up prompts, which are short enough for any context and block."""
+        """Returns the logits of dummy prompts, which fit in any context and block."""
         spans = [Span(0, min(3, tokens - first), [0]) for first in range(0, tokens, 3)]
         paging = Paging.of(spans, self.kernels.block_size, self.kernels.device)
         ids = self._indices([index % self.vocab_size for index in range(tokens)])

@@ -1,4 +1,4 @@
-"""Any other decoder: one sequence at a time, with the model's own attention and cache."""
+"""Runs a model that cannot be paged: one sequence at a time, with its own attention and cache."""
 
 import inspect
 from collections.abc import Sequence
@@ -63,8 +63,8 @@ class SerialRunner(Runner):
     def _chunks_agree(self) -> bool:
         """Some state-space layers continue from their cache correctly only a token at a time.
 
-        In 16 bits, any two plan of the same work differ. So the yardstick is how far the sure
-        way, a token at a time, is from reading the whole text at once.
+        In 16 bits, any two plan of the same work differ. So we accept an error for chunks that
+        is close to the error of going a token at a time, which is always correct.
         """
         tokens = [token % self.vocab_size for token in range(10, 22)]
 

@@ -1,7 +1,7 @@
 """Runs a transformers model's stack of layers as one native call, from a trace of their own code.
 
-The model's `forward` still runs. Each layer's stand-in only passes its arguments to the trace's
-buffers, and the last one runs the trace.
+The model's `forward` still runs. Each layer's replacement only copies its arguments into the
+trace's buffers, and the last one runs the trace.
 """
 
 from collections.abc import Callable
@@ -74,7 +74,7 @@ class TracedLayers:
         return self._output
 
     def _buffered(self, place: _Place, value: Any) -> Any:
-        """The argument, with a buffer of the trace's for each tensor of activations in it."""
+        """Replaces each tensor of activations in an argument with one of the trace's buffers."""
         if isinstance(value, tuple):
             return tuple(self._buffered((place[0], i), each) for i, each in enumerate(value))
         if not isinstance(value, Tensor) or value.dtype is not torch.float32:

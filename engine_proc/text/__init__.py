@@ -1,1 +1,1 @@
-"""Text to tokens, and tokens back to text."""
+"""Everything about text: tokenizing, chat templates, grammars, stop strings and tool calls."""

@@ -1,4 +1,4 @@
-"""A model's side of a conversation: how it is shown one, and how its reply is read."""
+"""Renders a conversation with the model's chat template, and picks the parser for its reply."""
 
 import json
 import re
@@ -66,7 +66,7 @@ class ChatFormat:
         return (yield from render_in_time(render))
 
     def decode(self, ids: list[int]) -> str:
-        """Without special tokens, but for those that a reader looks for."""
+        """Skips special tokens, except the markers that a reader looks for."""
         shown = [token for token in ids if token not in self._hidden]
         return self._vocabulary.decode(shown, skip_special_tokens=False)
 
@@ -94,7 +94,7 @@ def _parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:
 def _spell_out_tools(
     messages: list[dict[str, Any]], tools: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    """For a template that knows nothing of tools, and would silently leave them out."""
+    """Writes tools and calls into the messages, for a template that would leave them out."""
     spelt = []
     for message in messages:
         role, content = message["role"], message["content"]

@@ -36,7 +36,11 @@ def serve(control: socket.socket) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with Connection(os.dup(control.fileno())) as setup:
         vocab_size, eos = orjson.loads(setup.recv_bytes())
-        tokenizer = LLTokenizer(setup.recv_bytes().decode(), n_vocab=vocab_size, eos_token=eos)
+        tokenizer: LLTokenizer | str
+        try:
+            tokenizer = LLTokenizer(setup.recv_bytes().decode(), n_vocab=vocab_size, eos_token=eos)
+        except ValueError as error:
+            tokenizer = f"llguidance cannot use this model's tokenizer: {error}"[:300]
     workers: dict[int, psutil.Process] = {}
     while True:
         control.settimeout(_CHECK_SECONDS if workers else None)
@@ -65,10 +69,14 @@ def _limit_memory(workers: list[psutil.Process]) -> None:
         max(growth, key=growth.__getitem__).kill()
 
 
-def _work(connection: Connection, tokenizer: LLTokenizer) -> None:
+def _work(connection: Connection, tokenizer: LLTokenizer | str) -> None:
     """Ends with `EOFError` when the engine drops the request. The timer's signal kills it."""
     signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)
-    start = LLMatcher(tokenizer, connection.recv_bytes().decode(), log_level=0)
+    grammar = connection.recv_bytes().decode()
+    if isinstance(tokenizer, str):  # the reason why there is none
+        connection.send_bytes(FAILED + tokenizer.encode())
+        return
+    start = LLMatcher(tokenizer, grammar, log_level=0)
     connection.send_bytes(_reply(start, OPEN))
     choices: defaultdict[int, LLMatcher] = defaultdict(start.deep_copy)
     while True:

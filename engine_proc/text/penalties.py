@@ -1,4 +1,4 @@
-"""What a request's penalties, biases and `min_tokens` do to single logits."""
+"""Tracks the changes that a request's penalties, biases and `min_tokens` make to the logits."""
 
 from array import array
 from collections import Counter

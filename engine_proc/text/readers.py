@@ -23,7 +23,7 @@ class Reading:
 
 class Reader(Protocol):
     def feed(self, text: str, *, last: bool) -> Reading:
-        """What is certain now. After the `last` text, nothing is held back."""
+        """Returns what can be classified so far. After the `last` text, nothing is held back."""
 
 
 class MarkupReader:
@@ -44,7 +44,7 @@ class MarkupReader:
             pass
         return reading
 
-    # Each state takes what it can from `_held`, and says whether another state has taken over.
+    # Each state takes what it can from `_held`, and returns whether the state has changed.
 
     def _start(self, reading: Reading) -> bool:
         head = self._held.lstrip()
@@ -106,7 +106,7 @@ class MarkupReader:
         return True
 
     def _parse(self, text: str) -> list[ToolCall]:
-        """The calls, if `text` holds nothing else."""
+        """Returns the calls in `text`, or none if it holds anything else."""
         calls = []
         while text := text.lstrip(" \t\r\n;"):
             try:

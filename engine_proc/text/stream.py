@@ -45,7 +45,7 @@ class Detokenizer:
 
 
 class TextStream:
-    """A detokenizer that also ends at a stop string, and lets no part of one out."""
+    """A detokenizer that also ends at a stop string, and holds back any text that may begin one."""
 
     def __init__(self, detokenizer: Detokenizer, stops: list[str]) -> None:
         self._detokenizer = detokenizer
@@ -54,7 +54,7 @@ class TextStream:
         self.stop: str | None = None  # the stop string that has ended the text
 
     def push(self, token: int, *, may_stop: bool = True) -> str:
-        """The text that may be sent now."""
+        """Returns the text that may be sent now."""
         text = self._held + self._detokenizer.push(token)
         if not self._stops:
             return text
@@ -62,14 +62,14 @@ class TextStream:
         return text
 
     def flush(self) -> str:
-        """What was held back, for a choice that has ended."""
+        """Returns the text that was held back, once the choice has ended."""
         return "" if self.stop else self._held + self._detokenizer.flush()
 
 
 def split_at(text: str, markers: list[str], last: bool = False) -> tuple[str, str | None, str]:
-    """The text before the first marker, that marker, and the rest.
+    """Returns the text before the first marker, that marker, and the rest.
 
-    With no marker, the rest is an end that may yet grow into one, unless this is the `last` text.
+    With no marker, the rest is the suffix that could begin one, or is empty for the `last` text.
     """
     if found := [(index, marker) for marker in markers if (index := text.find(marker)) >= 0]:
         index, marker = min(found)

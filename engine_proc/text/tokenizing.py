@@ -24,7 +24,8 @@ from engine_proc.text.pieces import InPieces
 # In characters. A multiple of 3 would let two windows agree by chance on digits that a tokenizer
 # groups in threes from the right.
 WINDOW = 8192
-LONGEST_WINDOW = 8 * WINDOW
+_LONGEST_WINDOW = 8 * WINDOW
+LONGEST_RUN = 56_000  # a run with no seam in it fits the longest window if it is this short
 _OVERLAP = 1024
 
 
@@ -63,13 +64,13 @@ def tokenize(tokenizer: Any, text: str, limit: int, *, truncate: bool) -> InPiec
             window, settled = following, seam[0]
             if len(ids) > limit:
                 return ids
-        elif stop - window.start < LONGEST_WINDOW:
+        elif stop - window.start < _LONGEST_WINDOW:
             window = _read(tokenizer, text, window.start, stop + WINDOW)
         elif truncate:
             break
         else:
             raise RequestError(
-                f"The text has a run of more than {LONGEST_WINDOW - 2 * _OVERLAP:,} characters "
+                f"The text has a run of more than {LONGEST_RUN:,} characters "
                 "that the tokenizer cannot split, such as one word or whitespace. Shorten it.",
                 code="context_length_exceeded",
             )

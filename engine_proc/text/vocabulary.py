@@ -1,4 +1,4 @@
-"""A tokenizer, reduced to what the engine asks of it."""
+"""Wraps a tokenizer with the few operations that the engine needs."""
 
 import re
 from functools import cache, lru_cache
@@ -65,7 +65,7 @@ class Vocabulary:
         return text
 
     def _spell(self, token: int) -> tuple[str, list[int]]:
-        """A token's text and its exact bytes, which may be only part of a character."""
+        """Returns a token's text and its exact bytes, which may be only part of a character."""
         alone = self.decode([token], skip_special_tokens=False)
         piece = self.tokenizer.convert_ids_to_tokens(token) or ""
         if byte := _BYTE_TOKEN.fullmatch(piece):

@@ -73,7 +73,7 @@ class Checkpoint:
 
     @cached_property
     def sentence_options(self) -> dict[str, Any]:
-        """What sentence-transformers has saved of how it reads a text."""
+        """Returns sentence-transformers' options for preparing a text."""
         return self.read_json("sentence_bert_config.json") or {}
 
     def load_tokenizer(self) -> Any:
@@ -81,7 +81,9 @@ class Checkpoint:
             tokenizer = AutoTokenizer.from_pretrained(
                 self.folder, config=self.config, **self.options
             )
-        if tokenizer.vocab_size <= len(tokenizer.all_special_tokens):  # made up, for lack of files
+        if tokenizer.vocab_size <= len(
+            tokenizer.all_special_tokens
+        ):  # transformers made an empty one
             raise Unsupported("the folder has no tokenizer files")
         if self.spec.chat_template is not None:
             tokenizer.chat_template = self.spec.chat_template
@@ -90,7 +92,7 @@ class Checkpoint:
     def context_length(self) -> int:
         own: int | None = getattr(self.text_config, "max_position_embeddings", None)
         rope = getattr(self.text_config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":  # past this, it rotates the whole batch anew
+        if rope.get("rope_type") == "longrope":  # past this, its frequencies change for the batch
             own = rope["original_max_position_embeddings"]
         footprint = self.spec.footprint
         if not footprint.context_is_fixed:

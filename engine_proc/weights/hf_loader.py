@@ -40,7 +40,7 @@ class PackedLinear(nn.Module):
 
 
 def load_model(auto_class: Any, checkpoint: Checkpoint, kernels: Kernels) -> tuple[Any, int]:
-    """The model, holding no part of its files mapped, and the size of its weights."""
+    """Returns the model and the size of its weights. No part of its files stays mapped."""
     with refusing("the weights"):
         model, report = auto_class.from_pretrained(
             checkpoint.folder,
