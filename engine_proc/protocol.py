@@ -1,9 +1,10 @@
-"""What the router and an engine say to each other, and nothing that needs torch.
+"""The messages between the router and an engine. This module must not import torch.
 
-A frame is a 4-byte big-endian length and then the JSON array [message type, fields].
+A frame is a 4-byte big-endian length, followed by the JSON array [message type, fields].
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
@@ -14,6 +15,9 @@ from gpu_share.devices import Device
 from gpu_share.footprint import Footprint, Kind
 
 MAX_FRAME_BYTES = 128 << 20
+MAX_EVENT_FRAME_BYTES = 8 << 20
+PART_BYTES = 128 << 10
+"""An engine splits its events into frames of about this size, which the router decodes quickly."""
 
 
 class RequestError(Exception):
@@ -26,12 +30,12 @@ class RequestError(Exception):
         self.message, self.status, self.code, self.param = message, status, code, param
 
     def fresh(self) -> "RequestError":
-        """A copy to raise. A stored error would keep its traceback, and all that refers to."""
+        """Returns a copy to raise, so that the stored error never holds a traceback."""
         return RequestError(self.message, status=self.status, code=self.code, param=self.param)
 
 
 def wrong_kind(kind: Kind) -> RequestError:
-    """For a request that a model of this kind cannot answer."""
+    """Returns the error for a request that a model of this kind cannot answer."""
     what = {
         "generate": "generates text. Use /v1/chat/completions or /v1/completions",
         "embed": "makes embeddings. Use /v1/embeddings",
@@ -40,8 +44,12 @@ def wrong_kind(kind: Kind) -> RequestError:
     return RequestError(f"This model only {what[kind]}.", param="model")
 
 
+def no_images() -> RequestError:
+    return RequestError("This model cannot be given images here.", param="messages")
+
+
 class ProtocolError(Exception):
-    """A frame that is not a message, or a message that makes no sense where it stands."""
+    """A frame that is not a message, or a message that is not valid at this point."""
 
 
 # What to load
@@ -154,7 +162,7 @@ class Tokenize:
 
 @dataclass(frozen=True, slots=True)
 class Forward:
-    """An HTTP request for another server, which only the handle of a `command` can take."""
+    """An HTTP request for an external server. Only a model with a `command` takes it."""
 
     path: str
     body: dict[str, Any]
@@ -173,6 +181,8 @@ Request = Generate | Embed | Rerank | Tokenize | Forward
 
 @dataclass(frozen=True, slots=True)
 class Tune:
+    """The settings that can change while an engine runs."""
+
     threads: int
     max_sequences: int
     watchdog_timeout: float
@@ -182,8 +192,8 @@ class Tune:
 class Load:
     spec: EngineSpec
     tune: Tune
-    kv_tokens: int | None  # what this generation's first engine found
-    fatal_parts: dict[str, str] = field(default_factory=dict)  # how each ended an earlier engine
+    kv_tokens: int | None  # the cache size that the first engine with this spec measured
+    fatal_parts: dict[str, str] = field(default_factory=dict)  # see `loading.self_check`
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,7 +211,7 @@ class Submit:
 
 @dataclass(frozen=True, slots=True)
 class Abort:
-    """Answered by `Released`, unless the request has ended."""
+    """The engine answers with `Released`, unless the request has already ended."""
 
     ticket: int
 
@@ -216,7 +226,7 @@ class Ping:
 
 @dataclass(frozen=True, slots=True)
 class Checking:
-    """While loading: the kernel or other part that is being tried, or None once it has survived."""
+    """Names the kernel or other part that a loading engine is testing; None once it has passed."""
 
     part: str | None
 
@@ -224,10 +234,12 @@ class Checking:
 @dataclass(frozen=True, slots=True)
 class Ready:
     runner: str
-    max_model_len: int | None  # None for another server
+    max_model_len: int | None  # None for an external server
     kv_tokens: int | None  # None for a model with no cache of ours
     notes: list[str]
-    kind: Kind | None = None  # for another server, what it has been found to do
+    kind: Kind | None = None  # for an external server, the kind that was detected
+    max_text_bytes: int = MAX_FRAME_BYTES  # the largest request that it has the memory to decode
+    takes_images: bool = False  # if so, a request's images do not count towards that size
 
 
 @dataclass(frozen=True, slots=True)
@@ -240,7 +252,7 @@ class Refused:
 
 @dataclass(frozen=True, slots=True)
 class Crashed:
-    """The last words of an engine that met an exception."""
+    """An engine sends this when it meets an exception, and then exits."""
 
     message: str
     traceback: str
@@ -262,6 +274,18 @@ class Answered:
     prompt_tokens: int
     vectors: list[str] = field(default_factory=list)  # little-endian float32 in base64
     ids: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Fragment:
+    """A part of a long field of the `Accepted` or `Answered` that follows it on the pipe.
+
+    The router's channel joins the parts, so the rest of the router never sees one.
+    """
+
+    ids: list[int] = field(default_factory=list)
+    vectors: list[str] = field(default_factory=list)
+    text: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -306,7 +330,7 @@ class Scored:
 
 @dataclass(frozen=True, slots=True)
 class Preparing:
-    """The intake has finished one more piece of its work on a request, so it is slow, not hung."""
+    """The engine has finished one more piece of work on a request, so it is slow, not hung."""
 
     ticket: int
 
@@ -318,9 +342,9 @@ class ToolCall:
 
 
 class Delta(NamedTuple):
-    """One token, and the text that it lets out. That may lag: a character can span tokens.
+    """One token and its new text. The text may lag, because a character can span tokens.
 
-    A tuple, and an array on the pipe, because a step sends hundreds.
+    It is a tuple, and an array on the pipe, because a step sends hundreds of them.
     """
 
     ticket: int
@@ -343,14 +367,14 @@ class Stepped:
 
 @dataclass(frozen=True, slots=True)
 class Relayed:
-    """Another server's whole answer, or one event of its stream, ready to be sent on."""
+    """An external server's whole answer, or one event of its stream, ready to be sent on."""
 
     ticket: int
     data: str
     streamed: bool
-    tokens: int = 0  # that it adds to the answer
-    prompt_tokens: int = 0  # once the server has said
-    finish_reason: str | None = None  # on the last
+    tokens: int = 0  # how many it adds to the answer
+    prompt_tokens: int = 0  # 0 until the server reports them
+    finish_reason: str | None = None  # set on the last event
 
 
 @dataclass(frozen=True, slots=True)
@@ -366,23 +390,77 @@ Event = Checking | Ready | Refused | Crashed | Pong | _Progress
 Message = TypeVar("Message")
 
 
-def encode(message: Command | Event) -> bytes:
+def encode(message: Command | Event | Fragment) -> bytes:
     return orjson.dumps([type(message).__name__, message], default=tuple)
+
+
+def encode_in_parts(event: Event) -> Iterator[bytes]:
+    """Yields an event's frames. Most events have one."""
+    most_ids = PART_BYTES // 8
+    if isinstance(event, Answered):
+        if len(event.ids) > most_ids or sum(map(len, event.vectors)) > PART_BYTES:
+            yield from _fragments(event.ids, event.vectors, "")
+            event = replace(event, ids=[], vectors=[])
+    elif isinstance(event, Accepted) and (
+        len(event.prompt_ids) > most_ids or len(event.prompt_text) > PART_BYTES
+    ):
+        yield from _fragments(event.prompt_ids, [], event.prompt_text)
+        event = replace(event, prompt_ids=[], prompt_text="")
+    frame = encode(event)
+    halves = _halves(event) if len(frame) > PART_BYTES else ()
+    if not halves:
+        yield frame
+    for half in halves:
+        yield from encode_in_parts(half)
+
+
+def _fragments(ids: list[int], vectors: list[str], text: str) -> Iterator[bytes]:
+    vector_bytes = max(map(len, vectors), default=1)
+    fields: list[tuple[str, Any, int]] = [
+        ("ids", ids, 8),
+        ("vectors", vectors, vector_bytes),
+        ("text", text, 4),
+    ]
+    for name, items, item_bytes in fields:
+        count = max(1, PART_BYTES // item_bytes)
+        for start in range(0, len(items), count):
+            yield encode(Fragment(**{name: items[start : start + count]}))
+
+
+def _halves(event: Event) -> tuple[Event, ...]:
+    match event:
+        case Stepped(deltas) if middle := len(deltas) // 2:
+            return Stepped(deltas[:middle]), Stepped(deltas[middle:])
+        case Scored(ticket, scores, is_last) if middle := len(scores) // 2:
+            return Scored(ticket, scores[:middle], False), Scored(ticket, scores[middle:], is_last)
+    return ()
+
+
+def join_fragments(fragments: list[Fragment], event: Event) -> Event:
+    """Restores the event that `encode_in_parts` split. Raises `ProtocolError`."""
+    ids: list[int] = []
+    for fragment in fragments:
+        ids += fragment.ids
+    if isinstance(event, Accepted):
+        return replace(event, prompt_ids=ids, prompt_text="".join(f.text for f in fragments))
+    if isinstance(event, Answered):
+        return replace(event, ids=ids, vectors=[v for f in fragments for v in f.vectors])
+    raise ProtocolError(f"fragments before {type(event).__name__}")
 
 
 class Decoder(Generic[Message]):
     def __init__(self, union: object) -> None:
         self._types = {kind.__name__: TypeAdapter(kind) for kind in get_args(union)}
 
-    def __call__(self, frame: bytes) -> Message:
+    def __call__(self, frame: bytes | bytearray) -> Message:
         """Raises `ProtocolError`, whose text never quotes the frame: it may hold a prompt."""
         try:
             name, fields = orjson.loads(frame)
             message: Message = self._types[name].validate_python(fields)
-        except (ValueError, TypeError, KeyError) as error:
-            raise ProtocolError(f"a malformed frame of {len(frame)} bytes") from error
+        except (ValueError, TypeError, KeyError):
+            raise ProtocolError(f"a malformed frame of {len(frame)} bytes") from None
         return message
 
 
 decode_command = Decoder[Command](Command)
-decode_event = Decoder[Event](Event)
+decode_event = Decoder[Event | Fragment](Event | Fragment)

@@ -1,7 +1,7 @@
 """One choice of one request, and the part of it that a step computes."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,27 +14,30 @@ from engine_proc.text.writer import Writer
 class Tile:
     """The part of an image that is encoded in one step."""
 
-    positions: list[int]  # of its placeholder tokens
+    positions: list[int]  # where its placeholder tokens are in the prompt
     digest: bytes  # of its image
     encode: Callable[[], Any]
-    features: Any = None  # a row for each position, held only while the sequence is among them
+    features: Any = None  # a row for each position, freed once those are prefilled
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     ticket: int
     choice: int
-    tokens: list[int]  # the prompt, then the answer; the last is ~row while the device draws it
+    # The prompt and then the answer. While the device is still sampling the last token, its entry
+    # is ~row, where row is its place in the sampler's output.
+    tokens: MutableSequence[int]
     prompt_length: int
     sampling: Sampling  # with the checkpoint's defaults filled in
     seed: int
     writer: Writer | None  # None in a warm-up, which samples nothing
     tiles: list[Tile] = field(default_factory=list)
-    image_inputs: Callable[[], dict[str, Any]] | None = None  # for a model that takes them whole
-    prompt_logprobs: list[Logprob] | None = None  # so far, while the prompt is being scored
-    scored: int | None = None  # likewise their number, with those that are still on the device
+    image_inputs: Callable[[], dict[str, Any]] | None = None  # for cross-attention models
+    reservation: object = None  # held for the memory of its request's images
+    prompt_logprobs: list[Logprob] | None = None  # those not yet sent; None if none are due
+    scored: int | None = None  # how many prompt tokens have been scored; None if none are due
 
-    ended: bool = False  # a step that is under way may still hold it
+    ended: bool = False  # a step in flight may still refer to an ended sequence
     computed: int = 0  # tokens whose keys and values are in the cache
     cached: int = 0  # tokens that were found there at admission
     blocks: "array[int]" = field(default_factory=lambda: array("i"))

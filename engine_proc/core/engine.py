@@ -1,4 +1,4 @@
-"""One step: schedule, run, sample, record.
+"""The step of a generating model: schedule a batch, run it, sample, and record the tokens.
 
 On a GPU, calls only queue work. So a step launches its forward pass before it reads the tokens of
 the step before, and the host prepares and records while the device computes:
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from engine_proc.cache.sequence import Batch, Sequence
-from engine_proc.core.out_of_memory import OutOfMemory, does_not_fit, noticing_shortage
+from engine_proc.core.out_of_memory import OutOfMemory, catching_out_of_memory, does_not_fit
 from engine_proc.core.pacer import Pacer
 from engine_proc.core.sampler import Sampled, Sampler
 from engine_proc.core.scheduler import Scheduler
@@ -64,7 +64,7 @@ class Engine:
         self._scheduler.waiting.extend(sequences)
 
     def abort(self, ticket: int) -> bool:
-        if self._launched:  # a fault in that step must come while the request can still be blamed
+        if self._launched:  # if the step in flight faults, the request must still be a suspect
             self._launched.sampled.download.wait()
         return self._scheduler.abort(ticket)
 
@@ -73,7 +73,7 @@ class Engine:
         self._pacer.max_sequences = tune.max_sequences
         self._pacer.watchdog_timeout = tune.watchdog_timeout
 
-    def vitals(self) -> Pong:
+    def usage(self) -> Pong:
         return Pong(memory_used(self._runner.kernels.device), self._scheduler.pool.used_part)
 
     @torch.inference_mode()
@@ -82,28 +82,28 @@ class Engine:
         if failure := self._encode_a_tile():
             return [failure]
         batch, started = self._next_batch(), time.perf_counter()
-        if not batch.chunks:  # all that run are waiting for a tile, or for their last token
+        if not batch.chunks:  # every running sequence waits for a tile or for its last token
             return self._read() or [Stepped([])]
         events: list[Event] = []
         try:
-            with noticing_shortage():
+            with catching_out_of_memory():
                 drawn = self._launched.sampled.tokens if self._launched else None
                 logits = self._runner.forward(batch, drawn)  # [logit rows, vocab]
                 events += self._read()
                 self._sample(batch, logits, started)
         except OutOfMemory:
             events += self._read()
-            events += self._after_shortage(batch)
+            events += self._after_out_of_memory(batch)
         if not self._overlaps:
             events += self._read()
         return events or [Stepped([])]
 
     def _encode_a_tile(self) -> Rejected | None:
-        """One at most, so that streams go on between tiles and a large image is no hang."""
+        """Encodes at most one image tile in a step, so that other streams keep moving."""
         blocked = (s for s in self._scheduler.running if s.tiles and not s.computable)
         if (sequence := next(blocked, None)) and (tile := sequence.next_tile):
             try:
-                with noticing_shortage():
+                with catching_out_of_memory():
                     tile.features = tile.encode()
             except OutOfMemory:
                 self._scheduler.abort(sequence.ticket)
@@ -124,7 +124,7 @@ class Engine:
                 self._scheduler.record(chunk)
         for sequence, row in sampled.draws.items():
             assert sequence.writer is not None
-            if sequence.generated + 1 < sequence.writer.max_tokens:  # or it needs no further step
+            if sequence.generated + 1 < sequence.writer.max_tokens:  # else this was its last token
                 sequence.tokens.append(~row)
         self._launched = _Launched(batch, sampled, started)
 
@@ -144,10 +144,10 @@ class Engine:
         events: list[Event] = []
         for sequence, rows in sampled.prompt_rows.items():
             if sequence.prompt_logprobs is not None and not sequence.ended:
-                sequence.prompt_logprobs += [logprobs[row] for row in rows]
-                if sequence in sampled.draws:
-                    events.append(Scored(sequence.ticket, sequence.prompt_logprobs))
-                    sequence.prompt_logprobs = None
+                scores = sequence.prompt_logprobs + [logprobs[row] for row in rows]
+                is_last = sequence in sampled.draws
+                events.append(Scored(sequence.ticket, scores, is_last))
+                sequence.prompt_logprobs = None if is_last else []
         deltas, failures = [], {}
         for sequence, row in sampled.draws.items():
             if sequence.ended:
@@ -163,11 +163,11 @@ class Engine:
             self._scheduler.abort(ticket)
         return [*events, Stepped(deltas), *failures.values()]
 
-    def _after_shortage(self, batch: Batch) -> list[Event]:
-        if not self._runner.paged:  # its own cache may be half written
+    def _after_out_of_memory(self, batch: Batch) -> list[Event]:
+        if not self._runner.paged:  # the model's own cache may be half written
             self._scheduler.preempt()
         sequence = batch.chunks[0].sequence
-        if self._pacer.after_shortage(batch) or sequence.ended:
+        if self._pacer.after_out_of_memory(batch) or sequence.ended:
             return []
         self._scheduler.abort(sequence.ticket)
         return [does_not_fit(sequence.ticket)]

@@ -1,4 +1,4 @@
-"""Running out of memory in a step, which is no fault: the step shrinks and is tried again."""
+"""Recognizes out-of-memory errors. They are not faults: the engine retries a smaller step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import torch
 from engine_proc.protocol import Rejected
 
 
-def is_shortage(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     # torch's CPU allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         "DefaultCPUAllocator" in str(error)
@@ -16,15 +16,15 @@ def is_shortage(error: Exception) -> bool:
 
 
 class OutOfMemory(Exception):
-    """Any allocator's way to say that it is out of memory."""
+    """Stands for the out-of-memory error of any allocator."""
 
 
 @contextmanager
-def noticing_shortage() -> Iterator[None]:
+def catching_out_of_memory() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_shortage(error):
+        if is_out_of_memory(error):
             raise OutOfMemory from None
         raise
 

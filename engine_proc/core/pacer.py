@@ -1,4 +1,4 @@
-"""Sizes steps from how the last ones went, so that slow never looks dead."""
+"""Limits each step by the time and memory of earlier ones, so that the watchdog never fires."""
 
 import sys
 
@@ -19,7 +19,7 @@ class Pacer:
         self._seconds_per_token = 0.0
         self._proven_tokens = _FIRST_TOKENS // 4  # the largest prefill that has been timed
         self._memory = Allowance(_UNLIMITED, _UNLIMITED)
-        self._steps_since_shortage = 0
+        self._steps_since_out_of_memory = 0
 
     def allowance(self, *, streams: int, depth: int) -> Allowance:
         """`streams` sequences are decoding, and the next prefill starts at position `depth`."""
@@ -39,27 +39,27 @@ class Pacer:
             work = sum((c.stop - c.start) * _weight((c.start + c.stop) // 2) for c in batch.chunks)
             self._seconds_per_token = seconds / work
             self._proven_tokens = max(self._proven_tokens, tokens)
-        self._steps_since_shortage += 1
-        if self._steps_since_shortage % _RECOVERY_STEPS == 0:
+        self._steps_since_out_of_memory += 1
+        if self._steps_since_out_of_memory % _RECOVERY_STEPS == 0:
             self._memory = Allowance(
                 min(_UNLIMITED, 2 * self._memory.sequences),
                 min(_UNLIMITED, 2 * self._memory.prefill_tokens),
             )
 
-    def after_shortage(self, batch: Batch) -> bool:
-        """Halves what ran out of memory. False if it was one token, which cannot be halved."""
-        self._steps_since_shortage = 0
+    def after_out_of_memory(self, batch: Batch) -> bool:
+        """Halves the next step. Returns False if this one was a single token."""
+        self._steps_since_out_of_memory = 0
         prefill = sum(c.stop - c.start for c in batch.chunks if c.stop - c.start > 1)
         if prefill:
             self._memory = Allowance(self._memory.sequences, prefill // 2)
         elif len(batch.chunks) > 1:
             self._memory = Allowance(len(batch.chunks) // 2, self._memory.prefill_tokens)
-        else:  # the request was at fault, so the others need not go on paying for it
+        else:  # this request alone was too large, so the limits are lifted for the others
             self._memory = Allowance(_UNLIMITED, _UNLIMITED)
             return False
         return True
 
 
 def _weight(position: int) -> float:
-    """A token's cost against the first one's: attention grows with the context."""
+    """Returns a token's cost relative to the first token. Attention grows with the context."""
     return 1 + position / 4096

@@ -1,4 +1,4 @@
-"""Chooses tokens and scores them for a whole batch at once. The host waits for nothing here."""
+"""Samples tokens and computes logprobs for a whole batch. Only `results` waits for the device."""
 
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -19,11 +19,11 @@ _GREEDY = (0.0, 0.0, 1.0, 0.0, 0.0)
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _FORBIDDEN = -1e30  # finite, so that a token can be chosen even if a grammar leaves none
 DRAWN = -1
-"""As the token to score: the one that the row draws."""
+"""In `SamplingPlan.scored`, this stands for the token that the row samples."""
 
 
 @dataclass
-class Orders:
+class SamplingPlan:
     """What to do with each row of a step's logits."""
 
     settings: list[float] = field(default_factory=list)  # five for each row
@@ -52,41 +52,41 @@ class Sampler:
 
     def sample(self, logits: Tensor, batch: Batch) -> Sampled:
         """Queues the work on `batch`'s logits, and overwrites them. Skips sequences that ended."""
-        orders, draws, prompt_rows, end = Orders(), {}, {}, 0
+        plan, draws, prompt_rows, end = SamplingPlan(), {}, {}, 0
         for chunk in batch.chunks:
             sequence, start, end = chunk.sequence, end, end + chunk.logit_rows
             is_due = chunk.is_last and not sequence.ended
             if end - start > is_due:
-                orders.settings.extend(_GREEDY * (end - start - is_due))
+                plan.settings.extend(_GREEDY * (end - start - is_due))
             if sequence.scored is not None and not sequence.ended:
                 targets = sequence.tokens[chunk.first_logit + 1 : chunk.stop + 1]
                 prompt_rows[sequence] = range(start, start + len(targets))
-                orders.scored.update(zip(prompt_rows[sequence], targets, strict=True))
+                plan.scored.update(zip(prompt_rows[sequence], targets, strict=True))
             if is_due:
                 draws[sequence] = end - 1
-                _order_draw(orders, end - 1, sequence)
+                _plan_draw(plan, end - 1, sequence)
             if sequence.sampling.logprobs:
-                orders.alternatives = max(orders.alternatives, sequence.sampling.logprobs)
-        results = self.run(logits, orders) if end else []
+                plan.alternatives = max(plan.alternatives, sequence.sampling.logprobs)
+        results = self.run(logits, plan) if end else []
         download = Download(self._kernels.device, *results)
-        return Sampled(draws, prompt_rows, orders.scored, results[0] if end else None, download)
+        return Sampled(draws, prompt_rows, plan.scored, results[0] if end else None, download)
 
-    def run(self, logits: Tensor, orders: Orders) -> list[Tensor]:
-        """Each row's token. With scored rows, also their logprobs and best alternatives."""
+    def run(self, logits: Tensor, plan: SamplingPlan) -> list[Tensor]:
+        """Returns each row's token, and the scored rows' logprobs and top alternatives."""
         device = self._kernels.device
-        if orders.scored:  # logprobs are the model's own, before penalties and temperature
-            rows, targets = upload([[*orders.scored], [*orders.scored.values()]], np.int64, device)
+        if plan.scored:  # logprobs are the model's own, before penalties and temperature
+            rows, targets = upload([[*plan.scored], [*plan.scored.values()]], np.int64, device)
             raw = logits[rows]
-        if orders.penalties:
-            _penalize(logits, orders.penalties)
-        if orders.masks:
-            self._mask(logits, orders.masks)
-        settings = upload(orders.settings, np.float32, device).view(-1, 5)
+        if plan.penalties:
+            _penalize(logits, plan.penalties)
+        if plan.masks:
+            self._mask(logits, plan.masks)
+        settings = upload(plan.settings, np.float32, device).view(-1, 5)
         tokens = self._kernels.sample(logits, settings)
-        if not orders.scored:
+        if not plan.scored:
             return [tokens]
         targets = torch.where(targets == DRAWN, tokens[rows].clamp_(min=0), targets)
-        return [tokens, *_logprobs(raw, targets, orders.alternatives)]
+        return [tokens, *_logprobs(raw, targets, plan.alternatives)]
 
     def results(self, sampled: Sampled) -> tuple[list[int], dict[int, Logprob]]:
         """Waits for the step. Returns each row's token, and the scored rows' logprobs.
@@ -120,25 +120,25 @@ class Sampler:
 
 
 def noise(seed: int, choice: int, position: int) -> float:
-    """Uniform in [0, 1). A function, not a generator, so that a crash has no state to lose."""
+    """Returns a uniform number in [0, 1). It has no state, so a resumed stream repeats it."""
     digest = blake2b(b"%d %d %d" % (seed, choice, position), digest_size=3).digest()
     return int.from_bytes(digest) / (1 << 24)
 
 
-def _order_draw(orders: Orders, row: int, sequence: Sequence) -> None:
+def _plan_draw(plan: SamplingPlan, row: int, sequence: Sequence) -> None:
     sampling, writer = sequence.sampling, sequence.writer
     if (temperature := sampling.temperature or 0.0) < _GREEDY_BELOW:
-        orders.settings.extend(_GREEDY)
+        plan.settings.extend(_GREEDY)
     else:
         point = noise(sequence.seed, sequence.choice, sequence.generated)
         top_k, top_p, min_p = sampling.top_k or 0, sampling.top_p or 0.0, sampling.min_p or 0.0
-        orders.settings += (temperature, top_k, top_p, min_p, point)
+        plan.settings += (temperature, top_k, top_p, min_p, point)
     if sampling.logprobs is not None:
-        orders.scored[row] = DRAWN
+        plan.scored[row] = DRAWN
     if writer and writer.penalties and writer.penalties.ids:
-        orders.penalties[row] = writer.penalties
+        plan.penalties[row] = writer.penalties
     if writer and writer.grammar is not None:
-        orders.masks[row] = writer.grammar.compute_bitmask()
+        plan.masks[row] = writer.grammar.mask
 
 
 def _penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:
@@ -153,7 +153,7 @@ def _penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:
 
 
 def _logprobs(logits: Tensor, targets: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
-    """Each row's logprobs, the target's first, and the ids of the others. Overwrites `logits`."""
+    """Returns the target's and the top logprobs, and the top ids. Overwrites `logits`."""
     logits -= logits.amax(1, keepdim=True)
     best = logits.topk(min(alternatives, logits.shape[1]))
     wanted = torch.cat([logits.gather(1, targets[:, None]), best.values], dim=1)

@@ -14,12 +14,17 @@ from engine_proc.runners.graphs import require_library_code
 from engine_proc.text.vocabulary import Vocabulary
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported
 from engine_proc.weights.hf_loader import load_model
+from gpu_share.footprint import max_text_bytes
 
 
 def load_pooling(
-    order: Load, checkpoint: Checkpoint, vocabulary: Vocabulary, kernels: Kernels, check: SelfCheck
+    command: Load,
+    checkpoint: Checkpoint,
+    vocabulary: Vocabulary,
+    kernels: Kernels,
+    check: SelfCheck,
 ) -> tuple[PoolingEngine, PoolingIntake, Ready]:
-    spec = order.spec
+    spec = command.spec
     if checkpoint.config.is_encoder_decoder:
         raise Unsupported("an encoder-decoder checkpoint cannot embed or rerank here")
     if spec.kind == "rerank":
@@ -30,7 +35,7 @@ def load_pooling(
     model, _ = load_model(auto_class, checkpoint, kernels)
     tokenizer = vocabulary.tokenizer
     pad_token = getattr(checkpoint.config, "pad_token_id", None)
-    if pad_token is None:  # a decoder's classifier finds its last token by this
+    if pad_token is None:  # a decoder's classifier needs it to find the last real token
         pad_token = checkpoint.config.pad_token_id = tokenizer.pad_token_id or 0
 
     longest = checkpoint.context_length()
@@ -57,9 +62,12 @@ def load_pooling(
         engine.encode = EncoderGraphs(kernels, capture, encoder, context=context, typed=typed)
 
     check.try_graphs(use_graphs)
-    engine.tune(order.tune)
+    engine.tune(command.tune)
     intake = PoolingIntake(
         checkpoint, vocabulary, model.get_input_embeddings().num_embeddings, context
     )
     intake.dimensions = engine.forward([vocabulary.encode("Hello")]).shape[1]  # the canary
-    return engine, intake, Ready("pooling", context, None, notes)
+    # No KV cache fills the rest of the share. On a GPU, the host's memory is outside the share.
+    spare = spec.budget - (0 if spec.device.is_cuda else spec.footprint.share_for(context))
+    ready = Ready("pooling", context, None, notes, max_text_bytes=max_text_bytes(context, spare))
+    return engine, intake, ready

@@ -1,4 +1,4 @@
-"""How each family of vision models takes images into its prompt."""
+"""Puts images into a prompt, in the way that each family of vision models expects."""
 
 import io
 from abc import ABC, abstractmethod
@@ -16,6 +16,8 @@ from transformers import AutoProcessor
 from engine_proc.cache.sequence import Tile
 from engine_proc.media.decoding import decode_image
 from engine_proc.protocol import RequestError
+from engine_proc.text.pieces import InPieces, finish
+from engine_proc.text.tokenizing import tokenize
 from engine_proc.weights.checkpoint import Checkpoint, refusing
 
 _TILE_BY_TILE = ("idefics3", "smolvlm")
@@ -24,16 +26,16 @@ CROSS_ATTENDING_FAMILIES = ("mllama",)
 
 
 @dataclass(frozen=True)
-class Sight:
-    """A prompt with images."""
+class TokenizedPrompt:
+    """A prompt's token ids, and the means to encode its images later."""
 
-    prompt: list[int]
+    ids: list[int]
     tiles: list[Tile] = field(default_factory=list)
     image_inputs: Callable[[], dict[str, Tensor]] | None = None
 
 
 class ImageEncoder(ABC):
-    """A waiting request holds only its images' files. Pixels are made again when needed."""
+    """Requests hold only their image files, which are decoded again when a step needs them."""
 
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         with refusing("the image processor"):
@@ -43,7 +45,9 @@ class ImageEncoder(ABC):
         self.image_token: int = self._processor.tokenizer.convert_tokens_to_ids(self._marker)
         self.chat_template: str | None = self._processor.chat_template
 
-    def see(self, text: str, images: list[bytes], known: list[int] | None, context: int) -> Sight:
+    def tokenize(
+        self, text: str, images: list[bytes], known: list[int] | None, context: int
+    ) -> InPieces[TokenizedPrompt]:
         """`text` has one marker for each image. `known` is the prompt, if this is a resume.
 
         The prompt may be cut off once it is longer than `context`. Raises `RequestError`.
@@ -54,19 +58,19 @@ class ImageEncoder(ABC):
                 f"A message's text may not contain {self._marker}.",
                 param="messages",
             )
-        return self._see(text, images, known, context)
+        return (yield from self._tokenize(text, images, known, context))
 
     def warm_up(self) -> None:
         """Encodes the largest piece that one step may have to."""
         file = io.BytesIO()
         Image.new("RGB", (2048, 2048), "grey").save(file, "JPEG")
-        for tile in self.see(self._marker, [file.getvalue()], None, 1 << 20).tiles[:1]:
+        for tile in finish(self.tokenize(self._marker, [file.getvalue()], None, 1 << 20)).tiles[:1]:
             tile.encode()
 
     @abstractmethod
-    def _see(
+    def _tokenize(
         self, text: str, images: list[bytes], known: list[int] | None, context: int
-    ) -> Sight: ...
+    ) -> InPieces[TokenizedPrompt]: ...
 
     def _process(self, text: str, *images: bytes) -> dict[str, Tensor]:
         return dict(
@@ -87,7 +91,9 @@ class SplicingImageEncoder(ImageEncoder):
         self._by_tile = checkpoint.config.model_type in _TILE_BY_TILE
         self._pixels = lru_cache(maxsize=2)(partial(self._process, self._marker))
 
-    def _see(self, text: str, images: list[bytes], known: list[int] | None, context: int) -> Sight:
+    def _tokenize(
+        self, text: str, images: list[bytes], known: list[int] | None, context: int
+    ) -> InPieces[TokenizedPrompt]:
         tokenizer = self._processor.tokenizer
         pieces: list[tuple[bytes, int, int]] = []  # each tile's image, index and token count
         expansions = []
@@ -98,18 +104,21 @@ class SplicingImageEncoder(ImageEncoder):
             pieces += [(image, i, ids.count(self.image_token) // count) for i in range(count)]
             expansions.append(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
             if sum(tokens for _, _, tokens in pieces) > context:
-                return Sight([self.image_token] * (context + 1))
+                return TokenizedPrompt([self.image_token] * (context + 1))
+            yield
         if not known:
             first, *rest = text.split(self._marker)
             text = first + "".join(a + b for a, b in zip(expansions, rest, strict=True))
-        prompt = known or tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        prompt = known or (yield from tokenize(tokenizer, text, context, truncate=False))
+        if len(prompt) > context:  # it may have been cut off before its last image
+            return TokenizedPrompt(prompt)
         places = [position for position, token in enumerate(prompt) if token == self.image_token]
         digests = {image: blake2b(image, digest_size=16).digest() for image in images}
         tiles = []
         for image, index, tokens in pieces:
             own, places = places[:tokens], places[tokens:]
             tiles.append(Tile(own, digests[image], partial(self._encode, image, index)))
-        return Sight(prompt, tiles)
+        return TokenizedPrompt(prompt, tiles)
 
     def _encode(self, image: bytes, index: int) -> Tensor:
         inputs = {
@@ -126,12 +135,15 @@ class SplicingImageEncoder(ImageEncoder):
 class CrossAttendingImageEncoder(ImageEncoder):
     """The model attends to its images from layers of its own, on the one-at-a-time path."""
 
-    def _see(self, text: str, images: list[bytes], known: list[int] | None, context: int) -> Sight:
+    def _tokenize(
+        self, text: str, images: list[bytes], known: list[int] | None, context: int
+    ) -> InPieces[TokenizedPrompt]:
         def image_inputs() -> dict[str, Tensor]:
             inputs = self._process(text, *images)
             return {k: v for k, v in inputs.items() if k not in ("input_ids", "attention_mask")}
 
         if known:
             text = self._processor.tokenizer.decode(known, clean_up_tokenization_spaces=False)
+        yield
         prompt = known or self._process(text, *images)["input_ids"][0].tolist()
-        return Sight(prompt, image_inputs=image_inputs)
+        return TokenizedPrompt(prompt, image_inputs=image_inputs)

@@ -1,4 +1,4 @@
-"""One step of a pooling model: texts of like length, from any requests, in one batch."""
+"""The step of a pooling model, which batches texts of similar length from all requests."""
 
 import time
 from base64 import b64encode
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.reference import Kernels
-from engine_proc.core.out_of_memory import OutOfMemory, does_not_fit, noticing_shortage
+from engine_proc.core.out_of_memory import OutOfMemory, catching_out_of_memory, does_not_fit
 from engine_proc.pooling.encoders import Encode, Encoder
 from engine_proc.pooling.heads import Head
 from engine_proc.pooling.intake import Job, Text
@@ -22,12 +22,12 @@ _CALL_COST = 48  # what one more forward call costs, in tokens
 
 class PoolingEngine:
     def __init__(self, encoder: Encoder, head: Head, kernels: Kernels, max_tokens: int) -> None:
-        self.encode: Encode = encoder  # or graphs of it
+        self.encode: Encode = encoder  # loading may replace it with CUDA graphs
         self._encoder = encoder
         self._head = head
         self._kernels = kernels
         self._max_tokens = max_tokens
-        self._safe_tokens = 64  # from the last step's time, and lowered by a shortage
+        self._safe_tokens = 64  # from the last step's time, and lowered when memory runs out
         self._step_seconds = 0.0
         self._jobs: dict[int, Job] = {}  # by ticket, longest unserved first
 
@@ -45,30 +45,31 @@ class PoolingEngine:
         self._kernels.set_threads(tune.threads)
         self._step_seconds = tune.watchdog_timeout / 5
 
-    def vitals(self) -> Pong:
+    def usage(self) -> Pong:
         return Pong(memory_used(self._kernels.device))
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
         texts = self._next_batch()
         tokens = sum(len(text.ids) for text in texts)
-        types = [text.types for text in texts if text.types]
+        types = [list(text.types) for text in texts if text.types]
         started = time.perf_counter()
         try:
-            with noticing_shortage():
-                results = self.forward([text.ids for text in texts], types or None)
+            with catching_out_of_memory():
+                results = self.forward([text.ids.tolist() for text in texts], types or None)
         except OutOfMemory:
             self._safe_tokens = tokens // 2
             if len(texts) > 1:
                 return [Stepped([])]
-            self.abort(texts[0].job.ticket)
-            return [does_not_fit(texts[0].job.ticket)]
+            self.abort(texts[0].ticket)
+            return [does_not_fit(texts[0].ticket)]
         in_time = int(tokens * self._step_seconds / (time.perf_counter() - started))
         self._safe_tokens = min(in_time, max(self._safe_tokens, 2 * tokens))
-        for text, result in zip(texts, results, strict=True):
-            text.job.results[text.index] = result
-            text.job.waiting.remove(text)
-        served = [self._jobs.pop(ticket) for ticket in {text.job.ticket: 0 for text in texts}]
+        for text, result in zip(texts, results.numpy().astype("<f4"), strict=True):
+            job = self._jobs[text.ticket]
+            job.results[text.index] = b64encode(result.tobytes()).decode()
+            job.waiting.remove(text)
+        served = [self._jobs.pop(ticket) for ticket in {text.ticket: 0 for text in texts}]
         self.add(job for job in served if job.waiting)  # to the back of the line
         return [_answer(job) for job in served if not job.waiting] or [Stepped([])]
 
@@ -79,7 +80,7 @@ class PoolingEngine:
         return results
 
     def _next_batch(self) -> list[Text]:
-        """The text that has waited longest, and those that are cheaper beside it than apart."""
+        """Takes the text that has waited longest, and others that add little padding."""
         turns = chain.from_iterable(zip_longest(*(job.waiting for job in self._jobs.values())))
         first, *others = islice(filter(None, turns), _CANDIDATES)
         budget = min(self._max_tokens, self._safe_tokens)
@@ -96,5 +97,5 @@ class PoolingEngine:
 
 
 def _answer(job: Job) -> Answered:
-    rows = (job.results[index].numpy().astype("<f4").tobytes() for index in range(len(job.results)))
-    return Answered(job.ticket, job.tokens, vectors=[b64encode(row).decode() for row in rows])
+    vectors = [job.results[index] for index in range(len(job.results))]
+    return Answered(job.ticket, job.tokens, vectors=vectors)

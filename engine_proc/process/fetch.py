@@ -1,5 +1,6 @@
-"""Downloads a checkpoint. A process of its own, so that it can be stopped and costs the router
-no memory. Arguments: the lifeline, the hub id, the revision, and the file patterns.
+"""Downloads a checkpoint, in a process that can be stopped and that costs the router no memory.
+
+Its arguments are the lifeline, the hub id, the revision, and the file patterns.
 
 Prints JSON lines: {"done", "total"} in bytes as it goes, then {"folder"} or {"error"}. If the
 patterns leave out the weights and the cache lacks them, the last line also has "tensors", read
@@ -21,12 +22,12 @@ from engine_proc.process.lifeline import tie
 from gpu_share.weight_files import weight_files
 
 
-def _say(**fields: object) -> None:
+def _report(**fields: object) -> None:
     print(orjson.dumps(fields).decode(), flush=True)
 
 
 class _Progress(tqdm):  # type: ignore[type-arg]
-    _said_at = time.monotonic()
+    _reported_at = time.monotonic()
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
@@ -34,9 +35,14 @@ class _Progress(tqdm):  # type: ignore[type-arg]
         super().__init__(*args, **options)
 
     def display(self, *_: object, **__: object) -> None:
-        if self.unit == "B" and self.n and self.total and time.monotonic() > _Progress._said_at + 2:
-            _Progress._said_at = time.monotonic()
-            _say(done=int(self.n), total=int(self.total))
+        if (
+            self.unit == "B"
+            and self.n
+            and self.total
+            and time.monotonic() > _Progress._reported_at + 2
+        ):
+            _Progress._reported_at = time.monotonic()
+            _report(done=int(self.n), total=int(self.total))
 
 
 def fetch(model: str, revision: str, patterns: list[str]) -> None:
@@ -49,9 +55,9 @@ def fetch(model: str, revision: str, patterns: list[str]) -> None:
         if not wanted and not _has_weights(Path(folder)):
             for file in get_safetensors_metadata(model, revision=revision).files_metadata.values():
                 tensors |= {name: (info.dtype, info.shape) for name, info in file.tensors.items()}
-        _say(folder=folder, tensors=tensors)
+        _report(folder=folder, tensors=tensors)
     except Exception as error:
-        _say(error=_explain(error, revision))
+        _report(error=_explain(error, revision))
 
 
 def _has_weights(folder: Path) -> bool:
@@ -76,6 +82,8 @@ def _explain(error: BaseException, revision: str) -> str:
             return f"the hub answered {error.response.status_code}; check the name and HF_TOKEN"
     if os.strerror(errno.ENOSPC) in str(error):  # Xet's downloader raises no OSError for it
         return f"the disk that holds {constants.HF_HUB_CACHE} is full. Free some, or set HF_HOME"
+    if any(os.strerror(number) in str(error) for number in (errno.EROFS, errno.EACCES)):
+        return f"the hub's cache, {constants.HF_HUB_CACHE}, cannot be written. Set HF_HOME"
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 

@@ -1,4 +1,4 @@
-"""Runs another server, and ends its whole process tree when it exits or the router lets go.
+"""Runs an external server, and ends its whole process tree when it or the router exits.
 
 Arguments: the lifeline, a status pipe, the folder, and the command. On the status pipe go two
 lines: the server's pid, and its exit code once nothing of its tree is left.
@@ -22,7 +22,7 @@ GRACE_SECONDS = 2.0  # after SIGTERM, for a server to remove its shared memory o
 _SET_CHILD_SUBREAPER = 36
 
 
-def guard(lifeline: int, status: int, folder: str, command: list[str]) -> None:
+def supervise(lifeline: int, status: int, folder: str, command: list[str]) -> None:
     asked_to_stop: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: asked_to_stop.append(number))
     if sys.platform == "linux":  # orphans come to this process, even from a session of their own
@@ -54,7 +54,7 @@ def _end_tree(server: subprocess.Popen[bytes]) -> None:
 
 
 def _reap_orphans() -> bool:
-    """Whether any is still alive."""
+    """Reaps the children that have exited, and returns whether any is still alive."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -71,4 +71,4 @@ def _signal_all(*numbers: int) -> None:
 
 
 if __name__ == "__main__":
-    guard(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:])
+    supervise(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:])

@@ -1,13 +1,12 @@
-"""What every runner offers."""
+"""The interface of a model runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.operands import Attention, Cache, Matrix, NotCapturable
+from bulkhead_kernels.operands import Attention, Cache, NotCapturable
 from bulkhead_kernels.reference import Capture, Kernels
 from bulkhead_kernels.transfers import upload
 from engine_proc.cache.sequence import Batch
@@ -34,7 +33,7 @@ class Runner(ABC):
         """
 
     def capture(self, capture: Capture, *, max_tokens: int, max_rows: int, context: int) -> None:
-        """Has small steps replay as graphs, until the next `allocate`. Raises `NotCapturable`."""
+        """Captures small steps as graphs, until the next `allocate`. Raises `NotCapturable`."""
         raise NotCapturable("it runs one sequence at a time")
 
     def allocate(self, blocks: int) -> None:
@@ -52,19 +51,8 @@ class Runner(ABC):
         return upload(values, np.int64, self.kernels.device)
 
 
-def total_bytes(weights: Iterable[Matrix | Tensor]) -> int:
-    tensors = [
-        tensor
-        for weight in weights
-        for tensor in (
-            (weight.data, weight.bias, weight.scales) if isinstance(weight, Matrix) else (weight,)
-        )
-    ]
-    return sum({t.data_ptr(): t.nbytes for t in tensors if t is not None}.values())
-
-
 def layer_window(config: object, index: int) -> int:
-    """How far back a layer sees; 0 for all the way."""
+    """Returns a layer's sliding window, or 0 if it has none."""
     kinds = getattr(config, "layer_types", None)
     slides = kinds is None or kinds[index] == "sliding_attention"
     return (getattr(config, "sliding_window", None) or 0) if slides else 0

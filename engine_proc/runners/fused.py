@@ -1,4 +1,4 @@
-"""Llama-shaped models, entirely on our kernels."""
+"""Runs Llama-shaped models entirely on our kernels, without transformers' model code."""
 
 from typing import Any
 
@@ -8,9 +8,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm, Paging
 from bulkhead_kernels.reference import Kernels
-from engine_proc.runners.base import layer_window, total_bytes
+from engine_proc.runners.base import layer_window
 from engine_proc.runners.batching import BatchingRunner
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.sizes import total_bytes
 from gpu_share.footprint import FUSED_FAMILIES
 
 
@@ -63,7 +64,7 @@ class FusedRunner(BatchingRunner):
 
 
 class _Reader:
-    """Packs one module's tensors at a time, checking each shape: the kernels do not."""
+    """Packs one module's tensors at a time, and checks their shapes for the kernels."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self._checkpoint = checkpoint

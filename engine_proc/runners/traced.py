@@ -1,7 +1,7 @@
 """Runs a transformers model's stack of layers as one native call, from a trace of their own code.
 
-The model's `forward` still runs. Each layer's stand-in only passes its arguments to the trace's
-buffers, and the last one runs the trace.
+The model's `forward` still runs. Each layer's replacement only copies its arguments into the
+trace's buffers, and the last one runs the trace.
 """
 
 from collections.abc import Callable
@@ -30,19 +30,19 @@ class TracedLayers:
         self._layers: list[nn.Module] = []
 
     @torch.inference_mode()
-    def trace(self, try_out: Callable[[int], Tensor]) -> None:
-        """`try_out(tokens)` runs the model. Raises `NotTraceable`, and then nothing is changed."""
+    def trace(self, dummy_run: Callable[[int], Tensor]) -> None:
+        """`dummy_run(n)` runs n tokens. Raises `NotTraceable`, leaving the model as it was."""
         if (trace := self._kernels.trace(TRACED_TOKENS)) is None:
             return
         self._trace, self._layers = trace, _layers_of(self._model, self._count)
         self._inputs: list[list[tuple[_Place, Tensor]]] = []  # for each layer
         self._buffers: dict[Tensor, Tensor] = {}  # by argument, for those that layers share
-        expected = try_out(_CHECKED_TOKENS)
+        expected = dummy_run(_CHECKED_TOKENS)
         try:
-            self._stand_in(self._record)
-            try_out(TRACED_TOKENS)
-            self._stand_in(self._replay)
-            if (try_out(_CHECKED_TOKENS) - expected).std() > _TOLERANCE * expected.std():
+            self._replace_forward(self._record)
+            dummy_run(TRACED_TOKENS)
+            self._replace_forward(self._replay)
+            if (dummy_run(_CHECKED_TOKENS) - expected).std() > _TOLERANCE * expected.std():
                 raise NotTraceable("code that depends on the size of the batch")
         except Exception as error:  # the same code has just run untraced, so the model is sound
             self.forget()
@@ -55,7 +55,7 @@ class TracedLayers:
             del layer.forward
         self._layers = []
 
-    def _stand_in(self, forward: Callable[..., Tensor]) -> None:
+    def _replace_forward(self, forward: Callable[..., Tensor]) -> None:
         for index, layer in enumerate(self._layers):
             layer.forward = partial(forward, index)
 
@@ -74,7 +74,7 @@ class TracedLayers:
         return self._output
 
     def _buffered(self, place: _Place, value: Any) -> Any:
-        """The argument, with a buffer of the trace's for each tensor of activations in it."""
+        """Replaces each tensor of activations in an argument with one of the trace's buffers."""
         if isinstance(value, tuple):
             return tuple(self._buffered((place[0], i), each) for i, each in enumerate(value))
         if not isinstance(value, Tensor) or value.dtype is not torch.float32:

@@ -1,5 +1,7 @@
 """Reads a checkpoint's folder: config, tokenizer, defaults and tensors."""
 
+import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,12 +20,29 @@ class Unsupported(Exception):
     """The checkpoint cannot be served with these settings. Says why."""
 
 
+def explain_cache_error(error: OSError) -> str | None:
+    """Returns advice if the error comes from a cache that is full or cannot be written."""
+    if error.errno == errno.ENOSPC:
+        return f"the disk that holds {error.filename or 'its caches'} is full"
+    path = Path(str(error.filename))
+    for variable in ("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "HF_MODULES_CACHE"):
+        folder = os.environ.get(variable)
+        if folder and (path.is_relative_to(folder) or Path(folder).is_relative_to(path)):
+            return (
+                f"it cannot write its cache in {folder}: {error.strerror}. "
+                "Set state_dir to a folder that can be written"
+            )
+    return None
+
+
 @contextmanager
 def refusing(what: str) -> Iterator[None]:
     """Turns the errors by which libraries reject a file into `Unsupported`."""
     try:
         yield
     except (OSError, ValueError, KeyError, ImportError, SafetensorError) as error:
+        if isinstance(error, OSError) and (problem := explain_cache_error(error)):
+            raise Unsupported(problem) from error
         raise Unsupported(f"cannot load {what}: {' '.join(str(error).split())[:600]}") from error
 
 
@@ -54,7 +73,7 @@ class Checkpoint:
 
     @cached_property
     def sentence_options(self) -> dict[str, Any]:
-        """What sentence-transformers has saved of how it reads a text."""
+        """Returns sentence-transformers' options for preparing a text."""
         return self.read_json("sentence_bert_config.json") or {}
 
     def load_tokenizer(self) -> Any:
@@ -62,7 +81,9 @@ class Checkpoint:
             tokenizer = AutoTokenizer.from_pretrained(
                 self.folder, config=self.config, **self.options
             )
-        if tokenizer.vocab_size <= len(tokenizer.all_special_tokens):  # made up, for lack of files
+        if tokenizer.vocab_size <= len(
+            tokenizer.all_special_tokens
+        ):  # transformers made an empty one
             raise Unsupported("the folder has no tokenizer files")
         if self.spec.chat_template is not None:
             tokenizer.chat_template = self.spec.chat_template
@@ -71,7 +92,7 @@ class Checkpoint:
     def context_length(self) -> int:
         own: int | None = getattr(self.text_config, "max_position_embeddings", None)
         rope = getattr(self.text_config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":  # past this, it rotates the whole batch anew
+        if rope.get("rope_type") == "longrope":  # past this, its frequencies change for the batch
             own = rope["original_max_position_embeddings"]
         footprint = self.spec.footprint
         if not footprint.context_is_fixed:

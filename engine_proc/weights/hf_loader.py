@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from bulkhead_kernels.operands import Matrix
 from bulkhead_kernels.reference import Kernels
-from engine_proc.runners.base import total_bytes
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported, refusing
+from engine_proc.weights.sizes import total_bytes
 
 
 class PackedLinear(nn.Module):
@@ -40,7 +40,7 @@ class PackedLinear(nn.Module):
 
 
 def load_model(auto_class: Any, checkpoint: Checkpoint, kernels: Kernels) -> tuple[Any, int]:
-    """The model, holding no part of its files mapped, and the size of its weights."""
+    """Returns the model and the size of its weights. No part of its files stays mapped."""
     with refusing("the weights"):
         model, report = auto_class.from_pretrained(
             checkpoint.folder,

@@ -54,7 +54,9 @@ def run_with_aborts(model, requests, aborts):
             assert not isinstance(event, Rejected)
             if isinstance(event, Scored):
                 assert event.ticket not in gone
-                results[event.ticket][1].extend(e.chosen.logprob for e in event.prompt_logprobs[1:])
+                results[event.ticket][1].extend(
+                    e.chosen.logprob or 0 for e in event.prompt_logprobs
+                )
             for delta in event.deltas if isinstance(event, Stepped) else ():
                 assert delta.ticket not in gone
                 own = (delta.choice, delta.index, delta.token, delta.finish_reason)
@@ -62,12 +64,12 @@ def run_with_aborts(model, requests, aborts):
         if (step := step + 1) in aborts:
             model.engine.abort(aborts[step])
             gone.add(aborts[step])
-    assert model.engine.vitals().cache_used == 0
+    assert model.engine.usage().cache_used == 0
     return {t: (sorted(own), scores) for t, (own, scores) in results.items() if t not in gone}
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_preemptions_aborts_and_shortages_with_a_step_under_way(tiny, seed, monkeypatch):
+def test_tokens_survive_preemption_aborts_and_out_of_memory_mid_step(tiny, seed, monkeypatch):
     chance = random.Random(seed)
     requests = random_requests(chance)
     expected = run_with_aborts(LocalModel(tiny), requests, {})
