@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from anyio.abc import TaskGroup
-
 from gpu_share.cores import CoreShares
 from router.backends.external.engine import CommandEngine
 from router.backends.handle import CommandSpec, EngineHandle, Launch
@@ -14,7 +12,7 @@ from router.background import Background
 
 
 class LocalMachine:
-    def __init__(self, tasks: TaskGroup, state_dir: Path, cores: int) -> None:
+    def __init__(self, tasks: Background, state_dir: Path, cores: int) -> None:
         self.cores = CoreShares(cores)
         self._fork_servers = ForkServers(tasks, state_dir / "cache")
 

@@ -12,6 +12,7 @@ from gpu_share.devices import Device, mps_is_running, usable_cores, why_no_gpu
 from gpu_share.ledger import Ledger
 from router.backends.handle import Machine
 from router.backends.local_machine import LocalMachine
+from router.background import Background
 from router.config.document import ConfigError
 from router.config.schema import Config
 
@@ -46,7 +47,7 @@ async def open_machines(
     if any(entry.device == "cpu" for entry in entries) and (reason := why_no_gpu()):
         log.warning("models run on the CPU", cause=reason)
     async with anyio.create_task_group() as tasks:
-        machine = LocalMachine(tasks, config.state_dir, usable_cores())
+        machine = LocalMachine(Background(tasks), config.state_dir, usable_cores())
         if not entries or not all(entry.command for entry in entries):
             machine.keep_warm({})
         yield {None: machine}, own_devices

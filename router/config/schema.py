@@ -173,7 +173,7 @@ class Defaults(_Section):
     env: dict[Variable, Value] = {}
     """Environment variables for the engine."""
     max_queue: Annotated[int, Field(ge=0)] = 1024
-    """Waiting requests, past which new ones get 429."""
+    """Waiting requests. Past it, the client with the most of them gets 429."""
     queue_timeout: Seconds = 300
     """How long a request waits for an engine."""
     watchdog_timeout: Seconds = 60

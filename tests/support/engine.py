@@ -25,7 +25,8 @@ class LocalModel:
             settings.setdefault("memory", "2GiB")
             settings.setdefault("max_num_seqs", 32)
         entry = ModelConfig(model=str(model), device=device, **settings)
-        self.spec = anyio.run(prepare, entry, Path(), detect_devices(), structlog.get_logger()).spec
+        plan = anyio.run(prepare, entry, Path(), detect_devices(), structlog.get_logger())
+        self.spec = plan.engine
         tune = Tune(1, self.spec.max_num_seqs, 60)
         self.engine, self.intake, self.ready = load(Load(self.spec, tune, kv_tokens))
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import anyio
 import psutil
 import structlog
-from anyio.abc import TaskGroup
 
 from router.backends.helper import run_helper
 from router.backends.pipes import OutputLog
+from router.background import Background
 
 log = structlog.get_logger()
 
@@ -25,7 +25,7 @@ class ForkServers:
     Libraries read their variables at import, so a model with `env` cannot use the shared one.
     """
 
-    def __init__(self, tasks: TaskGroup, cache_dir: Path) -> None:
+    def __init__(self, tasks: Background, cache_dir: Path) -> None:
         self._tasks = tasks
         defaults = {
             # An idle OpenMP thread spins for milliseconds by default. On a machine with any other

@@ -124,7 +124,8 @@ class Agent:
         self._tasks: TaskGroup
         try:
             async with anyio.create_task_group() as self._tasks:
-                self._machine = LocalMachine(self._tasks, default_state_dir(), usable_cores())
+                background = Background(self._tasks)
+                self._machine = LocalMachine(background, default_state_dir(), usable_cores())
                 self._machine.keep_warm({})
                 self._polled_at = time.monotonic()
                 opened.set()
