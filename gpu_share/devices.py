@@ -114,7 +114,7 @@ def _cpu_quotas() -> Iterator[float]:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """Yields the folders of this process's cgroup and its visible ancestors, in v1 and v2."""
-    paths = {}  # by controller; version 2 has the empty name
+    paths: dict[str, Path] = {}  # by controller; version 2 has the empty name
     for line in _read(_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), Path(path))
