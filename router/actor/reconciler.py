@@ -163,7 +163,7 @@ class Reconciler:
         if state.phase == "unloaded" and state.loads_unasked:
             state.wake()
         # With an engine to go back to, one failed start is enough to refuse the edit.
-        is_replacing = old is not None and not old.has_failed
+        is_replacing = old is not None and not all(spec.failure for spec in old.specs)
         plan.try_again(1 if is_replacing or state.phase == "failed" else MAX_FAILED_STARTS)
 
     def _roll_back(self) -> None:

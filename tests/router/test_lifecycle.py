@@ -329,3 +329,14 @@ async def test_a_process_that_outlives_sigkill_fails_its_model_until_it_is_gone(
     Engine.kill(engine)
     await sleep(65)
     assert await world.ask("m") == "one"
+
+
+@simulated
+async def test_a_model_that_reloads_for_changed_files_survives_a_failed_start(world):
+    await world.apply(a={"model": "one", "memory": "1GiB"})
+    world.versions["one"] += 1
+    world.engines()[0].kill()
+    while not any(engine.weights == "one@1" for engine in world.engines()):
+        await sleep(0.1)
+    world.engines()[-1].kill(exit_code=-11)
+    assert await world.ask("a") == "one@1"
