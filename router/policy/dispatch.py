@@ -126,4 +126,6 @@ def _next_placement(state: ModelState) -> tuple[RequestRecord, Replica | None] |
 def _is_stranded(state: ModelState, record: RequestRecord) -> bool:
     planned = (spec for plan in state.plans for spec in plan.specs)
     running = (replica.spec for replica in state.replicas if not replica.ended)
-    return not any(map(record.can_run_on, (*planned, *running)))
+    specs = [*planned, *running]
+    own = [spec for spec in specs if spec.index == record.suspected_at]  # a suspect cannot move
+    return not any(map(record.can_run_on, own or specs))

@@ -104,6 +104,19 @@ def test_a_suspect_whose_node_is_lost_waits_for_its_own_replica():
     assert (poison.error.status, len(world.engine_of(1).work)) == (422, 0)
 
 
+def test_a_suspect_whose_replica_gets_other_weights_is_not_left_waiting_for_a_sibling():
+    world = ready()
+    record = world.submit("fine", 99)
+    world.run(2)
+    old = world.model.serving[index := world.where(record)]
+    world.engine_of(index).die(-11)
+    world.hear_out(world.engine_of(index))
+    world.open_replica(index, weights=2)
+    old.stop(world.now)
+    world.run(2)
+    assert "cannot go on with other weights" in record.error.message
+
+
 class ReplicatedSupervision(single.Supervision):
     """The same promises with two replicas, which a reload replaces one at a time."""
 
