@@ -75,7 +75,7 @@ def test_an_error_sticks():
 @pytest.mark.usefixtures("triton_source")
 def test_a_kernel_may_not_read_past_its_arguments():
     kernels = CudaKernels(torch.device("cuda"), torch.float32)
-    small = kernels.pack(torch.ones(4, 16), int8=True)
+    small = kernels.pack(torch.ones(4, 16), format="int8")
     with pytest.raises(Exception, match="illegal memory access"):
         kernels.linear(
             kernels.place(torch.ones(1, 16)), Matrix(small.data, None, small.scales, 5, 16)

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.operands import Attention, Cache, Matrix, Paging
+from bulkhead_kernels.operands import Attention, Cache, Matrix, Paging, Scan
 from bulkhead_kernels.reference import Kernels
 
-KERNELS = ("linear", "rms_norm", "silu_mul", "rotary_write", "attention", "sample")
+KERNELS = (
+    *("linear", "grouped_linear", "rms_norm", "silu_mul", "rotary_write", "write_cache"),
+    *("attention", "convolve", "scan", "sample"),
+)
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 
@@ -19,7 +22,7 @@ def disagreement(got: Tensor, expected: Tensor, dtype: torch.dtype) -> str | Non
     """Says how far the worst row is off, if that is more than rounding in `dtype` explains."""
     if not expected.is_floating_point():
         return None if torch.equal(got, expected) else "chooses other tokens"
-    got, expected = got.flatten(1).float(), expected.flatten(1).float()
+    got, expected = (x.reshape(len(x), -1).float() for x in (got, expected))
     sizes = expected.norm(dim=1)
     errors = (got - expected).norm(dim=1) / (sizes + 0.01 * sizes.mean() + 1e-12)
     worst = errors.max().item()  # NaN if any is
@@ -92,7 +95,9 @@ def _layout(argument: object) -> object:
         case Matrix():
             return _layout(argument.data), argument.bias is None
         case Paging():
-            return argument.most_counts
+            return argument.most_counts, argument.ends is None
+        case Scan():
+            return _layout(argument.keys), _layout(argument.values), argument.delta_rule
         case Attention():
             return argument
     return type(argument)
@@ -100,8 +105,11 @@ def _layout(argument: object) -> object:
 
 def _copy(argument: Any) -> Any:
     if isinstance(argument, Cache):
-        return Cache(argument.keys.clone(), argument.values.clone())
-    if isinstance(argument, Tensor):
+        keys, values = argument.keys.clone(), argument.values
+        is_latent = values.data_ptr() == argument.keys.data_ptr()
+        values = keys[..., : values.shape[-1]] if is_latent else values.clone()
+        return Cache(keys, values, argument.table)
+    if isinstance(argument, Tensor) and 0 not in argument.stride():  # a broadcast is only read
         return argument.new_empty_strided(argument.shape, argument.stride()).copy_(argument)
     return argument
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import eq
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -22,15 +22,31 @@ class NotCapturable(Exception):
     """Says why a step cannot be replayed as a graph. The device is left in working order."""
 
 
+Format = Literal["float", "float32", "int8"]
+"""How `pack` stores weights. `float` is the model's type, and `float32` is never rounded."""
+
+
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """A linear layer's weights, in the layout of the kernels that packed them."""
+    """A linear layer's weights, in the layout of the kernels that packed them.
+
+    In a stack of layers, such as experts, the first dimension of each tensor is the layer.
+    """
 
     data: Tensor
     bias: Tensor | None
     scales: Tensor | None  # one per output, for int8 data
     outputs: int
     inputs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """Which matrices of a stack each token goes through."""
+
+    choices: Tensor  # [tokens, choices]
+    order: Tensor | None = None  # the places in `choices`, sorted by matrix
+    starts: Tensor | None = None  # [matrices + 1]: where each one's places begin in `order`
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +59,35 @@ class Attention:
     scale: float
     window: int = 0  # the sliding window, the token itself included; 0 for none
     softcap: float = 0.0
+    chunked: bool = False  # the window does not slide: it starts at a multiple of its length
+    sees_images: bool = False  # a token of an image also sees the image's later tokens
+    other_value_dim: int = 0  # if it is not `head_dim`
+    latent: bool = False  # each value is the first part of its key
+
+    @property
+    def value_dim(self) -> int:
+        return self.other_value_dim or self.head_dim
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """The operands of a linear recurrence, for each token. Heads may share a query and a key.
+
+    Each head has a state S of [value_dim, key_dim]. For each token, in order:
+
+        S = S * exp(log_decay)
+        S = S + outer(rate * (value - S @ key if delta_rule else value), key)
+        result = S @ query
+
+    The delta rule first scales the key to length 1, and the query to 1 / sqrt(key_dim).
+    """
+
+    queries: Tensor  # [tokens, key heads, key_dim]
+    keys: Tensor  # the same
+    values: Tensor  # [tokens, heads, value_dim]
+    log_decays: Tensor  # [tokens, heads, 1 or key_dim]
+    rates: Tensor  # [tokens, heads]
+    delta_rule: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,63 +116,92 @@ class Cache:
 
     keys: Tensor
     values: Tensor
+    table: int = 0  # which of a batch's block tables it follows
 
 
 @dataclass(slots=True)  # not frozen: a step makes hundreds, and frozen ones are slow to make
 class Span:
-    """The positions `start` to `stop` of a sequence whose cache lives in `blocks`."""
+    """The positions `start` to `stop` of a sequence, and where its state is kept."""
 
     start: int
     stop: int
     blocks: Sequence[int]
+    window_blocks: Sequence[Sequence[int]] = ()  # for each length of window in the model
+    state_slots: tuple[int, int] | None = None  # read from the first, or zeros if it is -1
+    images: Sequence[range] = ()  # positions that see one another
+
+
+@dataclass(frozen=True, slots=True)
+class BlockTable:
+    """Where the layers with one length of window keep a batch's keys and values."""
+
+    slots: Tensor  # [tokens]: block * block_size + offset
+    blocks: Tensor  # [sequences, blocks]. Those behind the window are never read.
 
 
 @dataclass(frozen=True, slots=True)
 class Paging:
-    """The attention metadata of a flat batch: positions, cache slots and block tables, in int32.
+    """Where a flat batch's sequences are, in the batch and in the caches. All of it is int32.
 
     A CUDA graph's batch is padded. Its extra tokens have the slot -1 and belong to no sequence,
     and its extra sequences have no tokens. What the kernels give for those tokens is undefined.
     """
 
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]: block * block_size + offset
     query_starts: Tensor  # [sequences + 1]: each sequence's first row in the batch
     context_lens: Tensor  # [sequences]: cached tokens, this batch's included
-    block_tables: Tensor  # [sequences, blocks]
+    tables: tuple[BlockTable, ...]
     counts: Tensor  # [2]: how many one-token sequences lead the batch, and how many others follow
     most_counts: tuple[int, int]  # upper bounds on `counts`, from which the host sizes its grids
+    state_slots: Tensor | None = None  # [sequences, 2]: the slot to read, and the one to write
+    ends: Tensor | None = None  # [tokens]: in a batch with images, the first position not seen
 
     @classmethod
     def of(cls, spans: Sequence[Span], block_size: int, device: torch.device) -> Self:
         positions: list[int] = []
-        slots: list[int] = []
         starts = [0]
-        width = max([len(span.blocks) for span in spans])
-        tables = np.zeros((len(spans), width), np.int32)
-        cells = tables.data.cast("B").cast("i")  # takes a row several times faster than NumPy
-        for first, span in zip(range(0, tables.size, width), spans, strict=True):
-            blocks, start, stop = span.blocks, span.start, span.stop
-            cells[first : first + len(blocks)] = array("i", blocks)
-            if stop - start == 1:
-                positions.append(start)
-                slots.append(blocks[start // block_size] * block_size + start % block_size)
-            else:
-                own = np.arange(start, stop)
-                positions += range(start, stop)
-                slots += (
-                    np.take(blocks, own // block_size) * block_size + own % block_size
-                ).tolist()
+        for span in spans:
+            positions += range(span.start, span.stop)
             starts.append(len(positions))
         decoding = sum(map(eq, starts, range(len(starts)))) - 1
         counts = (decoding, len(spans) - decoding)
         tensor = partial(upload, dtype=np.int32, device=device)
+        places = np.array(positions, np.int32)
+        owners = np.repeat(np.arange(len(spans)), np.diff(starts))
+        rows: list[list[Sequence[int]]] = [[span.blocks for span in spans]]
+        rows += ([s.window_blocks[i] for s in spans] for i in range(len(spans[0].window_blocks)))
+        tables = []
+        for blocks in map(_padded, rows):
+            slots = blocks[owners, places // block_size] * block_size + places % block_size
+            tables.append(BlockTable(tensor(slots), tensor(blocks)))
+        state_slots = [span.state_slots for span in spans if span.state_slots]
+        has_images = any(span.images for span in spans)
         return cls(
-            positions=tensor(positions),
-            slots=tensor(slots),
+            positions=tensor(places),
             query_starts=tensor(starts),
             context_lens=tensor([span.stop for span in spans]),
-            block_tables=tensor(tables),
+            tables=tuple(tables),
             counts=tensor(counts),
             most_counts=counts,
+            state_slots=tensor(state_slots) if state_slots else None,
+            ends=tensor(_ends(spans, starts, places)) if has_images else None,
         )
+
+
+def _padded(rows: list[Sequence[int]]) -> np.ndarray:
+    width = max(map(len, rows))
+    table = np.zeros((len(rows), width), np.int32)
+    cells = table.data.cast("B").cast("i")  # takes a row several times faster than NumPy
+    for first, row in zip(range(0, table.size, width), rows, strict=True):
+        cells[first : first + len(row)] = array("i", row)
+    return table
+
+
+def _ends(spans: Sequence[Span], starts: list[int], positions: np.ndarray) -> np.ndarray:
+    ends: np.ndarray = positions + 1
+    for span, first in zip(spans, starts, strict=False):
+        for image in span.images:
+            low, high = max(image.start, span.start), min(image.stop, span.stop)
+            if low < high:
+                ends[first + low - span.start : first + high - span.start] = high
+    return ends

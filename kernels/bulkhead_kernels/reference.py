@@ -1,21 +1,34 @@
 """The kernels in plain torch. They define the interface and the right answers."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import pairwise
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bulkhead_kernels.operands import Attention, Cache, Layer, Matrix, Norm, Paging
+from bulkhead_kernels.operands import (
+    Attention,
+    Cache,
+    Format,
+    Layer,
+    Matrix,
+    Norm,
+    Paging,
+    Routing,
+    Scan,
+)
 
 Decoder = Callable[[Tensor, Tensor, Paging], Tensor]
 """Runs all layers: (hidden [tokens, width], cos_sin [tokens, head_dim], paging) to hidden."""
 
-Step = Callable[[], None]
-Capture = Callable[[Step], Step]
-"""Takes a step that has run before, and returns its replay: the same work on the same tensors.
+Size = tuple[int, ...]
+Work = Callable[[], None]
+Capture = Callable[[Work], Work]
+"""Takes work that has run before, and returns its replay: the same work on the same tensors.
 
 Raises `NotCapturable`.
 """
@@ -30,8 +43,8 @@ class Trace(Protocol):
     def recording(self) -> AbstractContextManager[None]:
         """Tensors computed inside hold no values until `run`. Raises `NotTraceable`."""
 
-    def new_input(self, example: Tensor) -> Tensor:
-        """Returns a buffer that the caller fills before each run."""
+    def new_input(self, example: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a tensor to record calls on, and the buffer to fill for it before each run."""
 
     def run(self, tokens: int, paging: Paging) -> None:
         """Repeats the recorded calls on the first `tokens` rows of the buffers."""
@@ -41,6 +54,8 @@ class Kernels:
     """Activations are [tokens, width] in `activation_dtype`, and their rows may be strided."""
 
     block_size = 16
+    packs_all_weights = False
+    """Whether `linear` is faster than torch's own even for weights that are not quantized."""
     asynchronous = False
     """Whether a call only queues its work, so that the host can prepare more meanwhile."""
 
@@ -49,22 +64,45 @@ class Kernels:
         self.cache_dtype = dtype
         self.activation_dtype = dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
-        """Copies `weight` [outputs, inputs] into the layout that `linear` reads."""
-        data, scales = quantize(weight, self.device) if int8 else (self.place(weight), None)
-        return Matrix(data, None if bias is None else self.place(bias), scales, *weight.shape)
+    def pack(self, weight: Tensor, bias: Tensor | None = None, format: Format = "float") -> Matrix:
+        """Copies `weight` [outputs, inputs], or a stack of such, into this backend's layout."""
+        data, scales = (
+            quantize(weight, self.device) if format == "int8" else (self.place(weight), None)
+        )
+        return Matrix(data, None if bias is None else self.place(bias), scales, *weight.shape[-2:])
 
-    def place(self, tensor: Tensor) -> Tensor:
-        """A copy of `tensor` on the device, in the type of the activations."""
-        return tensor.to(self.device, self.activation_dtype, copy=True).contiguous()
+    def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A copy of `tensor` on the device, by default in the type of the activations."""
+        return tensor.to(self.device, dtype or self.activation_dtype, copy=True).contiguous()
 
-    def new_cache(self, blocks: int, shape: Attention) -> Cache:
-        size = (blocks, shape.kv_heads, self.block_size, shape.head_dim)
-        keys = torch.zeros(size, dtype=self.cache_dtype, device=self.device)
-        return Cache(keys, torch.zeros_like(keys))
+    def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
+        """Memory for caches and states."""
+        return torch.zeros(count, dtype=dtype, device=self.device)
 
-    def new_caches(self, blocks: int, shapes: Sequence[Attention]) -> list[Cache]:
-        return [self.new_cache(blocks, shape) for shape in shapes]
+    def block_sizes(self, shape: Attention) -> list[Size]:
+        """The sizes of one block's keys, and of its values unless the keys hold them."""
+        dims = [shape.head_dim] if shape.latent else [shape.head_dim, shape.value_dim]
+        return [(shape.kv_heads, self.block_size, dim) for dim in dims]
+
+    def new_caches(self, blocks: int, shapes: Sequence[Attention], table: int = 0) -> list[Cache]:
+        sizes = [self.block_sizes(shape) for shape in shapes]
+        parts = self._carve([(blocks, *size) for own in sizes for size in own], self.cache_dtype)
+        caches = []
+        for shape, own in zip(shapes, sizes, strict=True):
+            keys = next(parts)
+            values = next(parts) if own[1:] else keys[..., : shape.value_dim]
+            caches.append(Cache(keys, values, table))
+        return caches
+
+    def new_states(self, slots: int, sizes: Sequence[Size]) -> list[Tensor]:
+        """Returns float32 [slots, *size] for each recurrent layer."""
+        return list(self._carve([(slots, *size) for size in sizes], torch.float32))
+
+    def _carve(self, sizes: list[Size], dtype: torch.dtype) -> Iterator[Tensor]:
+        """Makes one allocation, because CUDA's allocator would round each of many up."""
+        counts = [-(-math.prod(size) // 64) * 64 for size in sizes]
+        parts = self.zeros(sum(counts), dtype).split(counts) if sizes else ()
+        return (p[: math.prod(size)].view(size) for p, size in zip(parts, sizes, strict=True))
 
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
         """Looks up embeddings in a packed matrix, so that tied weights are stored once."""
@@ -86,6 +124,24 @@ class Kernels:
                 weight = (matrix.data[rows] * matrix.scales[rows, None]).to(x.dtype)
                 add_to[:, rows].add_(F.linear(x, weight))
         return add_to if matrix.bias is None else add_to.add_(matrix.bias)
+
+    def route(self, choices: Tensor, matrices: int) -> Routing:
+        """Prepares `choices` [tokens, choices] among a stack's matrices for `grouped_linear`."""
+        return Routing(choices)
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing) -> Tensor:
+        """Multiplies each row of `x` [tokens, choices, inputs] by the matrix chosen for it."""
+        out = x.new_empty(*x.shape[:2], stack.outputs)
+        for index in set(routing.choices.flatten().tolist()):
+            bias, scales = (None if t is None else t[index] for t in (stack.bias, stack.scales))
+            matrix = Matrix(stack.data[index], bias, scales, stack.outputs, stack.inputs)
+            chosen = routing.choices == index
+            out[chosen] = Kernels.linear(self, x[chosen], matrix)
+        return out
+
+    def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
+        """Multiplies each head of `x` [tokens, heads, inputs] by its own unquantized matrix."""
+        return torch.bmm(x.transpose(0, 1), stack.data.mT).transpose(0, 1)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
@@ -117,31 +173,82 @@ class Kernels:
                 cos, sin = cos_sin[:, None].chunk(2, dim=-1)
                 low, high = heads.chunk(2, dim=-1)
                 heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
-        real = paging.slots >= 0
-        blocks = paging.slots[real] // self.block_size
-        offsets = paging.slots[real] % self.block_size
-        cache.keys[blocks, :, offsets] = key[real].to(self.cache_dtype)
-        cache.values[blocks, :, offsets] = value[real].to(self.cache_dtype)
+        Kernels.write_cache(self, key.flatten(1), value.flatten(1), shape, cache, paging)
 
-    def attention(self, qkv: Tensor, shape: Attention, cache: Cache, paging: Paging) -> Tensor:
-        """Causal attention of the queries that lead each row of `qkv` over the cache."""
-        queries = qkv[:, : shape.heads * shape.head_dim]
+    def write_cache(
+        self, keys: Tensor, values: Tensor, shape: Attention, cache: Cache, paging: Paging
+    ) -> None:
+        """Takes [tokens, key heads * dim] of each."""
+        slots = paging.tables[cache.table].slots
+        real = slots >= 0
+        blocks, offsets = slots[real] // self.block_size, slots[real] % self.block_size
+        for pages, rows in ((cache.keys, keys), (cache.values, values)):
+            pages[blocks, :, offsets] = rows[real].unflatten(1, (shape.kv_heads, -1)).to(pages)
+
+    def attention(
+        self,
+        queries: Tensor,
+        shape: Attention,
+        cache: Cache,
+        paging: Paging,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention over the cache, of the queries that lead each row of `queries`.
+
+        `sinks` has a score for each head, which takes a part of the softmax and has no value.
+        """
+        queries = queries[:, : shape.heads * shape.head_dim]
         queries = queries.unflatten(1, (shape.kv_heads, -1, shape.head_dim))
-        out = qkv.new_zeros(queries.shape)  # [tokens, key heads, heads of each, head_dim]
-        starts = paging.query_starts.tolist()
-        for index, length in enumerate(paging.context_lens.tolist()):
-            own = slice(starts[index], starts[index + 1])
-            blocks = paging.block_tables[index, : -(-length // self.block_size)]
-            for heads in _slices(shape.kv_heads, length * shape.head_dim):
-                keys, values = (  # [key heads, length, head_dim]
-                    pages[:, heads][blocks].transpose(0, 1).flatten(1, 2)[:, :length].float()
+        out = queries.new_zeros(*queries.shape[:3], shape.value_dim)
+        lows, highs = _visible(shape, paging)
+        for index, own in _sequences(paging):
+            columns = torch.arange(int(lows[own.start]), int(paging.context_lens[index]))
+            columns = columns.to(self.device)
+            blocks = paging.tables[cache.table].blocks[index, columns // self.block_size]
+            for heads in _slices(shape.kv_heads, len(columns) * shape.head_dim):
+                keys, values = (  # [length, key heads, dim]
+                    pages[:, heads][blocks, :, columns % self.block_size].float()
                     for pages in (cache.keys, cache.values)
                 )
-                for rows in _slices(own.stop - own.start, length * len(keys) * out.shape[2]):
-                    positions = paging.positions[own][rows]
-                    result = _attend(queries[own][rows, heads], keys, values, positions, shape)
-                    out[own][rows, heads] = result
+                own_sinks = None if sinks is None else sinks.view(shape.kv_heads, -1)[heads]
+                for rows in _slices(own.stop - own.start, keys[..., 0].numel() * out.shape[2]):
+                    unseen = (columns < lows[own][rows, None]) | (columns >= highs[own][rows, None])
+                    operands = (queries[own][rows, heads], keys, values, unseen, own_sinks)
+                    out[own][rows, heads] = _attend(*operands, shape)
         return out.flatten(1)
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, paging: Paging
+    ) -> Tensor:
+        """A causal convolution of each channel, with `weight` [taps, channels].
+
+        `states` [slots, taps - 1, channels] holds each sequence's last inputs.
+        """
+        out = x.new_zeros(x.shape)
+        for own, state, target in _recurrences(states, paging):
+            inputs = torch.cat([state, x[own].float()])
+            out[own] = (inputs.unfold(0, len(weight), 1) * weight.T).sum(-1) + bias
+            target.copy_(inputs[len(inputs) - len(state) :])
+        return out
+
+    def scan(self, scan: Scan, states: Tensor, paging: Paging) -> Tensor:
+        """Runs a recurrence on `states` [slots, heads, value_dim, key_dim], as `Scan` describes."""
+        out = scan.values.new_zeros(scan.values.shape)
+        group = scan.values.shape[1] // scan.keys.shape[1]
+        queries, keys = (x.float().repeat_interleave(group, 1) for x in (scan.queries, scan.keys))
+        if scan.delta_rule:
+            queries, keys = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (queries, keys))
+            queries = queries * keys.shape[-1] ** -0.5
+        for own, state, target in _recurrences(states, paging):
+            for row in range(own.start, own.stop):
+                state = state * scan.log_decays[row, :, None].float().exp()
+                key, value = keys[row, :, None], scan.values[row].float()
+                if scan.delta_rule:
+                    value = value - (state * key).sum(-1)
+                state = state + (value * scan.rates[row, :, None])[..., None] * key
+                out[row] = (state * queries[row, :, None]).sum(-1)
+            target.copy_(state)
+        return out
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """One token id per row of float32 `logits`; -1 where a row has NaN or no finite peak.
@@ -187,11 +294,13 @@ class Kernels:
 def quantize(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns contiguous symmetric int8 values, and a float32 scale for each row."""
     data = torch.empty(weight.shape, dtype=torch.int8, device=device)
-    scales = torch.empty(len(weight), dtype=torch.float32, device=device)
-    for rows in _slices(*weight.shape):
-        part = weight[rows].to(device)
-        scales[rows] = part.abs().amax(dim=1).float().clamp(min=1e-30) / 127
-        data[rows] = (part / scales[rows, None]).round_()
+    scales = torch.empty(weight.shape[:-1], dtype=torch.float32, device=device)
+    stacked = (each if weight.ndim == 3 else each[None] for each in (weight, data, scales))
+    for source, target, factors in zip(*stacked, strict=True):
+        for rows in _slices(*source.shape):
+            part = source[rows].to(device)
+            factors[rows] = part.abs().amax(dim=1).float().clamp(min=1e-30) / 127
+            target[rows] = (part / factors[rows, None]).round_()
     return data, scales
 
 
@@ -201,17 +310,44 @@ def _slices(count: int, width: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
+def _sequences(paging: Paging) -> Iterator[tuple[int, slice]]:
+    """Yields the index and the rows of each sequence that is not padding."""
+    for index, (start, stop) in enumerate(pairwise(paging.query_starts.tolist())):
+        if start < stop:
+            yield index, slice(start, stop)
+
+
+def _recurrences(states: Tensor, paging: Paging) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yields each sequence's rows, its state before them, and the place for its state after."""
+    assert paging.state_slots is not None
+    slots = paging.state_slots.tolist()
+    for index, rows in _sequences(paging):
+        source, target = slots[index]
+        yield rows, states[source] if source >= 0 else torch.zeros_like(states[0]), states[target]
+
+
+def _visible(shape: Attention, paging: Paging) -> tuple[Tensor, Tensor]:
+    """Returns the first position that each token sees, and the one after its last."""
+    positions, window = paging.positions, shape.window or 1 << 30
+    lows = positions // window * window if shape.chunked else (positions + 1 - window).clamp(min=0)
+    return lows, paging.ends if shape.sees_images and paging.ends is not None else positions + 1
+
+
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, shape: Attention
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    unseen: Tensor,
+    sinks: Tensor | None,
+    shape: Attention,
 ) -> Tensor:
-    length = keys.shape[1]
-    scores = torch.einsum("qhgd,hkd->hgqk", queries.float(), keys) * shape.scale
+    scores = torch.einsum("qhgd,khd->hgqk", queries.float(), keys) * shape.scale
     if shape.softcap:
         scores = torch.tanh(scores / shape.softcap) * shape.softcap
-    distance = positions[:, None] - torch.arange(length, device=positions.device)
-    hidden = (distance < 0) | (distance >= (shape.window or length))
-    weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
-    return torch.einsum("hgqk,hkd->qhgd", weights, values)
+    weights = scores.masked_fill_(unseen, -torch.inf).softmax(-1)
+    if sinks is not None:
+        weights *= (scores.logsumexp(-1) - sinks[..., None]).sigmoid()[..., None]
+    return torch.einsum("hgqk,khd->qhgd", weights, values)
 
 
 def _draw(logits: Tensor, settings: Tensor) -> Tensor:

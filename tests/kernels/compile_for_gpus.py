@@ -19,13 +19,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from bulkhead_kernels.cuda.kernels import CudaKernels
-from bulkhead_kernels.operands import Attention, Norm, Paging, Span
+from bulkhead_kernels.operands import Attention, Norm, Paging, Scan, Span
 
 # Each size of tile is tried at the widest head that gets it, which needs the most shared memory.
 ATTENTIONS = [
     (torch.bfloat16, Attention(32, 8, 128, 0.1)),
     (torch.float16, Attention(8, 4, 256, 0.1, window=100, softcap=30.0)),
-    (torch.bfloat16, Attention(8, 2, 512, 0.1)),
+    (torch.bfloat16, Attention(8, 2, 512, 0.1, window=64, chunked=True, sees_images=True)),
+    (torch.bfloat16, Attention(16, 1, 576, 0.1, other_value_dim=512, latent=True)),
     (torch.float32, Attention(9, 3, 64, 0.1)),
     (torch.float32, Attention(16, 8, 128, 0.1)),
     (torch.float32, Attention(4, 1, 256, 0.1)),
@@ -44,20 +45,35 @@ def compile_only(kernel, *arguments, run=JITFunction.run, **keywords):
     print(kernel.__name__, compiled.metadata.shared, spilled, flush=True)
 
 
+def launch_for_hybrids(kernels, x, paging):
+    stack = kernels.pack(torch.ones(2, 256, 512), torch.ones(2, 256))
+    for tokens in (1, 41):
+        routing = kernels.route(torch.zeros(tokens, 2, dtype=torch.int64), 2)
+        kernels.grouped_linear(x[:tokens, :1024].unflatten(1, (2, -1)), stack, routing)
+    kernels.convolve(x, x[:4].contiguous(), x[0], torch.ones(2, 3, x.shape[1]), paging)
+    heads, rates = x[:, :1024].unflatten(1, (8, -1)), torch.ones(41, 8)
+    scan = Scan(heads, heads, heads, rates[..., None], rates, delta_rule=True)
+    kernels.scan(scan, torch.ones(2, 8, 128, 128), paging)
+
+
 def launch_all():
-    spans = [Span(9, 10, [0]), Span(0, 40, [1, 2, 3])]
+    spans = [Span(9, 10, [0], (), (0, 0)), Span(0, 40, [1, 2, 3], (), (-1, 1), [range(3, 9)])]
     # The last does not fit in sm_75's 64 KiB, so an engine there replaces it with plain torch.
     for dtype, shape in ATTENTIONS[: -1 if sys.argv[1] == "75" else None]:
         kernels = CudaKernels(torch.device("cpu"), dtype, int(sys.argv[1]) // 10)
-        cache, paging = kernels.new_cache(4, shape), Paging.of(spans, 16, kernels.device)
+        (cache,), paging = kernels.new_caches(4, [shape]), Paging.of(spans, 16, kernels.device)
         qkv = torch.ones(41, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, dtype=dtype)
-        kernels.attention(qkv, shape, cache, paging)
+        kernels.attention(
+            qkv, shape, cache, paging, qkv[0, : shape.heads] if shape.softcap else None
+        )
         if shape.head_dim == 128:
+            launch_for_hybrids(kernels, qkv, paging)
+            kernels.write_cache(qkv[:, :1024], qkv[:, :1024], shape, cache, paging)
             norm = Norm(qkv[0, :128], 1e-5)
             kernels.rotary_write(qkv, torch.ones(41, 128), (norm, norm), shape, cache, paging)
             kernels.rms_norm(qkv, Norm(qkv[0], 1e-5))
             kernels.silu_mul(qkv)
-            matrix = kernels.pack(torch.ones(256, qkv.shape[1]), torch.ones(256), int8=True)
+            matrix = kernels.pack(torch.ones(256, qkv.shape[1]), torch.ones(256), "int8")
             kernels.linear(qkv[:1], matrix)
             kernels.linear(qkv, matrix, add_to=qkv.new_zeros(41, 256))
     kernels.sample(torch.ones(2, 151936), torch.ones(2, 5))

@@ -9,7 +9,7 @@ from bulkhead_kernels.backends import kernels_for
 from bulkhead_kernels.cpu.kernels import CpuKernels
 from bulkhead_kernels.cpu.layout import MULTIPLIES_PAIRS
 from bulkhead_kernels.cuda.kernels import CudaKernels
-from bulkhead_kernels.operands import Attention, Layer, Norm, Paging, Span
+from bulkhead_kernels.operands import Attention, Layer, Norm, Paging, Scan, Span
 from bulkhead_kernels.reference import Kernels
 
 CPU = torch.device("cpu")
@@ -67,21 +67,22 @@ def paging(kernels, ranges, blocks_each=12):
 
 
 @also_in_half
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("format", ["float", "int8"])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (5, 70, 50), (37, 64, 131)])
-def test_linear_equals_the_reference(kernels, rows, outputs, inputs, int8):
+def test_linear_equals_the_reference(kernels, rows, outputs, inputs, format):
     def compute(k):
-        matrix = k.pack(noise(outputs, inputs, scale=0.1), noise(outputs), int8=int8)
+        matrix = k.pack(noise(outputs, inputs, scale=0.1), noise(outputs), format=format)
         first = k.linear(k.place(noise(rows, inputs)), matrix)
         return k.linear(k.place(noise(rows, inputs)), matrix, add_to=first)
 
     agree(kernels, compute)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_linear_takes_a_transposed_weight(kernels, int8):
+@pytest.mark.parametrize("format", ["float", "int8"])
+def test_linear_takes_a_transposed_weight(kernels, format):
     agree(
-        kernels, lambda k: k.linear(k.place(noise(3, 50)), k.pack(noise(50, 70).T / 8, int8=int8))
+        kernels,
+        lambda k: k.linear(k.place(noise(3, 50)), k.pack(noise(50, 70).T / 8, format=format)),
     )
 
 
@@ -96,11 +97,11 @@ def test_cpu_linear_is_float32_arithmetic_on_any_storage(rows, stored):
 
 
 @pytest.mark.parametrize("rows", [*range(1, 14), 700])
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("format", ["float", "int8"])
 @pytest.mark.parametrize("kernels", [("cpu", torch.bfloat16)], indirect=True)
-def test_cpu_bfloat16_linear_rounds_at_most_its_input_and_alike_in_any_batch(kernels, rows, int8):
+def test_cpu_bfloat16_linear_rounds_at_most_its_input_and_alike_in_any_batch(kernels, rows, format):
     weight, x = torch.randn(75, 700).bfloat16(), torch.randn(rows, 700)
-    matrix = kernels.pack(weight, int8=int8)
+    matrix = kernels.pack(weight, format=format)
     read = x.bfloat16().float() if MULTIPLIES_PAIRS else x
     result = kernels.linear(x, matrix)
     expected = read @ kernels.lookup(matrix, torch.arange(75)).T
@@ -110,10 +111,10 @@ def test_cpu_bfloat16_linear_rounds_at_most_its_input_and_alike_in_any_batch(ker
     assert kernels.linear(x, matrix).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_lookup_returns_rows_of_the_packed_weight(kernels, int8):
+@pytest.mark.parametrize("format", ["float", "int8"])
+def test_lookup_returns_rows_of_the_packed_weight(kernels, format):
     ids = torch.tensor([0, 69, 33, 33])
-    agree(kernels, lambda k: k.lookup(k.pack(noise(70, 50), int8=int8), ids.to(k.device)))
+    agree(kernels, lambda k: k.lookup(k.pack(noise(70, 50), format=format), ids.to(k.device)))
 
 
 def test_rms_norm_equals_the_reference(kernels):
@@ -142,7 +143,7 @@ def test_rotary_and_paged_attention_through_prefill_mixed_and_decode_steps(kerne
     ]
 
     def compute(k):
-        cache = k.new_cache(36, shape)
+        cache = k.new_caches(36, [shape])[0]
         cache.keys.fill_(torch.nan)  # what a block held before must never show
         cache.values.fill_(torch.nan if k is kernels else 0)
         norms = tuple(Norm(k.place(noise(shape.head_dim)), 1e-6) for _ in "qk") if normed else None
@@ -160,10 +161,117 @@ def test_rotary_and_paged_attention_through_prefill_mixed_and_decode_steps(kerne
     agree(kernels, compute)
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Attention(4, 2, 24, 0.2, window=16, chunked=True, other_value_dim=40),
+        Attention(4, 1, 48, 0.2, other_value_dim=40, latent=True),
+        Attention(2, 1, 17, 0.2, window=7, sees_images=True),
+    ],
+    ids=["chunked", "latent", "images"],
+)
+def test_attention_with_sinks_follows_its_own_block_table(kernels, shape):
+    def compute(k):
+        (cache,), sinks, results = (
+            k.new_caches(12, [shape], table=1),
+            k.place(noise(shape.heads)),
+            [],
+        )
+        for step in ([(0, 1), (0, 40)], [(1, 2), (40, 41)]):
+            tables = ([5, 3, 1], [0, 2, 4])
+            spans = [
+                Span(*s, [0] * 3, [t], images=[range(9, 35)])
+                for s, t in zip(step, tables, strict=True)
+            ]
+            batch = Paging.of(spans, k.block_size, k.device)
+            queries, keys, values = (
+                k.place(noise(len(batch.positions), width))
+                for width in (
+                    shape.heads * shape.head_dim,
+                    *(shape.kv_heads * d for d in (shape.head_dim, shape.value_dim)),
+                )
+            )
+            values = keys[:, : shape.value_dim] if shape.latent else values
+            k.write_cache(keys, values, shape, cache, batch)
+            results.append(k.attention(queries, shape, cache, batch, sinks))
+        return torch.cat(results)
+
+    agree(kernels, compute)
+
+
+@also_in_half
+@pytest.mark.parametrize("format", ["float", "int8"])
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_grouped_linear_equals_the_reference(kernels, tokens, format):
+    def compute(k):
+        stack = k.pack(noise(5, 45, 38, scale=0.1), noise(5, 45), format)
+        choices = torch.stack([torch.full((tokens,), 3), torch.randint(3, (tokens,))], 1)
+        routing = k.route(choices.to(k.device), 5)
+        shared = k.place(noise(tokens, 1, 38)).expand(-1, 2, -1)
+        return sum(
+            k.grouped_linear(x, stack, routing) for x in (shared, k.place(noise(tokens, 2, 38)))
+        )
+
+    agree(kernels, compute)
+
+
+def test_head_linear_equals_the_reference(kernels):
+    agree(
+        kernels,
+        lambda k: k.head_linear(k.place(noise(15, 3, 50))[..., :38], k.pack(noise(3, 45, 38) / 8)),
+    )
+
+
+def recurrent_steps(k):
+    """Fresh states, a state read from another slot, and states that are updated in place."""
+    for step in (
+        [(0, 1, -1, 2), (0, 11, -1, 0)],
+        [(11, 12, 0, 1), (1, 3, 2, 2)],
+        [(12, 13, 1, 1), (11, 13, 0, 0)],
+    ):
+        spans = [Span(start, stop, [0], state_slots=tuple(slots)) for start, stop, *slots in step]
+        yield Paging.of(spans, k.block_size, k.device), sum(s.stop - s.start for s in spans)
+
+
+@also_in_half
+@pytest.mark.parametrize("taps", [2, 4])
+def test_convolve_equals_the_reference(kernels, taps):
+    def compute(k):
+        (states,) = k.new_states(3, [(taps - 1, 150)])
+        states.fill_(torch.nan)  # what a slot held before must never show
+        weights = k.place(noise(taps, 150)), k.place(noise(150))
+        steps = recurrent_steps(k)
+        return torch.cat(
+            [
+                k.convolve(k.place(noise(n, 160))[:, :150], *weights, states, batch)
+                for batch, n in steps
+            ]
+        )
+
+    agree(kernels, compute)
+
+
+@also_in_half
+@pytest.mark.parametrize(("delta_rule", "decays"), [(True, 1), (True, 20), (False, 1)])
+def test_scan_equals_the_reference(kernels, delta_rule, decays):
+    def compute(k):
+        (states,), results = k.new_states(3, [(4, 36, 20)]), []
+        states.fill_(torch.nan)
+        for batch, n in recurrent_steps(k):
+            vectors = noise(n, 2, 20, scale=0.3), noise(n, 2, 20, scale=0.3), noise(n, 4, 36)
+            gates = -noise(n, 4, decays).abs(), noise(n, 4, scale=0.4).abs()
+            results.append(
+                k.scan(Scan(*map(k.place, (*vectors, *gates)), delta_rule), states, batch)
+            )
+        return torch.cat(results)
+
+    agree(kernels, compute)
+
+
 def test_padding_rows_leave_the_cache_alone(kernels):
     shape = Attention(2, 1, 16, 0.25)
-    cache, batch = kernels.new_cache(12, shape), paging(kernels, [(0, 3)])
-    batch.slots.fill_(-1)
+    cache, batch = kernels.new_caches(12, [shape])[0], paging(kernels, [(0, 3)])
+    batch.tables[0].slots.fill_(-1)
     kernels.rotary_write(kernels.place(noise(3, 64)), None, None, shape, cache, batch)
     assert not cache.keys.any()
     assert not cache.values.any()
@@ -184,7 +292,7 @@ def test_decoder_stack_equals_the_reference(kernels):
             Layer(shape, norm(), matrix(80, 36), None, matrix(36, 40), norm(), matrix(72, 36), last)
             for last in (matrix(36, 36), matrix(36, 36))
         ]
-        run = k.decoder(layers, [k.new_cache(24, shape) for _ in layers], max_tokens=50)
+        run = k.decoder(layers, [k.new_caches(24, [shape])[0] for _ in layers], max_tokens=50)
         results = []
         for step in ([(0, 30), (0, 3)], [(30, 31), (3, 4)]):
             batch = paging(k, step)
@@ -226,13 +334,13 @@ def test_sampling_filters_a_row_whose_tokens_nearly_all_tie(kernels):
 
 def test_the_reference_gives_the_same_in_any_slices(monkeypatch):
     shape, reference = Attention(6, 3, 8, 0.3, window=20), Kernels(CPU, torch.float32)
-    batch, cache = paging(reference, [(30, 31), (5, 40)]), reference.new_cache(24, shape)
+    batch, cache = paging(reference, [(30, 31), (5, 40)]), reference.new_caches(24, [shape])[0]
     qkv, weight = torch.randn(36, 96), torch.randn(70, 48)
     cache.keys.normal_(), cache.values.normal_()
 
     def compute():
         out = reference.attention(qkv, shape, cache, batch)
-        out = reference.linear(out, reference.pack(weight, weight[:, 0], int8=True))
+        out = reference.linear(out, reference.pack(weight, weight[:, 0], format="int8"))
         return out, reference.sample(out, torch.tensor([[1, 9, 0.9, 0, 0.5]] * 36))
 
     whole = compute()

@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulated")]
 # KiB for one block, from the table of compute capabilities in CUDA's programming guide.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {"attend", "merge", "linear_int8", "rms_norm", "rotary_write", "sample", "silu_mul"}
+KERNELS |= {"grouped_linear", "write_cache", "convolve", "scan"}
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)

@@ -9,6 +9,7 @@ from bulkhead_kernels.operands import NotTraceable
 
 TOKENS, WIDTH = 13, 120
 WEIGHT = torch.linspace(-1, 2, WIDTH)
+WIDE = torch.eye(1024)[::100]
 
 
 def heads(x):
@@ -27,6 +28,15 @@ def long_chain(x):
     return x + kept
 
 
+def routed(x):
+    scores = F.linear(x[0], torch.eye(WIDTH).flip(0), WEIGHT).softmax(-1)
+    groups = scores.view(-1, 6, 20).topk(2)[0].sum(-1)
+    mask = torch.zeros_like(groups).scatter_(1, groups.topk(3)[1], 1)
+    mask = mask[..., None].expand(-1, 6, 20).reshape(-1, WIDTH)
+    chosen = scores.masked_fill(~mask.bool(), -torch.inf).topk(5)[1]
+    return (scores.gather(1, chosen) * WEIGHT[chosen])[None]
+
+
 REPEATED = {
     "arithmetic": lambda x: torch.add(x - 0.5, x * x, alpha=0.25) - WEIGHT * (1 + WEIGHT) * x,
     "in place": lambda x: x.clone().mul_(x).add_(WEIGHT).relu_(),
@@ -38,6 +48,14 @@ REPEATED = {
     "norm in steps": lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
     "rotary by halves": rotated,
     "rotary by pairs": lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(2),
+    "channels first": lambda x: (x.mT * x.mT + WEIGHT[:, None]).mT,
+    "tokens merged with heads": lambda x: F.silu(x.reshape(-1, 40)).view(x.shape),
+    "gates": lambda x: x.sigmoid() * F.softplus(9 * x) / (1 + x.tanh().exp()) + x.clamp(-1, 2),
+    "a choice for each value": lambda x: torch.where(x > 1, x, (x * x + 1).log().floor()),
+    "repeated values": lambda x: x[..., :60].repeat_interleave(2, dim=-1),
+    "a sum over heads": lambda x: x.unflatten(2, (3, 40)).sum(2),
+    "a product of 1,024 inputs": lambda x: F.linear(torch.cat([x] * 8 + [x[..., :64]], -1), WIDE),
+    "routing by groups": routed,
     "buffers lent again": long_chain,
 }
 REFUSED = {
@@ -48,6 +66,7 @@ REFUSED = {
     "a shift": lambda x: torch.cat([x[:, 1:], x[:, :1]], 1),
     "positions made inside": lambda x: x * torch.arange(x.shape[1])[:, None],
     "another type": lambda x: x.half() * 2,
+    "a choice by an index": lambda x: x * 2 if x.topk(1)[1][0, 0, 0] else x,
     "a cube": lambda x: x**3,
     "scattered values": lambda x: F.silu(x[..., ::2]),
 }
@@ -56,7 +75,7 @@ REFUSED = {
 @torch.inference_mode()
 def traced(function):
     trace = CpuKernels(torch.float32).trace(TOKENS)
-    x = trace.new_input(torch.empty(1, TOKENS, WIDTH))
+    x, _ = trace.new_input(torch.empty(1, TOKENS, WIDTH))
     with trace.recording():
         return trace, x, function(x)
 

@@ -10,6 +10,7 @@ from triton.runtime import interpreter
 
 from bulkhead_kernels.checking import KERNELS
 from bulkhead_kernels.cuda.kernels import CudaKernels
+from bulkhead_kernels.operands import Paging
 from bulkhead_kernels.reference import Kernels
 from tests.simulated_gpu import card
 from tests.simulated_gpu.stream import is_on_device, storage_of, stream, unobserved
@@ -123,7 +124,7 @@ def _simulated(name, method):
         elif card.settings.arithmetic == "none" and name == "sample":
             _run(torch.Tensor.zero_, result)
         if defect == "wrong":
-            _run(_spoil, args[4].values if result is None else result)
+            _run(_spoil, args[-2].values if result is None else result)
         return result
 
     return simulated
@@ -133,8 +134,9 @@ def _fill(reference, result, args, kwargs):
     expected = reference(*args, **kwargs)
     if result is not None:
         result.copy_(expected)
-    if reference.__name__ == "attention":  # ours writes nothing for a graph's padding
-        result[args[3].slots < 0] = torch.nan
+    if reference.__name__ in ("attention", "convolve", "scan"):
+        paging = next(each for each in args if isinstance(each, Paging))
+        result[paging.tables[0].slots < 0] = torch.nan  # ours write nothing for a graph's padding
 
 
 def _spoil(result):

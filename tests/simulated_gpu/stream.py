@@ -79,6 +79,8 @@ def unobserved():
 
 
 def storage_of(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # under vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage()
 

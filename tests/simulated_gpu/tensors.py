@@ -76,7 +76,13 @@ class Operations(TorchDispatchMode):
 
 
 def tensors_in(values):
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+    """torch's `tree_leaves` would take a third of the simulation's time."""
+    if isinstance(values, Tensor):
+        return [values]
+    if isinstance(values, list | tuple | dict):
+        items = values.values() if isinstance(values, dict) else values
+        return [tensor for item in items for tensor in tensors_in(item)]
+    return []
 
 
 def _is_cuda(device):
@@ -90,6 +96,9 @@ def _needs_sync(operation, name, args, inputs):
         return bool(on_host) and not (args[2:] == (True,) and all(map(is_pinned, on_host)))
     if name in _INDEXING and is_on_device(args[0]):
         indices = tensors_in(args[1])
+        is_masked_fill = name != "index" and not is_on_device(args[2]) and not args[2].dim()
+        if is_masked_fill and not on_host and [each.dtype for each in indices] == [torch.bool]:
+            return False  # torch turns `x[mask] = number` into that
         if all(any(tensor is index for index in indices) for tensor in on_host):
             return bool(on_host) or any(index.dtype == torch.bool for index in indices)
     if on_host:

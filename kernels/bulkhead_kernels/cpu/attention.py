@@ -8,41 +8,61 @@ from numpy import float32
 from bulkhead_kernels.cpu.compiler import native
 from bulkhead_kernels.cpu.intrinsics import floats, ints, larger
 from bulkhead_kernels.cpu.layout import BLOCK, ITEM_BYTES, PANEL, TILE_ROWS
-from bulkhead_kernels.cpu.rowwise import decay
+from bulkhead_kernels.cpu.rowwise import decay, table_of
 from bulkhead_kernels.cpu.tile import Tile, multiply
+
+_NO_SINK = float32(-1e30)
 
 
 @native
 def attention(op: Any, step: Any, part: int, parts: int) -> None:
     starts, lengths = ints(step.query_starts), ints(step.context_lens)
-    group = op.heads // op.kv_heads
-    scratch = np.empty(TILE_ROWS * (step.table_width * BLOCK + op.head_dim + 4 * PANEL), float32)
+    group, tables = op.heads // op.kv_heads, table_of(op, step)
+    widest = max(op.head_dim, op.value_dim)
+    scratch = np.empty(TILE_ROWS * (tables.width * BLOCK + widest + 4 * PANEL), float32)
+    ends = step.ends if op.sees_images else 0
     aligned = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
     item = 0
     for sequence in range(step.sequences):
         tokens = starts[sequence + 1] - starts[sequence]
-        table = ints(step.block_tables + sequence * step.table_width * 4)
+        table = ints(tables.blocks + sequence * tables.width * 4)
         for kv_head in range(op.kv_heads):
             for first in range(0, tokens * group, TILE_ROWS):
                 if item % parts == part:
                     rows = min(TILE_ROWS, tokens * group - first)
                     past = lengths[sequence] - tokens
-                    _attend(op, table, starts[sequence], past, kv_head, first, rows, aligned)
+                    _attend(op, table, ends, starts[sequence], past, kv_head, first, rows, aligned)
                 item += 1
     scratch[0] = 0  # keeps it alive: Numba does not see the uses through its address
 
 
 @native
+def _first_seen(op: Any, position: int) -> Any:
+    if op.chunked:
+        return position // op.window * op.window
+    return max(0, position + 1 - op.window) if op.window else 0
+
+
+@native
 def _attend(
-    op: Any, table: Any, start: int, past: int, kv_head: int, first: int, rows: int, scratch: Any
+    op: Any,
+    table: Any,
+    ends: int,
+    start: int,
+    past: int,
+    kv_head: int,
+    first: int,
+    rows: int,
+    scratch: Any,
 ) -> None:
     """Computes one tile of a sequence and key head. Row r belongs to token r // group."""
     group, dim = op.heads // op.kv_heads, op.head_dim
-    panels, row_bytes = -(-dim // PANEL), PANEL * ITEM_BYTES[op.storage]
-    seen = past + (first + rows - 1) // group + 1
-    low = max(0, past + first // group + 1 - op.window) // BLOCK if op.window else 0
-    high = -(-seen // BLOCK)
-    vectors, vector_stride = scratch, panels * PANEL * 4  # the queries, and later the results
+    panels, row_bytes = -(-op.value_dim // PANEL), PANEL * ITEM_BYTES[op.storage]
+    last = (first + rows - 1) // group
+    seen = ints(ends)[start + last] if ends else past + last + 1
+    low, high = _first_seen(op, past + first // group) // BLOCK, -(-seen // BLOCK)
+    vectors = scratch  # the queries, and later the results
+    vector_stride = max(panels, -(-dim // PANEL)) * PANEL * 4
     scores, score_stride = scratch + TILE_ROWS * vector_stride, (high - low) * BLOCK * 4 + 64
 
     for row in range(rows):
@@ -75,10 +95,12 @@ def _attend(
         )
 
     for row in range(rows):  # each row's total is kept in the padding after its scores
-        stop = past + (first + row) // group + 1 - low * BLOCK
-        begin = max(0, stop - op.window) if op.window else 0
+        token, head = (first + row) // group, kv_head * group + (first + row) % group
+        begin = _first_seen(op, past + token) - low * BLOCK
+        stop = (ints(ends)[start + token] if ends else past + token + 1) - low * BLOCK
         address = scores + row * score_stride
-        total = _weigh(address, begin, stop, seen - low * BLOCK, op.softcap)
+        sink = floats(op.sinks)[head] if op.sinks else _NO_SINK
+        total = _weigh(address, begin, stop, seen - low * BLOCK, op.softcap, sink)
         floats(address)[(high - low) * BLOCK] = total
 
     for block in range(low, high):
@@ -105,24 +127,24 @@ def _attend(
 
     for row in range(rows):
         token, head = start + (first + row) // group, kv_head * group + (first + row) % group
-        out = floats(op.out + token * op.out_stride + head * dim * 4)
+        out = floats(op.out + token * op.out_stride + head * op.value_dim * 4)
         result = floats(vectors + row * vector_stride)
         factor = float32(1) / floats(scores + row * score_stride)[(high - low) * BLOCK]
-        for i in range(dim):
+        for i in range(op.value_dim):
             out[i] = result[i] * factor
 
 
 @native
-def _weigh(address: int, begin: int, stop: int, width: int, softcap: Any) -> Any:
+def _weigh(address: int, begin: int, stop: int, width: int, softcap: Any, sink: Any) -> Any:
     """Turns scores into softmax numerators, zero outside `begin` to `stop`. Returns their sum."""
     visible = floats(address + begin * 4)
     if softcap:
         for i in range(stop - begin):
             visible[i] = np.tanh(visible[i] / softcap) * softcap
-    peak = visible[0]
+    peak = sink
     for i in range(stop - begin):
         peak = larger(peak, visible[i])
-    total = float32(0)
+    total = decay(sink - peak)
     for i in range(stop - begin):
         weight = decay(visible[i] - peak)
         visible[i] = weight

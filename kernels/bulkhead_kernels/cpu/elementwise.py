@@ -1,6 +1,7 @@
 """The elementwise operations and norms that a traced layer runs between the kernels.
 
 An operand is [rows, groups, width] with any strides, so that views and broadcasts cost nothing.
+Integers and booleans are held as floats.
 """
 
 from typing import Any
@@ -12,17 +13,30 @@ from bulkhead_kernels.cpu.compiler import native
 from bulkhead_kernels.cpu.intrinsics import floats
 from bulkhead_kernels.cpu.layout import (
     ADD,
+    COPY_WHERE,
+    DIVIDE,
+    EXP,
+    FLOOR,
+    GATHER,
     GELU,
     GROUP_RMS_NORM,
-    MEAN,
+    LOG,
+    MAXIMUM,
+    MINIMUM,
     MULTIPLY,
-    RELU,
     RSQRT,
+    SIGMOID,
+    SOFTMAX,
+    SOFTPLUS,
+    SUM,
     SWISH,
+    TANH,
+    TOP_K,
 )
 from bulkhead_kernels.cpu.rowwise import decay, normalize, sigmoid
 
 _ZERO, _HALF, _ONE = float32(0), float32(0.5), float32(1)
+_SOFTPLUS_LINEAR = float32(20)
 # erfc to 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
 _ERFC_P = float32(0.3275911 / 2**0.5)
 _A1, _A2, _A3, _A4, _A5 = map(
@@ -36,14 +50,18 @@ def elementwise(op: Any, row: int) -> None:
         x = floats(op.x + row * op.x_stride + group * op.x_group)
         y = floats(op.y + row * op.y_stride + group * op.y_group)
         out = floats(op.out + row * op.out_stride + group * op.out_group)
-        if op.code in (ADD, MULTIPLY):
+        if op.code <= MULTIPLY:
             _combine(op, x, y, out)
-        elif op.code in (SWISH, GELU, RELU, RSQRT):
+        elif op.code <= COPY_WHERE:
+            _compare(op, x, y, out)
+        elif op.code <= FLOOR:
             _activate(op, x, out)
         elif op.code == GROUP_RMS_NORM:
             normalize(x, y, out, op.inputs, op.eps)
-        else:
+        elif op.code <= SOFTMAX:
             _reduce(op, x, y, out)
+        else:
+            _select(op, x, y, out)
 
 
 @native
@@ -63,6 +81,25 @@ def _combine(op: Any, x: Any, y: Any, out: Any) -> None:
 
 
 @native
+def _compare(op: Any, x: Any, y: Any, out: Any) -> None:
+    """The rarer operations on two values. NaN in `x` stays NaN, as in torch."""
+    code, x_step, y_step, out_step = op.code, op.x_step, op.y_step, op.out_step
+    for i in range(op.inputs):
+        first, second = x[i * x_step], y[i * y_step]
+        if code == DIVIDE:  # in 64 bits, so that a reciprocal cannot round a whole quotient down
+            result = float32(np.float64(first) / np.float64(second))
+        elif code == MINIMUM:
+            result = second if second < first else first
+        elif code == MAXIMUM:
+            result = second if second > first else first
+        elif code == COPY_WHERE:
+            result = first if second else out[i * out_step]
+        else:
+            result = _ONE if first > second else _ZERO
+        out[i * out_step] = result
+
+
+@native
 def _activate(op: Any, x: Any, out: Any) -> None:
     width, linear, cubic = op.inputs, op.scale, op.cubic
     if op.code == SWISH:
@@ -74,26 +111,71 @@ def _activate(op: Any, x: Any, out: Any) -> None:
             series = t * (_A1 + t * (_A2 + t * (_A3 + t * (_A4 + t * _A5))))
             tail = _HALF * series * decay(-_HALF * x[i] * x[i])
             out[i] = x[i] * (tail if x[i] < _ZERO else _ONE - tail)
-    elif op.code == RELU:
+    elif op.code == SIGMOID:
         for i in range(width):
-            out[i] = _ZERO if x[i] < _ZERO else x[i]
-    else:
+            out[i] = sigmoid(x[i])
+    elif op.code == RSQRT:
         for i in range(width):
             out[i] = _ONE / np.sqrt(x[i])
+    else:
+        for i in range(width):
+            out[i] = _by_library(op.code, x[i])
+
+
+@native
+def _by_library(code: int, x: Any) -> Any:
+    """The functions that models apply to only a few values for each token."""
+    if code == SOFTPLUS:
+        return x if x > _SOFTPLUS_LINEAR else np.log1p(np.exp(x))
+    if code == EXP:
+        return np.exp(x)
+    if code == LOG:
+        return np.log(x)
+    return np.tanh(x) if code == TANH else np.floor(x)
 
 
 @native
 def _reduce(op: Any, x: Any, weight: Any, out: Any) -> None:
-    """The mean of a group, or its layer norm."""
+    """A group's softmax, its sum times `scale`, or its layer norm."""
     width, total, squares = op.inputs, _ZERO, _ZERO
+    if op.code == SOFTMAX:
+        peak = x[0]
+        for i in range(width):
+            peak = max(peak, x[i])
+        for i in range(width):
+            out[i] = decay(x[i] - peak)
+            total += out[i]
+        for i in range(width):
+            out[i] /= total
+        return
     for i in range(width):
         total += x[i]
-    mean = total / float32(width)
-    if op.code == MEAN:
-        out[0] = mean
+    if op.code == SUM:
+        out[0] = total * op.scale
         return
+    mean = total / float32(width)
     for i in range(width):
         squares += (x[i] - mean) * (x[i] - mean)
     factor, bias = _ONE / np.sqrt(squares / float32(width) + op.eps), floats(op.bias)
     for i in range(width):
         out[i] = (x[i] - mean) * factor * weight[i] + bias[i]
+
+
+@native
+def _select(op: Any, x: Any, indices: Any, out: Any) -> None:
+    """The indices of the largest values, or a gather or a scatter by such indices."""
+    if op.code == TOP_K:
+        for index in range(op.inputs):  # an insertion sort that keeps only `outputs` places
+            place = min(index, op.outputs)
+            while place and x[index] > x[np.int64(out[place - 1])]:
+                if place < op.outputs:
+                    out[place] = out[place - 1]
+                place -= 1
+            if place < op.outputs:
+                out[place] = index
+    elif op.code == GATHER:
+        for i in range(op.outputs):
+            out[i] = x[np.int64(indices[i * op.y_step]) * op.x_step]
+    else:
+        for i in range(op.inputs):
+            out[np.int64(indices[i * op.y_step])] = x[i * op.x_step]

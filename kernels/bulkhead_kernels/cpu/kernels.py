@@ -17,8 +17,19 @@ from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, TILE_ROWS
 from bulkhead_kernels.cpu.program import Program, instruction
 from bulkhead_kernels.cpu.thread_pool import execute
 from bulkhead_kernels.cpu.tracing import CpuTrace
-from bulkhead_kernels.operands import Attention, Cache, Layer, Matrix, Norm, Paging, Span
-from bulkhead_kernels.reference import Decoder, Kernels, quantize
+from bulkhead_kernels.operands import (
+    Attention,
+    Cache,
+    Format,
+    Layer,
+    Matrix,
+    Norm,
+    Paging,
+    Routing,
+    Scan,
+    Span,
+)
+from bulkhead_kernels.reference import Decoder, Kernels, Size, quantize
 
 _STORAGE = {
     torch.float32: layout.FLOAT32,
@@ -36,6 +47,7 @@ class CpuKernels(Kernels):
     """`dtype` is the cache's type, and the widest type for weights. Activations are float32."""
 
     block_size = BLOCK
+    packs_all_weights = True
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -50,45 +62,49 @@ class CpuKernels(Kernels):
         numba.set_num_threads(self._threads)
         super().set_threads(self._threads)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
-        outputs, inputs = weight.shape
-        scales = None
-        if int8:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, format: Format = "float") -> Matrix:
+        outputs, inputs = weight.shape[-2:]
+        scales, dtype = None, torch.float32 if format == "float32" else self.cache_dtype
+        if format == "int8":
             weight, scales = quantize(weight, self.device)
-        elif self.cache_dtype != torch.float32:  # float32 arithmetic reads 16-bit weights exactly
-            weight = weight.to(self.cache_dtype)
-        if layout.MULTIPLIES_PAIRS and self.cache_dtype == torch.bfloat16 and inputs % 2 == 0:
+        elif dtype != torch.float32:  # float32 arithmetic reads 16-bit weights exactly
+            weight = weight.to(dtype)
+        if layout.MULTIPLIES_PAIRS and dtype == torch.bfloat16 and inputs % 2 == 0:
             pairs = weight.contiguous().view(_PAIR_ITEM[weight.dtype])
             data = self._panels(pairs)[..., None].view(weight.dtype)
         else:
             data = self._panels(weight)
         bias, scales = (
-            None if vector is None else F.pad(vector.float(), (0, PANEL))
+            None if vector is None else F.pad(vector.float(), (0, -outputs % PANEL)).contiguous()
             for vector in (bias, scales)
         )
         return Matrix(data, bias, scales, outputs, inputs)
 
     def _panels(self, weight: Tensor) -> Tensor:
-        whole, rest = divmod(len(weight), PANEL)
-        data = self._allocate((whole + bool(rest), weight.shape[1], PANEL), weight.dtype)
-        data[:whole] = weight[: whole * PANEL].unflatten(0, (whole, PANEL)).mT
-        data[whole:, :, :rest] = weight[whole * PANEL :].T
+        *stack, outputs, depth = weight.shape
+        whole, rest = divmod(outputs, PANEL)
+        data = self._allocate((*stack, whole + bool(rest), depth, PANEL), weight.dtype)
+        data[..., :whole, :, :] = weight[..., : whole * PANEL, :].unflatten(-2, (whole, PANEL)).mT
+        data[..., whole:, :, :rest] = weight[..., None, whole * PANEL :, :].mT
         return data
 
     def _allocate(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Zeroed memory, cut from large mappings so that small matrices get huge pages too."""
         count = math.prod(size) * dtype.itemsize
         if count > len(self._arena):
-            self._arena = _untouched((max(count, _ARENA_BYTES),), torch.uint8)
+            self._arena = self.zeros(max(count, _ARENA_BYTES), torch.uint8)
         taken, self._arena = self._arena[:count], self._arena[-(-count // 64) * 64 :]
         return taken.view(dtype).view(size)
 
-    def new_cache(self, blocks: int, shape: Attention) -> Cache:
-        panels = -(-shape.head_dim // PANEL)
-        return Cache(
-            _untouched((blocks, shape.kv_heads, shape.head_dim, BLOCK), self.cache_dtype),
-            _untouched((blocks, shape.kv_heads, panels, BLOCK, PANEL), self.cache_dtype),
-        )
+    def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
+        """They take no memory until they are written."""
+        pages = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(pages, dtype=dtype)
+
+    def block_sizes(self, shape: Attention) -> list[Size]:
+        return block_sizes(shape, BLOCK)
 
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
         rows = matrix.data[ids // PANEL, :, ids % PANEL].flatten(ids.ndim).float()
@@ -100,16 +116,24 @@ class CpuKernels(Kernels):
         if rows > TILE_ROWS // 2 and x.stride(0) % _CACHE_WAY == 0:
             x = self.new_rows(*x.shape).copy_(x)
         out = self.new_rows(rows, matrix.outputs) if add_to is None else add_to
-        self._issue(
-            layout.LINEAR,
-            x,
-            out,
-            weight=matrix.data.data_ptr(),
-            storage=(_PAIRS if matrix.data.ndim == 4 else _STORAGE)[matrix.data.dtype],
-            bias=_address(matrix.bias),
-            scales=_address(matrix.scales),
-            accumulate=add_to is not None,
-        )
+        self._issue(layout.LINEAR, x, out, accumulate=add_to is not None, **_matrix_fields(matrix))
+        return out
+
+    def route(self, choices: Tensor, matrices: int) -> Routing:
+        return Routing(choices.float().contiguous())
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing) -> Tensor:
+        return self._grouped_linear(x, stack, **_rows("y", routing.choices))
+
+    def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
+        return self._grouped_linear(x, stack)
+
+    def _grouped_linear(self, x: Tensor, stack: Matrix, **fields: Any) -> Tensor:
+        tokens, groups, _ = x.shape
+        out = self.new_rows(tokens, groups * stack.outputs).view(tokens, groups, -1)
+        fields |= _matrix_fields(stack) | {"matrices": len(stack.data), "groups": groups}
+        fields.update(x_group=x.stride(1) * 4, out_group=out.stride(1) * 4)
+        self._issue(layout.GROUPED_LINEAR, x, out, **fields)
         return out
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -139,10 +163,44 @@ class CpuKernels(Kernels):
             fields.update(query_norm=query_norm, key_norm=key_norm, eps=qk_norms[0].eps)
         self._issue(layout.ROTARY_WRITE, qkv, qkv, paging, **fields)
 
-    def attention(self, qkv: Tensor, shape: Attention, cache: Cache, paging: Paging) -> Tensor:
-        out = self.new_rows(len(qkv), shape.heads * shape.head_dim)
-        self._issue(layout.ATTENTION, qkv, out, paging, **_attention_fields(shape, cache))
+    def write_cache(
+        self, keys: Tensor, values: Tensor, shape: Attention, cache: Cache, paging: Paging
+    ) -> None:
+        fields = _attention_fields(shape, cache) | _rows("y", values)
+        self._issue(layout.WRITE_CACHE, keys, keys, paging, **fields)
+
+    def attention(
+        self,
+        queries: Tensor,
+        shape: Attention,
+        cache: Cache,
+        paging: Paging,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        out = self.new_rows(len(queries), shape.heads * shape.value_dim)
+        fields = _attention_fields(shape, cache)
+        self._issue(layout.ATTENTION, queries, out, paging, sinks=_address(sinks), **fields)
         return out
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, paging: Paging
+    ) -> Tensor:
+        out = self.new_rows(*x.shape)
+        fields = {"weight": weight.data_ptr(), "bias": bias.data_ptr(), "states": states.data_ptr()}
+        self._issue(layout.CONVOLVE, x, out, paging, taps=len(weight), **fields)
+        return out
+
+    def scan(self, scan: Scan, states: Tensor, paging: Paging) -> Tensor:
+        tokens, heads, value_dim = scan.values.shape
+        out = self.new_rows(tokens, heads * value_dim)
+        fields = _rows("keys", scan.keys) | _rows("values", scan.values)
+        fields |= _rows("decays", scan.log_decays) | _rows("y", scan.rates)
+        fields.update(heads=heads, kv_heads=scan.keys.shape[1], delta_rule=scan.delta_rule)
+        fields.update(head_dim=scan.keys.shape[2], value_dim=value_dim, states=states.data_ptr())
+        self._issue(
+            layout.SCAN, scan.queries, out, paging, decay_dim=scan.log_decays.shape[2], **fields
+        )
+        return out.view(tokens, heads, value_dim)
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         out = torch.empty(len(logits), 1, dtype=torch.int64)
@@ -194,7 +252,7 @@ class CpuKernels(Kernels):
     def _issue(
         self, code: int, x: Tensor, out: Tensor, paging: Paging | None = None, **fields: float
     ) -> None:
-        if x.dtype is not torch.float32 or x.stride(1) != 1:
+        if x.dtype is not torch.float32 or (x.stride(-1) != 1 and x.shape[-1] > 1):
             raise TypeError(f"CPU kernels take float32 rows, not {x.dtype} by {x.stride()}")
         if self._program is None:
             self.run(array("B", instruction(code, x, out, fields)), x.shape[0], paging)
@@ -202,23 +260,40 @@ class CpuKernels(Kernels):
             self._program.add(code, x, out, fields)
 
     def run(self, program: "array[int]", rows: int, paging: Paging | None) -> None:
-        batch = (0, 0, 0, 0, 0, 0)
+        batch, tables = [0] * 5, array("q")
         if paging is not None:
-            batch = (
-                paging.block_tables.shape[0],
-                paging.slots.data_ptr(),
-                paging.query_starts.data_ptr(),
-                paging.context_lens.data_ptr(),
-                paging.block_tables.data_ptr(),
-                paging.block_tables.shape[1],
-            )
+            lengths = paging.context_lens
+            tensors = (paging.query_starts, lengths, paging.state_slots, paging.ends)
+            batch = [len(lengths), *map(_address, tensors)]
+            for table in paging.tables:  # as `TABLE` lays them out
+                blocks = table.blocks
+                tables.extend((table.slots.data_ptr(), blocks.data_ptr(), blocks.shape[1]))
         # Small parts even out the threads; large ones keep a small batch's reads sequential.
         parts = self._threads * (1 if rows <= TILE_ROWS else 3)
         address, length = program.buffer_info()
         counters = array("B", bytes(128))
         fields = (address, length // INSTRUCTION.itemsize, parts, counters.buffer_info()[0])
-        step = array("q", (rows, *batch, *fields))  # as `STEP` lays it out
+        step = array("q", (rows, *batch, tables.buffer_info()[0], *fields))  # as `STEP` lays it out
         execute(step.buffer_info()[0], self._threads)
+
+
+def block_sizes(shape: Attention, block: int) -> list[Size]:
+    """Keys and values are panels as wide as a block. Latent values need that layout too."""
+    panels = -(-shape.value_dim // block)
+    return [(shape.kv_heads, shape.head_dim, block), (shape.kv_heads, panels, block, block)]
+
+
+def _matrix_fields(matrix: Matrix) -> dict[str, Any]:
+    return {
+        "weight": matrix.data.data_ptr(),
+        "storage": (_STORAGE if matrix.data.shape[-1] == PANEL else _PAIRS)[matrix.data.dtype],
+        "bias": _address(matrix.bias),
+        "scales": _address(matrix.scales),
+    }
+
+
+def _rows(name: str, tensor: Tensor) -> dict[str, Any]:
+    return {name: tensor.data_ptr(), f"{name}_stride": tensor.stride(0) * 4}
 
 
 def _attention_fields(shape: Attention, cache: Cache) -> dict[str, Any]:
@@ -229,7 +304,11 @@ def _attention_fields(shape: Attention, cache: Cache) -> dict[str, Any]:
         "heads": shape.heads,
         "kv_heads": shape.kv_heads,
         "head_dim": shape.head_dim,
+        "value_dim": shape.value_dim,
+        "table": cache.table,
         "window": shape.window,
+        "chunked": shape.chunked,
+        "sees_images": shape.sees_images,
         "scale": shape.scale,
         "softcap": shape.softcap,
     }
@@ -237,11 +316,3 @@ def _attention_fields(shape: Attention, cache: Cache) -> dict[str, Any]:
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def _untouched(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Allocates zeros that take no memory until they are written."""
-    pages = mmap.mmap(-1, math.prod(size) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype).view(size)

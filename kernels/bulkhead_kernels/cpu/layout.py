@@ -27,15 +27,22 @@ FLOAT32, BFLOAT16, FLOAT16, INT8, BFLOAT16_PAIRS, INT8_PAIRS = range(6)
 
 ITEM_BYTES = (4, 2, 2, 1, 4, 2)
 
-LINEAR, RMS_NORM, SILU_MUL, ROTARY_WRITE, ATTENTION, SAMPLE = range(6)
-ADD, MULTIPLY, SWISH, GELU, RELU, RSQRT, MEAN, LAYER_NORM, GROUP_RMS_NORM = range(6, 15)
+LINEAR, GROUPED_LINEAR, ATTENTION, CONVOLVE, SCAN = range(5)
+RMS_NORM, SILU_MUL, ROTARY_WRITE, WRITE_CACHE, SAMPLE = range(5, 10)
+ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GREATER, COPY_WHERE = range(10, 17)
+SWISH, GELU, SIGMOID, SOFTPLUS, RSQRT, EXP, LOG, TANH, FLOOR = range(17, 26)
+SUM, LAYER_NORM, GROUP_RMS_NORM, SOFTMAX, TOP_K, GATHER, SCATTER = range(26, 33)
+"""An instruction's code. Each line is a kind, and native code tells the kinds by their ranges."""
 
 # Addresses and strides are in bytes, and steps in floats. Unused fields are zero.
 _INTEGERS = (
     *("code", "x", "x_stride", "out", "out_stride", "inputs", "outputs"),
-    *("weight", "storage", "bias", "scales", "accumulate"),
-    *("keys", "values", "heads", "kv_heads", "head_dim", "window"),
+    *("weight", "storage", "bias", "scales", "accumulate", "matrices"),
+    *("keys", "values", "table", "heads", "kv_heads", "head_dim", "value_dim"),
+    *("window", "chunked", "sees_images", "sinks"),
     *("cos_sin", "cos_sin_stride", "query_norm", "key_norm", "settings"),
+    *("states", "taps", "delta_rule", "keys_stride", "values_stride"),
+    *("decays", "decays_stride", "decay_dim"),
     *("y", "y_stride", "groups", "x_group", "y_group", "out_group", "x_step", "y_step", "out_step"),
 )
 INSTRUCTION = np.dtype(
@@ -48,9 +55,12 @@ STEP = np.dtype(
     [
         (name, np.int64)
         for name in (
-            *("rows", "sequences", "slots", "query_starts", "context_lens"),
-            *("block_tables", "table_width", "program", "length", "parts", "counters"),
+            *("rows", "sequences", "query_starts", "context_lens", "state_slots", "ends"),
+            *("tables", "program", "length", "parts", "counters"),
         )
     ]
 )
 """One run of a list of instructions. `counters` is the address of 128 zeroed bytes."""
+
+TABLE = np.dtype([(name, np.int64) for name in ("slots", "blocks", "width")])
+"""One block table. A step's `tables` is the address of an array of these."""

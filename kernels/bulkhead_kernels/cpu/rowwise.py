@@ -6,9 +6,18 @@ import numpy as np
 from numpy import float32
 
 from bulkhead_kernels.cpu.compiler import native
-from bulkhead_kernels.cpu.intrinsics import bits_of, float16_bits, float_of, floats, ints, shorts
-from bulkhead_kernels.cpu.layout import BFLOAT16, BLOCK, FLOAT32, PANEL
+from bulkhead_kernels.cpu.intrinsics import (
+    bits_of,
+    float16_bits,
+    float_of,
+    floats,
+    ints,
+    records,
+    shorts,
+)
+from bulkhead_kernels.cpu.layout import BFLOAT16, BLOCK, FLOAT32, PANEL, TABLE
 
+_TABLE_BYTES, _table_at = TABLE.itemsize, records(TABLE)
 _LOG2_E, _LN_2 = float32(1.4426950408889634), float32(0.6931471805599453)
 _C2, _C3, _C4, _C5, _C6 = (float32(1 / factorial) for factorial in (2, 6, 24, 120, 720))
 _ZERO, _ONE, _NEGLIGIBLE = float32(0), float32(1), float32(-60)
@@ -85,16 +94,26 @@ def rotary_write(op: Any, step: Any, row: int) -> None:
                 low, high, cos, sin = x[i], x[half + i], cos_sin[i], cos_sin[half + i]
                 x[i], x[half + i] = low * cos - high * sin, high * cos + low * sin
 
-    slot = ints(step.slots)[row]
+    keys = start + op.heads * dim * 4
+    write_cache(op, step, row, keys, keys + op.kv_heads * dim * 4)
+
+
+@native
+def table_of(op: Any, step: Any) -> Any:
+    return _table_at(step.tables + op.table * _TABLE_BYTES)
+
+
+@native
+def write_cache(op: Any, step: Any, row: int, keys: int, values: int) -> None:
+    slot = ints(table_of(op, step).slots)[row]
     if slot < 0:
         return
-    offset, panels = slot % BLOCK, -(-dim // PANEL)
+    dim, offset, panels = op.head_dim, slot % BLOCK, -(-op.value_dim // PANEL)
     for head in range(op.kv_heads):
         page = slot // BLOCK * op.kv_heads + head
-        key = start + (op.heads + head) * dim * 4
-        value = key + op.kv_heads * dim * 4
+        key, value = keys + head * dim * 4, values + head * op.value_dim * 4
         store(key, dim, op.keys, page * dim * BLOCK + offset, np.int64(BLOCK), op.storage)
         for panel in range(panels):
             first = ((page * panels + panel) * BLOCK + offset) * PANEL
-            count = min(PANEL, dim - panel * PANEL)
+            count = min(PANEL, op.value_dim - panel * PANEL)
             store(value + panel * PANEL * 4, count, op.values, first, np.int64(1), op.storage)

@@ -5,6 +5,7 @@ from numba import prange
 from bulkhead_kernels.cpu.attention import attention
 from bulkhead_kernels.cpu.compiler import entry_point
 from bulkhead_kernels.cpu.elementwise import elementwise
+from bulkhead_kernels.cpu.grouped import grouped_linear
 from bulkhead_kernels.cpu.intrinsics import (
     atomic_increment,
     atomic_read,
@@ -15,16 +16,21 @@ from bulkhead_kernels.cpu.intrinsics import (
 )
 from bulkhead_kernels.cpu.layout import (
     ATTENTION,
+    CONVOLVE,
+    GROUPED_LINEAR,
     INSTRUCTION,
     LINEAR,
     RMS_NORM,
     ROTARY_WRITE,
     SAMPLE,
+    SCAN,
     SILU_MUL,
     STEP,
+    WRITE_CACHE,
 )
 from bulkhead_kernels.cpu.linear import linear
-from bulkhead_kernels.cpu.rowwise import rms_norm, rotary_write, silu_mul
+from bulkhead_kernels.cpu.recurrent import convolve, scan
+from bulkhead_kernels.cpu.rowwise import rms_norm, rotary_write, silu_mul, write_cache
 from bulkhead_kernels.cpu.sampling import sample
 
 SYMBOL = "bulkhead_work"
@@ -66,6 +72,12 @@ def work(step_address: int) -> None:
             linear(op, step, part, parts)
         elif op.code == ATTENTION:
             attention(op, step, part, parts)
+        elif op.code == GROUPED_LINEAR:
+            grouped_linear(op, step, part, parts)
+        elif op.code == CONVOLVE:
+            convolve(op, step, part, parts)
+        elif op.code == SCAN:
+            scan(op, step, part, parts)
         else:
             for row in range(step.rows * part // parts, step.rows * (part + 1) // parts):
                 if op.code == RMS_NORM:
@@ -74,6 +86,8 @@ def work(step_address: int) -> None:
                     silu_mul(op, row)
                 elif op.code == ROTARY_WRITE:
                     rotary_write(op, step, row)
+                elif op.code == WRITE_CACHE:
+                    write_cache(op, step, row, op.x + row * op.x_stride, op.y + row * op.y_stride)
                 elif op.code == SAMPLE:
                     sample(op, row)
                 else:

@@ -4,21 +4,23 @@ Between two matrix products, which empty the processor's caches, a torch call fr
 several times as long as the work that it asks for. A traced stack of layers is one native call.
 """
 
-import math
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import product
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bulkhead_kernels.cpu import layout
+from bulkhead_kernels.cpu.operations import OPERATIONS
 from bulkhead_kernels.cpu.program import Program
-from bulkhead_kernels.operands import NotTraceable, Paging
+from bulkhead_kernels.operands import Format, Matrix, NotTraceable, Paging
 
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_WHOLE_TYPES = (torch.int64, torch.int32, torch.bool)
 
 
 class Backend(Protocol):
@@ -28,22 +30,38 @@ class Backend(Protocol):
 
     def run(self, program: "array[int]", rows: int, paging: Paging | None) -> None: ...
 
+    def pack(self, weight: Tensor, bias: Tensor | None, format: Format) -> Matrix: ...
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def new_rows(self, rows: int, width: int) -> Tensor: ...
+
 
 class CpuTrace(TorchDispatchMode):
-    """Any dimension of size `tokens` counts as the batch dimension, so no other may have it."""
+    """A dimension whose size is a multiple of `tokens` is taken to hold the batch's tokens.
+
+    The instructions compute only on floats. A tensor of integers or booleans has a shadow, a buffer
+    of floats with the same layout, which takes its place in them.
+    """
 
     def __init__(self, kernels: Backend, tokens: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._kernels = kernels
         self._program = Program(tokens)
+        self._shadows: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with self._kernels.recording(self._program), self:
             yield
 
-    def new_input(self, example: Tensor) -> Tensor:
-        return self._program.new_buffer(example.numel()).view(example.shape)
+    def new_input(self, example: Tensor) -> tuple[Tensor, Tensor]:
+        buffer = self._program.new_buffer(example.numel()).view(example.shape)
+        if example.dtype is torch.float32:
+            return buffer, buffer
+        stand_in = example.new_zeros(example.shape)
+        self._shadows[stand_in.untyped_storage()] = buffer
+        return stand_in, buffer
 
     def run(self, tokens: int, paging: Paging) -> None:
         self._kernels.run(self._program.instructions, tokens, paging)
@@ -54,70 +72,100 @@ class CpuTrace(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         inputs, results = _tensors(*args, *(kwargs or {}).values()), _tensors(result)
         name, mutates = func.overloadpacket.__name__.removesuffix("_"), func._schema.is_mutable
+        if name == "empty":  # the kernels' buffers. If a model writes to its own, that is refused.
+            return result
         if not mutates:
             if inputs and results and all(_is_view(each, inputs[0]) for each in results):
                 return result
             if not any(map(self._varies, (*inputs, *results))):
                 return result  # made from weights alone, and so the same at every step
-        if name not in _OPERATIONS or not isinstance(result, Tensor):
+        if name not in OPERATIONS or not results:
             raise NotTraceable(f"the operation {func}")
-        if not mutates and result.dtype is torch.float32:
-            buffer = self._program.borrow_buffer(result.numel())
-            result = buffer.as_strided(result.shape, result.stride())
-        _OPERATIONS[name](self, result, *args, **kwargs or {})
+        if not mutates:
+            results = [self._hold(each) for each in results]
+            result = results[0] if isinstance(result, Tensor) else tuple(results)
+        OPERATIONS[name](self, result, *args, **kwargs or {})
         return result
 
-    def _varies(self, tensor: Tensor) -> bool:
-        return self._program.owns(tensor) or self._program.rows in tensor.shape
+    def temporary(self, like: Tensor) -> Tensor:
+        return self._program.borrow_buffer(like.numel()).view(like.shape)
+
+    def address(self, constant: Tensor) -> int:
+        return self._operand(constant.contiguous()).data_ptr()
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Multiplies by a weight that the model holds itself, as a router of experts does."""
+        if self._varies(weight) or x.numel() != self._program.rows * x.shape[-1]:
+            raise NotTraceable("a product of two activations")
+        matrix = self._kernels.pack(weight, bias, "float32")
+        self._program.constants.append(matrix)
+        # The kernel may copy other rows with a torch call, which would not be recorded in here.
+        rows = self._kernels.new_rows(self._program.rows, x.shape[-1])
+        self.emit(layout.MULTIPLY, rows.view(x.shape), x, 1.0)
+        return self._kernels.linear(rows, matrix)
 
     def emit(self, code: int, out: Tensor, x: Any, y: Any = 0.0, **fields: float) -> None:
         """Records `out = code(x, y)`, with torch's broadcasting. It must not mix tokens."""
-        x, y = (self._operand(each) for each in (x, y))
-        shape = x.shape if code == layout.MEAN else out.shape
-        tokens = [dim for dim, size in enumerate(shape[:-1]) if size == self._program.rows]
-        others = [dim for dim, size in enumerate(shape[:-1]) if size > 1 and dim not in tokens]
-        if len(tokens) != 1 or len(others) > 1 or self._operand(out) is not out:
+        operands = [self._operand(each) for each in (x, y, out)]
+        if not self._program.owns(operands[2]) or not out.ndim:
             raise NotTraceable(f"a result of the shape {tuple(out.shape)}")
-        size = (self._program.rows, shape[others[0]] if others else 1, shape[-1])
+        if code < layout.SUM:  # each value on its own, so any dimension may come last
+            operands = [each.expand(out.shape) for each in operands]
+            if self._holds_tokens(out.shape[-1]):
+                operands = [each[..., None] if out.ndim < 2 else each.mT for each in operands]
+        else:
+            operands = [each.expand(*out.shape[:-1], *each.shape[-1:] or [1]) for each in operands]
+        for x, y, out in self._lines(operands):
+            is_scattered = any(t.shape[2] > 1 and t.stride(2) != 1 for t in (x, out))
+            if is_scattered and layout.SWISH <= code <= layout.TOP_K:
+                raise NotTraceable("an activation or norm over scattered values")
+            for name, operand in (("x", x), ("y", y), ("out", out)):
+                fields[f"{name}_group"] = operand.stride(1) * 4
+                fields[f"{name}_step"] = operand.stride(2)
+            fields |= {"groups": x.shape[1], "y": y.data_ptr(), "y_stride": y.stride(0) * 4}
+            self._program.add(code, x, out, fields)
 
-        def lines(tensor: Tensor) -> Tensor:
-            strides = tensor.expand(shape).stride()
-            group = strides[others[0]] if others else 0
-            return tensor.as_strided(size, (strides[tokens[0]], group, strides[-1]))
+    def _lines(self, operands: list[Tensor]) -> Iterator[list[Tensor]]:
+        """Views the operands as [tokens, groups, width], in several parts if they need more."""
+        shape, rows = operands[-1].shape, self._program.rows
+        dims = [dim for dim, size in enumerate(shape) if self._holds_tokens(size)]
+        if len(dims) != 1 or any(self._holds_tokens(each.shape[-1]) for each in operands):
+            raise NotTraceable(f"a result of the shape {tuple(shape)}")
+        split = [each.unflatten(dims[0], (rows, -1)).movedim(dims[0], 0) for each in operands]
+        sizes = split[-1].shape
+        others = sorted(range(1, len(sizes) - 1), key=sizes.__getitem__)
+        ordered = [each.permute(*others[:-1], 0, others[-1], -1) for each in split]
+        for index in product(*map(range, ordered[-1].shape[:-3])):
+            yield [each[index] for each in ordered]
 
-        x, y, out = lines(x), lines(y), lines(out)
-        if code not in (layout.ADD, layout.MULTIPLY) and shape[-1] > 1 and x.stride(2) != 1:
-            raise NotTraceable("an activation or norm over scattered values")
-        for name, operand in (("x", x), ("y", y), ("out", out)):
-            fields |= {f"{name}_group": operand.stride(1) * 4, f"{name}_step": operand.stride(2)}
-        fields |= {"groups": size[1], "y": y.data_ptr(), "y_stride": y.stride(0) * 4}
-        self._program.add(code, x, out, fields)
+    def _holds_tokens(self, size: int) -> bool:
+        return size > 0 and size % self._program.rows == 0
+
+    def _varies(self, tensor: Tensor) -> bool:
+        is_buffer = self._program.owns(tensor) or tensor.untyped_storage() in self._shadows
+        return is_buffer or any(map(self._holds_tokens, tensor.shape))
+
+    def _hold(self, result: Tensor) -> Tensor:
+        """Gives a new tensor one of the program's buffers."""
+        if result.dtype is not torch.float32 and result.dtype not in _WHOLE_TYPES:
+            raise NotTraceable(f"a result of {result.dtype}")
+        buffer = self._program.borrow_buffer(result.numel())
+        if result.dtype is torch.float32:
+            return buffer.as_strided(result.shape, result.stride())
+        self._shadows[result.untyped_storage()] = buffer
+        return result.zero_()  # later calls of the recording use it as indices
 
     def _operand(self, value: Tensor | float) -> Tensor:
-        """Checks that a value is a constant, or a buffer with one row for each token."""
+        """Checks that a value is a constant, or a buffer with rows for each token."""
         tensor = value if isinstance(value, Tensor) else torch.tensor(float(value))
+        if (shadow := self._shadows.get(tensor.untyped_storage())) is not None:
+            tensor = shadow.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         owned = self._program.owns(tensor)
-        if tensor.dtype is not torch.float32 or tensor.shape.count(self._program.rows) != owned:
+        if tensor.dtype is not torch.float32 or sum(map(self._holds_tokens, tensor.shape)) != owned:
             raise NotTraceable(f"an operand of {tensor.dtype} and the shape {tuple(tensor.shape)}")
         if not owned:
             self._program.constants.append(tensor)
         return tensor
-
-    def norm(
-        self,
-        code: int,
-        out: Tensor,
-        x: Tensor,
-        shape: list[int],
-        weight: Any,
-        bias: Any,
-        eps: float,
-    ) -> None:
-        if len(shape) > 1:
-            raise NotTraceable("a norm over several dimensions")
-        weight = torch.ones(shape) if weight is None else weight.contiguous()
-        bias = self._operand(torch.zeros(shape) if bias is None else bias.contiguous())
-        self.emit(code, out, x, weight, bias=bias.data_ptr(), eps=eps)
 
 
 def _tensors(*values: object) -> list[Tensor]:
@@ -127,66 +175,3 @@ def _tensors(*values: object) -> list[Tensor]:
 
 def _is_view(result: Tensor, base: Tensor) -> bool:
     return result.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()
-
-
-def _copy(trace: CpuTrace, out: Tensor, x: Tensor, *_: object, **__: object) -> None:
-    trace.emit(layout.MULTIPLY, out, x, 1.0)
-
-
-def _reshape(trace: CpuTrace, out: Tensor, x: Tensor, *_: object) -> None:
-    _copy(trace, out.view(x.shape), x)
-
-
-def _cat(trace: CpuTrace, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
-    places = out.split([part.shape[dim] for part in parts], dim)
-    for place, part in zip(places, parts, strict=True):
-        if part.numel():
-            _copy(trace, place, part)
-
-
-def _stack(trace: CpuTrace, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
-    for place, part in zip(out.unbind(dim), parts, strict=True):
-        _copy(trace, place, part)
-
-
-def _power(trace: CpuTrace, out: Tensor, x: Tensor, exponent: float = 2) -> None:
-    if isinstance(exponent, Tensor) or exponent != 2:
-        raise NotTraceable("a power other than the square")
-    trace.emit(layout.MULTIPLY, out, x, x)
-
-
-def _mean(trace: CpuTrace, out: Tensor, x: Tensor, dims: list[int], keepdim: bool = False) -> None:
-    if [dim % x.ndim for dim in dims] != [x.ndim - 1]:
-        raise NotTraceable("a mean over other than the last dimension")
-    trace.emit(layout.MEAN, out if keepdim else out[..., None], x)
-
-
-def _gelu(trace: CpuTrace, out: Tensor, x: Tensor, approximate: str = "none") -> None:
-    code = layout.SWISH if approximate == "tanh" else layout.GELU
-    trace.emit(code, out, x, scale=_GELU_SLOPE, cubic=_GELU_SLOPE * 0.044715)
-
-
-# Each takes the trace, the result's buffer, and the arguments of torch's operation of that name.
-_OPERATIONS: dict[str, Callable[..., None]] = {
-    **dict.fromkeys(("clone", "contiguous"), _copy),
-    **dict.fromkeys(("reshape", "flatten"), _reshape),
-    **dict.fromkeys(("pow", "square"), _power),
-    "copy": lambda t, out, _, source: _copy(t, out, source),
-    "cat": _cat,
-    "stack": _stack,
-    "add": lambda t, out, x, y, alpha=1: t.emit(layout.ADD, out, x, y, scale=alpha),
-    "sub": lambda t, out, x, y, alpha=1: t.emit(layout.ADD, out, x, y, scale=-alpha),
-    "mul": lambda t, out, x, y: t.emit(layout.MULTIPLY, out, x, y),
-    "neg": lambda t, out, x: t.emit(layout.MULTIPLY, out, x, -1.0),
-    "rsqrt": lambda t, out, x: t.emit(layout.RSQRT, out, x),
-    "relu": lambda t, out, x: t.emit(layout.RELU, out, x),
-    "silu": lambda t, out, x: t.emit(layout.SWISH, out, x, scale=1),
-    "gelu": _gelu,
-    "mean": _mean,
-    "layer_norm": lambda t, out, x, shape, weight=None, bias=None, eps=1e-5, _=True: t.norm(
-        layout.LAYER_NORM, out, x, shape, weight, bias, eps
-    ),
-    "rms_norm": lambda t, out, x, shape, weight=None, eps=2**-23: t.norm(
-        layout.GROUP_RMS_NORM, out, x, shape, weight, None, eps
-    ),
-}

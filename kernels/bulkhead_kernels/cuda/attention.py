@@ -16,6 +16,8 @@ def attend(
     context_lens: tl.tensor,
     block_tables: tl.tensor,
     counts: tl.tensor,
+    ends: tl.tensor,
+    sinks: tl.tensor,
     qkv_stride: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
@@ -23,7 +25,11 @@ def attend(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_VALUE_DIM: tl.constexpr,
+    PADDED_TAIL: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -34,9 +40,11 @@ def attend(
 
     With `log_totals` it decodes, and the grid's third axis is the tile. The programs are shared
     out among the sequences, and each covers one split of a context, so that a few long sequences
-    still fill the device. `out` is then [programs, heads, DIM], and `log_totals` gets the log of
-    each softmax denominator, for `merge`. Without it, a program is one tile of one prompt, and
-    `out` is [tokens, heads, DIM].
+    still fill the device. `out` is then [programs, heads, VALUE_DIM], and `log_totals` gets the
+    log of each softmax denominator, for `merge`. Without it, a program is one tile of one prompt,
+    and `out` is [tokens, heads, VALUE_DIM].
+
+    With `PADDED_TAIL`, the cache is latent: a key is its value and then a tail, and is read once.
 
     The counts are read on the device, so that one CUDA graph serves any mix of the two kinds.
     """
@@ -60,44 +68,59 @@ def attend(
     length = tl.load(context_lens + sequence)
     past = length - tokens
 
+    FRONT: tl.constexpr = VALUE_DIM if PADDED_TAIL else DIM
     rows = tile * ROWS + tl.arange(0, ROWS)
-    dims = tl.arange(0, PADDED_DIM)
+    dims, value_dims = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, PADDED_VALUE_DIM)[None, :]
     token, head = (start + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
-    positions = past + rows // GROUP
     real_rows = rows < tokens * GROUP
-    real = real_rows[:, None] & (dims < DIM)[None, :]
-    query = tl.load(qkv + (token * qkv_stride + head * DIM)[:, None] + dims[None, :], real, 0.0)
+    queries = qkv + (token * qkv_stride + head * DIM)[:, None]
+    query = tl.load(queries + dims, real_rows[:, None] & (dims < FRONT), 0.0)
+    if PADDED_TAIL:
+        tail = FRONT + tl.arange(0, PADDED_TAIL)[None, :]
+        query_tail = tl.load(queries + tail, real_rows[:, None] & (tail < DIM), 0.0)
 
-    low = 0
-    if WINDOW:
-        low = tl.maximum(past + tile * ROWS // GROUP + 1 - WINDOW, 0)
-    high = tl.minimum(past + (tile * ROWS + ROWS - 1) // GROUP + 1, length)
+    positions = past + rows // GROUP
+    highs = positions + 1 if ends is None else tl.load(ends + token, real_rows, 0)
+    lows = positions * 0
+    if CHUNKED:
+        lows = positions // WINDOW * WINDOW
+    elif WINDOW:
+        lows = tl.maximum(positions + 1 - WINDOW, 0)
+    low, high = tl.min(lows), tl.minimum(tl.max(highs), length)
     share = tl.cdiv(tl.cdiv(high - low, splits), COLUMNS) * COLUMNS
     begin = low + split * share
     end = tl.minimum(begin + share, high)
 
     peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
-    result = tl.zeros([ROWS, PADDED_DIM], tl.float32)
+    if sinks is not None:  # the first split counts it
+        peak = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), peak)
+        total = tl.where(split == 0, total + 1, total)
+    result = tl.zeros([ROWS, PADDED_VALUE_DIM], tl.float32)
     for first in range(begin, end, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
         cached = columns < end
         blocks = tl.load(block_tables + sequence * table_stride + columns // BLOCK, cached, 0)
-        places = ((blocks.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + columns % BLOCK) * DIM
-        places = places[:, None] + dims[None, :]
-        wanted = cached[:, None] & (dims < DIM)[None, :]
-        key = tl.load(keys + places, wanted, 0.0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        places = ((blocks.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + columns % BLOCK)[:, None]
+        key = tl.load(keys + places * DIM + dims, cached[:, None] & (dims < FRONT), 0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if PADDED_TAIL:
+            key_tail = tl.load(keys + places * DIM + tail, cached[:, None] & (tail < DIM), 0.0)
+            scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+        scores *= scale
         if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1) * SOFTCAP
-        distance = positions[:, None] - columns[None, :]
-        visible = cached[None, :] & (distance >= 0)
+        visible = cached[None, :] & (columns[None, :] < highs[:, None])
         if WINDOW:
-            visible &= distance < WINDOW
+            visible &= columns[None, :] >= lows[:, None]
         scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        value = tl.load(values + places, wanted, 0.0)
+        if PADDED_TAIL:
+            value = key
+        else:
+            wanted = cached[:, None] & (value_dims < VALUE_DIM)
+            value = tl.load(values + places * VALUE_DIM + value_dims, wanted, 0.0)
         result *= fade[:, None]
         result = tl.dot(weights.to(value.dtype), value, result, input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
@@ -109,7 +132,8 @@ def attend(
         tl.store(log_totals + place, peak + tl.log(total), real_rows)
     else:
         place = token * HEADS + head
-    tl.store(out + place[:, None] * DIM + dims[None, :], result / total[:, None], real)
+    real = real_rows[:, None] & (value_dims < VALUE_DIM)
+    tl.store(out + place[:, None] * VALUE_DIM + value_dims, result / total[:, None], real)
 
 
 @jit()

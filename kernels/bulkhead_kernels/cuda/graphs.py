@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from bulkhead_kernels.operands import NotCapturable
-from bulkhead_kernels.reference import Step
+from bulkhead_kernels.reference import Work
 
 warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
 
 
-def capture(step: Step, pool: Any) -> Step:
+def capture(step: Work, pool: Any) -> Work:
     """Raises `NotCapturable` if the capture failed and left the device usable.
 
     A sync that reaches the driver ruins the capture, and torch does not recover from that. In its

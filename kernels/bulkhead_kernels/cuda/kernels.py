@@ -1,21 +1,20 @@
 """The CUDA backend, which chooses grids and tile sizes and launches the Triton kernels."""
 
-import math
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from bulkhead_kernels.cuda import attention, linear, rowwise, sampling
+from bulkhead_kernels.cuda import attention, grouped, linear, recurrent, rowwise, sampling
 from bulkhead_kernels.cuda.graphs import capture
-from bulkhead_kernels.operands import Attention, Cache, Matrix, Norm, Paging
+from bulkhead_kernels.operands import Attention, Cache, Matrix, Norm, Paging, Routing, Scan
 from bulkhead_kernels.reference import Capture, Kernels
 
 _MAX_SPLITS = 32
 _BUSY_PROGRAMS = 512  # enough to occupy the largest devices
 _TILE_BYTES = 16 << 10  # of the keys that attention reads at once
+_STATE_CELLS = 1024  # of a recurrent state, which one warp holds and sums with no barrier
 _CANDIDATES = 16384  # for each row, the tokens that sampling can set aside for top-k and top-p
 
 
@@ -32,13 +31,6 @@ class CudaKernels(Kernels):
     def graph_pool(self) -> Capture:
         return partial(capture, pool=torch.cuda.graph_pool_handle())
 
-    def new_caches(self, blocks: int, shapes: Sequence[Attention]) -> list[Cache]:
-        """Makes one allocation, because the allocator would round each of many up by megabytes."""
-        sizes = [(2, blocks, shape.kv_heads, self.block_size, shape.head_dim) for shape in shapes]
-        counts = [math.prod(size) for size in sizes]
-        parts = torch.zeros(sum(counts), dtype=self.cache_dtype, device=self.device).split(counts)
-        return [Cache(*part.view(size)) for part, size in zip(parts, sizes, strict=False)]
-
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
         if matrix.scales is None:
             return super().linear(x, matrix, add_to)
@@ -51,6 +43,31 @@ class CudaKernels(Kernels):
             OUTPUTS=matrix.outputs,
             INPUTS=matrix.inputs,
             ACCUMULATE=add_to is not None,
+            ROWS=rows,
+            COLUMNS=columns,
+            DEPTH=depth,
+        )
+        return out
+
+    def route(self, choices: Tensor, matrices: int) -> Routing:
+        ranked, order = choices.flatten().sort()
+        bounds = torch.arange(matrices + 1, dtype=ranked.dtype, device=self.device)
+        return Routing(choices, order, torch.searchsorted(ranked, bounds, out_int32=True))
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing) -> Tensor:
+        count, matrices = routing.choices.numel(), len(stack.data)
+        out = x.new_empty(*routing.choices.shape, stack.outputs)
+        rows, columns, depth = (16, 64, 128) if count <= 16 * matrices else (64, 128, 32)
+        if not self._has_tensor_cores:
+            rows, columns, depth = (16, 32, 32) if count <= 16 * matrices else (32, 64, 16)
+        grouped.grouped_linear[count // rows + min(count, matrices), cdiv(stack.outputs, columns)](
+            *(x, stack.data, stack.scales, stack.bias, out, routing.order, routing.starts),
+            *x.stride()[:2],
+            CHOICES=routing.choices.shape[1],
+            MATRICES=matrices,
+            PADDED_MATRICES=next_power_of_2(matrices),
+            OUTPUTS=stack.outputs,
+            INPUTS=stack.inputs,
             ROWS=rows,
             COLUMNS=columns,
             DEPTH=depth,
@@ -83,7 +100,8 @@ class CudaKernels(Kernels):
     ) -> None:
         weights = (None, None) if qk_norms is None else (qk_norms[0].weight, qk_norms[1].weight)
         rowwise.rotary_write[len(qkv), shape.heads + shape.kv_heads](
-            *(qkv, cos_sin, *weights, cache.keys, cache.values, paging.slots, qkv.stride(0)),
+            *(qkv, cos_sin, *weights, cache.keys, cache.values, paging.tables[cache.table].slots),
+            qkv.stride(0),
             0.0 if qk_norms is None else qk_norms[0].eps,
             HEADS=shape.heads,
             KV_HEADS=shape.kv_heads,
@@ -93,44 +111,108 @@ class CudaKernels(Kernels):
             num_warps=1,
         )
 
-    def attention(self, qkv: Tensor, shape: Attention, cache: Cache, paging: Paging) -> Tensor:
+    def write_cache(
+        self, keys: Tensor, values: Tensor, shape: Attention, cache: Cache, paging: Paging
+    ) -> None:
+        rowwise.write_cache[len(keys), shape.kv_heads](
+            *(keys, values, cache.keys, None if shape.latent else cache.values),
+            *(paging.tables[cache.table].slots, keys.stride(0), values.stride(0)),
+            KV_HEADS=shape.kv_heads,
+            DIM=shape.head_dim,
+            VALUE_DIM=shape.value_dim,
+            PADDED=next_power_of_2(max(shape.head_dim, shape.value_dim)),
+            BLOCK=self.block_size,
+            num_warps=1,
+        )
+
+    def attention(
+        self,
+        queries: Tensor,
+        shape: Attention,
+        cache: Cache,
+        paging: Paging,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         decoding, prefilling = paging.most_counts
-        dim, group = shape.head_dim, shape.heads // shape.kv_heads
-        padded_dim = max(16, next_power_of_2(dim))
+        group, blocks = shape.heads // shape.kv_heads, paging.tables[cache.table].blocks
+        value_dim, padded_value_dim = shape.value_dim, _padded(shape.value_dim)
+        padded_dim = padded_value_dim if shape.latent else _padded(shape.head_dim)
+        row_bytes = max(padded_dim, padded_value_dim) * queries.element_size()
         # Wider heads get smaller tiles, to fit in the 99 KiB of shared memory of consumer cards.
-        tile = min(64, max(16, _TILE_BYTES // (padded_dim * qkv.element_size())))
-        tile = tile if self._has_tensor_cores else 16
-        sizes = {"HEADS": shape.heads, "DIM": dim, "PADDED_DIM": padded_dim}
-        out = qkv.new_empty(len(qkv), shape.heads * dim)
+        tile = min(64, max(16, _TILE_BYTES // row_bytes)) if self._has_tensor_cores else 16
+        out = queries.new_empty(len(queries), shape.heads * value_dim)
 
         def attend(grid: tuple[int, ...], rows: int, into: Tensor, totals: Tensor | None) -> None:
             attention.attend[grid](
-                *(qkv, cache.keys, cache.values, into, totals),
-                *(paging.query_starts, paging.context_lens, paging.block_tables, paging.counts),
-                *(qkv.stride(0), paging.block_tables.stride(0), shape.scale),
-                **sizes,
+                *(queries, cache.keys, cache.values, into, totals),
+                *(paging.query_starts, paging.context_lens, blocks, paging.counts),
+                *(paging.ends if shape.sees_images and totals is None else None, sinks),
+                *(queries.stride(0), blocks.stride(0), shape.scale),
+                HEADS=shape.heads,
                 KV_HEADS=shape.kv_heads,
+                DIM=shape.head_dim,
+                PADDED_DIM=padded_dim,
+                VALUE_DIM=value_dim,
+                PADDED_VALUE_DIM=padded_value_dim,
+                PADDED_TAIL=_padded(shape.head_dim - value_dim) if shape.latent else 0,
                 WINDOW=shape.window,
+                CHUNKED=shape.chunked,
                 SOFTCAP=shape.softcap,
                 BLOCK=self.block_size,
                 ROWS=rows,
                 COLUMNS=tile,
                 MAX_SPLITS=_MAX_SPLITS,
                 num_warps=4 if self._has_tensor_cores or padded_dim < 256 else 8,
-                num_stages=2 if padded_dim * qkv.element_size() * tile <= _TILE_BYTES else 1,
+                num_stages=2 if row_bytes * tile <= _TILE_BYTES else 1,
             )
 
         if decoding:
             busy = min(decoding * _MAX_SPLITS, cdiv(_BUSY_PROGRAMS, shape.kv_heads))
             programs = max(decoding, busy)
-            log_totals = qkv.new_empty(programs, shape.heads, dtype=torch.float32)
-            parts = log_totals.new_empty(programs, shape.heads, dim)
+            log_totals = queries.new_empty(programs, shape.heads, dtype=torch.float32)
+            parts = log_totals.new_empty(programs, shape.heads, value_dim)
             attend((programs, shape.kv_heads, cdiv(group, 16)), 16, parts, log_totals)
             attention.merge[decoding, shape.heads](
-                parts, log_totals, out, paging.counts, programs, **sizes, MAX_SPLITS=_MAX_SPLITS
+                *(parts, log_totals, out, paging.counts, programs),
+                HEADS=shape.heads,
+                DIM=value_dim,
+                PADDED_DIM=padded_value_dim,
+                MAX_SPLITS=_MAX_SPLITS,
             )
         if prefilling:
-            attend((len(qkv) * group // tile + prefilling, shape.kv_heads), tile, out, None)
+            attend((len(queries) * group // tile + prefilling, shape.kv_heads), tile, out, None)
+        return out
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, paging: Paging
+    ) -> Tensor:
+        out, (taps, channels) = x.new_empty(x.shape), weight.shape
+        recurrent.convolve[len(paging.context_lens), cdiv(channels, 128)](
+            *(x, weight, bias, states, out, paging.query_starts, paging.state_slots, x.stride(0)),
+            CHANNELS=channels,
+            TAPS=taps,
+            ROWS=max(8, next_power_of_2(taps)),
+            COLUMNS=128,
+        )
+        return out
+
+    def scan(self, scan: Scan, states: Tensor, paging: Paging) -> Tensor:
+        operands = (scan.queries, scan.keys, scan.values, scan.log_decays, scan.rates)
+        out, (_, heads, value_dim, dim) = scan.values.new_empty(scan.values.shape), states.shape
+        lines = min(next_power_of_2(value_dim), max(1, _STATE_CELLS // next_power_of_2(dim)))
+        recurrent.scan[len(paging.context_lens), heads, cdiv(value_dim, lines)](
+            *(*operands, states, out, paging.query_starts, paging.state_slots),
+            *(each.stride(0) for each in operands),
+            HEADS=heads,
+            KEY_HEADS=scan.keys.shape[1],
+            DIM=dim,
+            PADDED_DIM=next_power_of_2(dim),
+            VALUE_DIM=value_dim,
+            DECAY_DIM=scan.log_decays.shape[2],
+            DELTA_RULE=scan.delta_rule,
+            LINES=lines,
+            num_warps=1,
+        )
         return out
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
@@ -144,3 +226,7 @@ class CudaKernels(Kernels):
             num_warps=8,
         )
         return out
+
+
+def _padded(dim: int) -> int:
+    return int(max(16, next_power_of_2(dim)))

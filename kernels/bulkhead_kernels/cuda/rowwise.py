@@ -80,3 +80,30 @@ def rotary_write(
         tl.store(keys + place + highs, high, real)
         tl.store(values + place + lows, tl.load(x + KV_HEADS * DIM + lows, real), real)
         tl.store(values + place + highs, tl.load(x + KV_HEADS * DIM + highs, real), real)
+
+
+@jit()
+def write_cache(
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    slots: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each token and key head. A latent cache has no `value_cache`."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    slot, dims = tl.load(slots + row).to(tl.int64), tl.arange(0, PADDED)
+    if slot >= 0:
+        place = (slot // BLOCK * KV_HEADS + head) * BLOCK + slot % BLOCK
+        key = tl.load(keys + row * key_stride + head * DIM + dims, dims < DIM)
+        tl.store(key_cache + place * DIM + dims, key, dims < DIM)
+        if value_cache is not None:
+            value = tl.load(values + row * value_stride + head * VALUE_DIM + dims, dims < VALUE_DIM)
+            tl.store(value_cache + place * VALUE_DIM + dims, value, dims < VALUE_DIM)
