@@ -75,20 +75,33 @@ def stamp(path: Path) -> tuple[int, int]:
     return (status.st_size, status.st_mtime_ns)
 
 
-@dataclass(frozen=True, slots=True)
-class EngineSpec:
+Headers = dict[str, tuple[str, list[int]]]
+"""Each tensor's safetensors type and shape, by name."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A checkpoint, with the settings that decide what it needs."""
+
     snapshot: Snapshot
-    kind: Kind
     device: Device
-    budget: int
-    footprint: Footprint
     dtype: str
-    stored_dtype: str
-    int8: bool
+    weight_format: Literal["float", "int8"]
+    max_model_len: int | None
     max_num_seqs: int
     max_num_batched_tokens: int
     trust_remote_code: bool
     chat_template: str | None
+
+
+@dataclass(frozen=True)
+class EngineSpec(ModelSpec):
+    """Adds the model's share, and what its dry run found."""
+
+    budget: int
+    kind: Kind
+    footprint: Footprint
+    unbatched: str | None = None
 
 
 # What to do
@@ -144,6 +157,8 @@ class Embed:
     truncate: bool = False
     dimensions: int | None = None
     kind: Literal["embed"] = "embed"
+    prompt_name: str | None = None
+    input_type: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +167,7 @@ class Rerank:
     documents: list[str]
     truncate: bool = False
     kind: Literal["rerank"] = "rerank"
+    prompt_name: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,11 +205,20 @@ class Tune:
 
 
 @dataclass(frozen=True, slots=True)
+class Inspect:
+    """Asks for a dry run, in place of `Load`. The child answers and exits."""
+
+    spec: ModelSpec
+    headers: Headers | None = None  # from the hub, if the weights have not been downloaded
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     spec: EngineSpec
     tune: Tune
     kv_tokens: int | None  # the cache size that the first engine with this spec measured
     fatal_parts: dict[str, str] = field(default_factory=dict)  # see `loading.self_check`
+    slots: int | None = None  # measured with `kv_tokens`
 
 
 @dataclass(frozen=True, slots=True)
@@ -225,6 +250,15 @@ class Ping:
 
 
 @dataclass(frozen=True, slots=True)
+class Inspected:
+    kind: Kind
+    footprint: Footprint
+    runner: str | None  # None for a model with its own code, which a dry run does not run
+    unbatched: str | None  # why it must run one sequence at a time
+    notes: list[str]
+
+
+@dataclass(frozen=True, slots=True)
 class Checking:
     """Names the kernel or other part that a loading engine is testing; None once it has passed."""
 
@@ -240,6 +274,7 @@ class Ready:
     kind: Kind | None = None  # for an external server, the kind that was detected
     max_text_bytes: int = MAX_FRAME_BYTES  # the largest request that it has the memory to decode
     takes_images: bool = False  # if so, a request's images do not count towards that size
+    slots: int | None = None  # see `Footprint.bytes_per_slot`
 
 
 @dataclass(frozen=True, slots=True)
@@ -383,9 +418,9 @@ class Pong:
     cache_used: float | None = None  # the part of the KV cache that open requests hold
 
 
-Command = Load | Tune | Submit | Abort | Ping
+Command = Inspect | Load | Tune | Submit | Abort | Ping
 _Progress = Preparing | Accepted | Answered | Rejected | Released | Scored | Stepped | Relayed
-Event = Checking | Ready | Refused | Crashed | Pong | _Progress
+Event = Inspected | Checking | Ready | Refused | Crashed | Pong | _Progress
 
 Message = TypeVar("Message")
 

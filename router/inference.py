@@ -102,14 +102,17 @@ class Inference(ABC):
                         yield Choice.of(cursor.id, [delta])
 
     async def embed(
-        self, model: str, texts: str | Sequence[str], *, truncate: bool = False
+        self, model: str, texts: str | Sequence[str], *, truncate: bool = False, **options: Any
     ) -> list[list[float]]:
-        """Returns a vector for each text. A long text is refused, unless `truncate` is set."""
-        inputs = [texts] if isinstance(texts, str) else list(texts)
+        """Returns a vector for each text. A long text is refused, unless `truncate` is set.
+
+        The options are `prompt_name`, `input_type` and `dimensions`.
+        """
+        fields = options | {"input": [texts] if isinstance(texts, str) else list(texts)}
         if self.relays(model):
-            answer = await self._forward(model, "/v1/embeddings", {"input": inputs}, truncate)
+            answer = await self._forward(model, "/v1/embeddings", fields, truncate)
             return [each["embedding"] for each in sorted(answer["data"], key=itemgetter("index"))]
-        body = _checked(EmbeddingBody, {"model": model, "input": inputs, "truncate": truncate})
+        body = _checked(EmbeddingBody, {**fields, "model": model, "truncate": truncate})
         vectors: list[list[float]] = []
         await for_each(map(floats, (await self.ask(model, body.request())).vectors), vectors.append)
         return vectors

@@ -69,13 +69,19 @@ class Router(Inference):
         crash_log.recall()
         failure = None
         async with (
-            open_machines(config, devices, ledger) as (machines, devices),
+            open_machines(config, devices, ledger) as (machines, devices, dry_run),
             anyio.create_task_group() as tasks,
         ):
             background = Background(tasks)
             background.start_soon(crash_log.run)
             services = Services(
-                path.parent, devices, machines, MemoryAllocator(ledger), crash_log, timeline
+                path.parent,
+                devices,
+                machines,
+                dry_run,
+                MemoryAllocator(ledger),
+                crash_log,
+                timeline,
             )
             router = cls(Fleet(path, config, services, background), watcher, background)
             if watch:

@@ -6,6 +6,7 @@ there is one, is a folder in which to keep the environment.
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ TEST_TOOLS = [
 ]
 ON_CPU = [
     "tests/engine_proc/test_architectures.py",
+    "tests/engine_proc/test_families.py",
     "tests/engine_proc/test_sampling.py",
     "tests/engine_proc/test_text.py",
     "tests/engine_proc/test_vision.py",
@@ -43,15 +45,18 @@ def lowest_versions():
 
 
 def check(environment):
+    # A copy, because each version of Numba would replace the other's compiled kernels.
+    tree, skipped = environment / "tree", shutil.ignore_patterns(".*", "__pycache__")
+    shutil.copytree(ROOT, tree, ignore=skipped, dirs_exist_ok=True)
     venv.create(environment, with_pip=True)
     python = environment / "bin/python"
-    install = [python, "-m", "pip", "install", "--quiet", "--editable", ROOT]
+    install = [python, "-m", "pip", "install", "--quiet", "--editable", tree]
     subprocess.run([*install, *lowest_versions(), *TEST_TOOLS], check=True)
     pytest = [python, "-m", "pytest", "--quiet", "--numprocesses", "2"]
-    subprocess.run([*pytest, "--dist", "loadfile", *ON_CPU], cwd=ROOT, check=True)
-    simulated = os.environ | {"PYTHONPATH": str(ROOT / "tests/simulated_gpu/site")}
+    subprocess.run([*pytest, "--dist", "loadfile", *ON_CPU], cwd=tree, check=True)
+    simulated = os.environ | {"PYTHONPATH": str(tree / "tests/simulated_gpu/site")}
     subprocess.run(
-        [*pytest, "-m", "gpu", "-k", ON_SIMULATED_GPU], cwd=ROOT, env=simulated, check=True
+        [*pytest, "-m", "gpu", "-k", ON_SIMULATED_GPU], cwd=tree, env=simulated, check=True
     )
 
 

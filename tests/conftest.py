@@ -33,6 +33,8 @@ GPU_FILES = [
     "test_against_reference.py",
     "test_doctor.py",
     "test_architectures.py",
+    "test_families.py",
+    "test_checkpoints.py",
     "test_sampling.py",
     "test_vision.py",
     "test_gpu_pooling.py",

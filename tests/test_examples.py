@@ -21,6 +21,7 @@ def test_each_config_is_valid(path):
     assert load_config(path, DEVICES)[0].models
 
 
+@pytest.mark.slow
 def test_the_retrieval_app_answers_from_the_right_passage(server, tmp_path):
     models = YAML(typ="safe").load(EXAMPLES / "retrieval.yaml")["models"]
     server.use(**models | {"chat": SMOL})

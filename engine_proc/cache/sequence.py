@@ -5,9 +5,13 @@ from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from bulkhead_kernels.operands import Span
 from engine_proc.protocol import Logprob, Sampling
 from engine_proc.text.writer import Writer
+
+NO_SLOT = -1
 
 
 @dataclass(eq=False, slots=True)
@@ -15,9 +19,11 @@ class Tile:
     """The part of an image that is encoded in one step."""
 
     positions: list[int]  # where its placeholder tokens are in the prompt
+    span: range  # the positions that cannot be computed without it
     digest: bytes  # of its image
     encode: Callable[[], Any]
-    features: Any = None  # a row for each position, freed once those are prefilled
+    bidirectional: bool = False  # whether its tokens see one another, and so must share a step
+    features: Any = None  # freed once its span has been computed
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +38,7 @@ class Sequence:
     seed: int
     writer: Writer | None  # None in a warm-up, which samples nothing
     tiles: list[Tile] = field(default_factory=list)
-    image_inputs: Callable[[], dict[str, Any]] | None = None  # for cross-attention models
+    image_positions: np.ndarray | None = None  # [3, prompt length], for M-RoPE
     reservation: object = None  # held for the memory of its request's images
     prompt_logprobs: list[Logprob] | None = None  # those not yet sent; None if none are due
     scored: int | None = None  # how many prompt tokens have been scored; None if none are due
@@ -41,7 +47,14 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in the cache
     cached: int = 0  # tokens that were found there at admission
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    window_blocks: "list[array[int]]" = field(default_factory=list)  # for each length of window
     digests: list[bytes] = field(default_factory=list)  # one for each full block
+    variant: int = 0  # see `CacheLayout.variant`
+    slot: int = NO_SLOT  # of its recurrent state
+    source_slot: int = NO_SLOT  # a snapshot, from which the next step reads the state instead
+    snapshot_at: tuple[int, ...] = ()  # the positions in its prompt that get a snapshot
+    last_snapshot: bytes = b""  # the digest of the one in its answer
+    image_slots: list[int] = field(default_factory=list)
 
     @property
     def generated(self) -> int:
@@ -54,15 +67,26 @@ class Sequence:
     @property
     def next_tile(self) -> Tile | None:
         """The first tile that is still needed and is not encoded."""
-        needed = (tile for tile in self.tiles if tile.positions[-1] >= self.computed)
+        needed = (tile for tile in self.tiles if tile.span.stop > self.computed)
         return next((tile for tile in needed if tile.features is None), None)
 
     @property
     def computable(self) -> int:
         """How many tokens can be computed before another tile must be encoded."""
         if self.tiles and (tile := self.next_tile):
-            return max(0, tile.positions[0] - self.computed)
+            return max(0, tile.span.start - self.computed)
         return self.uncomputed
+
+    @property
+    def least_stop(self) -> int:
+        """Where the smallest next chunk ends."""
+        image = self.image_around(self.computed + 1) if self.tiles else None
+        return image.stop if image else self.computed + 1
+
+    def image_around(self, stop: int) -> range | None:
+        """Returns the image that a chunk would cut if it ended at `stop`, and must not."""
+        spans = (tile.span for tile in self.tiles if tile.bidirectional)
+        return next((span for span in spans if span.start < stop < span.stop), None)
 
     @property
     def first_logit(self) -> int:
@@ -77,9 +101,22 @@ class Chunk(Span):
 
     def __init__(self, sequence: Sequence, start: int, stop: int, first_logit: int) -> None:
         self.start, self.stop, self.blocks = start, stop, sequence.blocks
+        self.window_blocks, self.state_slots, self.images = sequence.window_blocks, None, ()
+        if sequence.slot != NO_SLOT:
+            source = sequence.slot if sequence.source_slot == NO_SLOT else sequence.source_slot
+            self.state_slots = (source if start else NO_SLOT, sequence.slot)
+        if sequence.tiles:
+            self.images = [t.span for t in self._tiles(sequence) if t.bidirectional]
         self.sequence, self.first_logit = sequence, first_logit
         self.logit_rows = stop - first_logit if stop > first_logit else 0
         self.is_last = stop == len(sequence.tokens)
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.sequence.tiles and self._tiles(self.sequence))
+
+    def _tiles(self, sequence: Sequence) -> list[Tile]:
+        return [t for t in sequence.tiles if t.span.start < self.stop and self.start < t.span.stop]
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,7 @@ class Engine:
         self._runner = runner
         self._sampler = sampler
         self._pacer = Pacer()
-        self._overlaps = runner.kernels.asynchronous and runner.paged
+        self._overlaps = runner.kernels.asynchronous and scheduler.cache.layout.batches
         self._launched: _Launched | None = None
         self._last_read = 0.0
 
@@ -74,7 +74,7 @@ class Engine:
         self._pacer.watchdog_timeout = tune.watchdog_timeout
 
     def usage(self) -> Pong:
-        return Pong(memory_used(self._runner.kernels.device), self._scheduler.pool.used_part)
+        return Pong(memory_used(self._runner.kernels.device), self._scheduler.cache.used_part)
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
@@ -164,8 +164,10 @@ class Engine:
         return [*events, Stepped(deltas), *failures.values()]
 
     def _after_out_of_memory(self, batch: Batch) -> list[Event]:
-        if not self._runner.paged:  # the model's own cache may be half written
-            self._scheduler.preempt()
+        if not self._scheduler.cache.layout.can_repeat_step:
+            for chunk in reversed(batch.chunks):
+                if chunk.sequence in self._scheduler.running:
+                    self._scheduler.preempt(chunk.sequence)
         sequence = batch.chunks[0].sequence
         if self._pacer.after_out_of_memory(batch) or sequence.ended:
             return []

@@ -54,12 +54,10 @@ class Intake:
         self._image_encoder = image_encoder
         self._vocab_size = vocab_size
         self._context = context
-        parts_template = (
-            (checkpoint.spec.chat_template or image_encoder.chat_template)
-            if image_encoder
-            else None
+        own_template = checkpoint.spec.chat_template or (
+            image_encoder and image_encoder.chat_template
         )
-        self._chat = ChatFormat(vocabulary, parts_template)
+        self._chat = ChatFormat(vocabulary, own_template if image_encoder else None)
         stated = checkpoint.generation_defaults
         self._defaults: dict[str, Any] = {
             name: neutral if stated.get(name) is None else stated[name]
@@ -79,9 +77,9 @@ class Intake:
 
     def admit(self, submit: Submit) -> InPieces[tuple[Accepted | Answered, list[Sequence]]]:
         """Raises `RequestError`."""
-        request = submit.request
+        request, on_progress = submit.request, partial(self._report_progress, submit.ticket)
         if isinstance(request, Tokenize):
-            ids = (yield from self._tokenize(request.prompt, None, COUNT_LIMIT)).ids
+            ids = (yield from self._tokenize(request.prompt, None, COUNT_LIMIT, on_progress)).ids
             return Answered(submit.ticket, len(ids), ids=ids), []
         if not isinstance(request, Generate):
             raise wrong_kind("generate")
@@ -91,10 +89,11 @@ class Intake:
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
         images = request.prompt.images if isinstance(request.prompt, Conversation) else []
         reservation = yield from self._image_files.reserve(sum(map(len, images)))
-        prompt = yield from self._tokenize(request.prompt, submit.prompt_ids, self._context)
+        prompt = yield from self._tokenize(
+            request.prompt, submit.prompt_ids, self._context, on_progress
+        )
         ids = prompt.ids
         max_tokens = self._max_tokens(request, len(ids))
-        on_progress = partial(self._report_progress, submit.ticket)
         grammar = yield from self._grammars.compile(request, on_progress)
         new_writer = self._writers(request, sampling, ids, max_tokens, grammar)
         sequences, packed = list[Sequence](), array("i", ids)
@@ -109,7 +108,7 @@ class Intake:
                 Sequence(
                     *(submit.ticket, choice, tokens, len(ids), sampling, submit.seed, writer),
                     tiles=[replace(tile) for tile in prompt.tiles],
-                    image_inputs=prompt.image_inputs,
+                    image_positions=prompt.image_positions,
                     reservation=reservation,
                 )
             )
@@ -120,7 +119,11 @@ class Intake:
         return Accepted(submit.ticket, len(ids), new_ids, self._echo(request, ids)), sequences
 
     def _tokenize(
-        self, prompt: str | list[int] | Conversation, known: list[int] | None, limit: int
+        self,
+        prompt: str | list[int] | Conversation,
+        known: list[int] | None,
+        limit: int,
+        on_progress: Callable[[], None],
     ) -> InPieces[TokenizedPrompt]:
         """`known` holds the prompt's ids if an earlier engine has already accepted the request."""
         if isinstance(prompt, Conversation) and prompt.images:
@@ -130,7 +133,7 @@ class Intake:
             # This refuses a text that is far too long, before any image is decoded.
             yield from self._vocabulary.encode_within(text, limit, add_special_tokens=False)
             files = [b64decode(each) for each in prompt.images]
-            tokenized = yield from encoder.tokenize(text, files, known, limit)
+            tokenized = yield from encoder.tokenize(text, files, known, limit, on_progress)
             self._check_ids("prompt", set(tokenized.ids) - {encoder.image_token})
             return tokenized
         if isinstance(prompt, list):

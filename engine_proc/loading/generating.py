@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from bulkhead_kernels.reference import Kernels
-from engine_proc.cache.blocks import BlockPool
+from engine_proc.cache.layout import PoolSizes
+from engine_proc.cache.manager import CacheManager
 from engine_proc.core.engine import Engine
 from engine_proc.core.intake import Intake
 from engine_proc.core.sampler import Sampler
 from engine_proc.core.scheduler import Scheduler
 from engine_proc.loading import trials
+from engine_proc.loading.estimate import CUDA_SLACK_BYTES, LOGIT_ROWS
 from engine_proc.loading.self_check import SelfCheck
 from engine_proc.media.image_encoder import ImageEncoder
 from engine_proc.protocol import Generate, Load, Ready, Rejected, Sampling, Submit
@@ -19,9 +20,10 @@ from engine_proc.runners.base import Runner
 from engine_proc.runners.choice import load_runner
 from engine_proc.text.pieces import finish
 from engine_proc.text.vocabulary import Vocabulary
-from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.packing import Packer
 from gpu_share.cap import cuda_context_bytes, settled_memory
-from gpu_share.footprint import CUDA_SLACK_BYTES, LOGIT_ROWS, DoesNotFit, Footprint, max_text_bytes
+from gpu_share.footprint import DoesNotFit, Footprint, max_text_bytes
 from gpu_share.sizes import MIB
 
 _CANARY = Sampling(temperature=1.0, max_tokens=2, ignore_eos=True)
@@ -31,47 +33,47 @@ def load_generating(
     command: Load,
     checkpoint: Checkpoint,
     vocabulary: Vocabulary,
-    kernels: Kernels,
+    packer: Packer,
     check: SelfCheck,
     report_progress: Callable[[int], None],
 ) -> tuple[Engine, Intake, Ready]:
-    spec, own_context = command.spec, checkpoint.context_length()
-    if own_context < 4:
-        raise Unsupported(f"a context of {own_context} tokens is too short; raise max_model_len")
+    spec, kernels = command.spec, packer.kernels
     with check.comparing_kernels():
-        runner, image_encoder = load_runner(checkpoint, kernels)
+        runner, image_encoder = load_runner(checkpoint, packer, spec.unbatched)
+        states, layout, own_context = runner.states, runner.states.layout, runner.context
         limits = trials.StepLimits(
             tokens=spec.max_num_batched_tokens,
-            sequences=spec.max_num_seqs if runner.paged else 1,
+            sequences=spec.max_num_seqs if layout.batches else 1,
             logit_rows=max(spec.max_num_seqs, LOGIT_ROWS),
             context=own_context,
         )
         if check.applies:
             list(trials.small_steps(runner, limits))
             trials.small_draws(kernels, runner.vocab_size)
-            if image_encoder and spec.int8:  # only then does it call our kernels
+            if image_encoder and spec.weight_format == "int8":  # only then does it call our kernels
                 image_encoder.warm_up()
     sampler = Sampler(kernels, vocabulary)
-    planned = replace(
-        spec.footprint,
-        weights=runner.weight_bytes,
-        bytes_per_token=runner.bytes_per_token() or spec.footprint.bytes_per_token,
-        context=own_context,
-    )
-    if not (kv_tokens := command.kv_tokens):
+    planned = replace(spec.footprint, weights=packer.bytes, context=own_context)
+    if layout.batches:
+        per_token, per_slot = states.bytes_per_token, states.bytes_per_slot
+        planned = replace(planned, bytes_per_token=per_token, bytes_per_slot=per_slot)
+    kv_tokens, slots = command.kv_tokens, command.slots or 2 * spec.max_num_seqs
+    if not kv_tokens:
         if spec.device.is_cuda:
             planned = _measure_cuda(planned, runner, sampler, image_encoder, limits, check)
         else:
             planned = _measure_cpu(planned)
-        kv_tokens = planned.fit(spec.budget)[0]
-    context, blocks = min(own_context, kv_tokens), kv_tokens // kernels.block_size
-    _allocate(runner, blocks, replace(limits, context=context), check)
+        kv_tokens, _, slots = planned.fit(spec.budget)
+    context, pools = min(own_context, kv_tokens), layout.sizes(kv_tokens, slots)
+    if image_encoder and layout.keeps_images:
+        image_encoder.most_images = slots
+    _allocate(runner, pools, replace(limits, context=context), check)
     notes = list(runner.notes)
     if context < own_context:
         notes.append(f"context lowered from {own_context} to {context} to fit the share")
 
     scheduler = Scheduler(
-        BlockPool(blocks, kernels.block_size, reuse=runner.paged),
+        CacheManager(layout, pools),
         max_sequences=limits.sequences,
         max_tokens=limits.tokens,
         max_logit_rows=limits.logit_rows,
@@ -83,13 +85,15 @@ def load_generating(
     )
     _pass_canary(engine, intake, vocabulary.encode("Hello")[:1] or [0])
     ready = Ready(runner.name, context, kv_tokens, notes, takes_images=image_encoder is not None)
-    return engine, intake, replace(ready, max_text_bytes=max_text_bytes(context))
+    return engine, intake, replace(ready, max_text_bytes=max_text_bytes(context), slots=slots)
 
 
-def _allocate(runner: Runner, blocks: int, limits: trials.StepLimits, check: SelfCheck) -> None:
+def _allocate(
+    runner: Runner, pools: PoolSizes, limits: trials.StepLimits, check: SelfCheck
+) -> None:
     """Makes the cache, and then the graphs, which hold its addresses."""
-    runner.allocate(blocks)
-    if runner.paged:
+    runner.allocate(pools)
+    if runner.states.layout.batches:
         sizes = {"max_tokens": limits.tokens, "max_rows": limits.logit_rows}
         check.try_graphs(lambda capture: runner.capture(capture, **sizes, context=limits.context))
 
@@ -112,13 +116,14 @@ def _measure_cuda(
     check: SelfCheck,
 ) -> Footprint:
     """Corrects the estimate by the allocator's peak, with the graphs and the largest step."""
-    _allocate(runner, 2, limits, check)  # the blocks that capturing graphs needs
+    pools = runner.states.layout.trial_sizes(2)  # the blocks that capturing graphs needs
+    _allocate(runner, pools, limits, check)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     trials.largest_step(runner, sampler, limits)
     if image_encoder:
         image_encoder.warm_up()
-    cache = sum(each.keys.nbytes + each.values.nbytes for each in runner.caches)
+    cache = runner.states.bytes_of(pools)
     step = torch.cuda.max_memory_reserved() - cache - planned.weights + CUDA_SLACK_BYTES
     return replace(planned, step=step, runtime=cuda_context_bytes())
 

@@ -15,6 +15,7 @@ from engine_proc.loading.self_check import SelfCheck
 from engine_proc.protocol import Event, Load, Ready
 from engine_proc.text.vocabulary import Vocabulary
 from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.packing import Packer
 from gpu_share.cap import apply_cap, settled_memory
 from gpu_share.footprint import DoesNotFit
 from gpu_share.sizes import format_bytes
@@ -29,12 +30,12 @@ def load(
     with explaining_out_of_memory(spec.device, spec.budget):
         if spec.device.is_cuda:
             device, notes = open_gpu(spec.device, spec.budget)
-        kernels = kernels_for(device, getattr(torch, spec.dtype))
+        checkpoint = Checkpoint(spec)
+        kernels = kernels_for(device, checkpoint.dtype)
         kernels.set_threads(command.tune.threads)
         check = SelfCheck(kernels, command.fatal_parts, announce)
-        checkpoint = Checkpoint(spec)
         vocabulary = Vocabulary(checkpoint.load_tokenizer())
-        arguments = (command, checkpoint, vocabulary, kernels, check)
+        arguments = (command, checkpoint, vocabulary, Packer(kernels, spec.weight_format), check)
         engine, intake, ready = (
             load_generating(*arguments, Heartbeat(announce))
             if spec.kind == "generate"

@@ -1,71 +1,89 @@
 """Builds the engine of an embedding or a rerank model."""
 
-from transformers import AutoModel, AutoModelForSequenceClassification
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from bulkhead_kernels.reference import Capture, Kernels
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from bulkhead_kernels.reference import Capture
+from engine_proc.families.loading import load_model
 from engine_proc.loading.self_check import SelfCheck
 from engine_proc.pooling.encoders import Encoder, PackedEncoder
 from engine_proc.pooling.engine import PoolingEngine
 from engine_proc.pooling.graphs import EncoderGraphs
-from engine_proc.pooling.heads import embedding_head, rerank_head
+from engine_proc.pooling.heads import Head, embedding_head, keep_logits, rerank_head, scored_tokens
 from engine_proc.pooling.intake import PoolingIntake
 from engine_proc.protocol import Load, Ready
 from engine_proc.runners.graphs import require_library_code
 from engine_proc.text.vocabulary import Vocabulary
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported
-from engine_proc.weights.hf_loader import load_model
+from engine_proc.weights.packing import Packer
 from gpu_share.footprint import max_text_bytes
 
 
-def load_pooling(
-    command: Load,
-    checkpoint: Checkpoint,
-    vocabulary: Vocabulary,
-    kernels: Kernels,
-    check: SelfCheck,
-) -> tuple[PoolingEngine, PoolingIntake, Ready]:
-    spec = command.spec
-    if checkpoint.config.is_encoder_decoder:
-        raise Unsupported("an encoder-decoder checkpoint cannot embed or rerank here")
-    if spec.kind == "rerank":
-        head, auto_class = rerank_head(checkpoint), AutoModelForSequenceClassification
-    else:
-        head, auto_class = embedding_head(checkpoint, kernels.device), AutoModel
-    checkpoint.config.use_cache = False
-    model, _ = load_model(auto_class, checkpoint, kernels)
-    tokenizer = vocabulary.tokenizer
-    pad_token = getattr(checkpoint.config, "pad_token_id", None)
-    if pad_token is None:  # a decoder's classifier needs it to find the last real token
-        pad_token = checkpoint.config.pad_token_id = tokenizer.pad_token_id or 0
+@dataclass(frozen=True)
+class Pooler:
+    model: Any
+    encoder: Encoder
+    head: Head
+    intake: PoolingIntake
 
-    longest = checkpoint.context_length()
-    own = min(longest, tokenizer.model_max_length)
-    if not spec.footprint.context_is_fixed:
-        trained = checkpoint.sentence_options.get("max_seq_length")
-        own = min(longest, trained or own)
+
+def open_pooler(checkpoint: Checkpoint, vocabulary: Vocabulary, packer: Packer) -> Pooler:
+    """Raises `Unsupported`."""
+    config, tokenizer, edit = checkpoint.config, vocabulary.tokenizer, None
+    if config.is_encoder_decoder:
+        raise Unsupported("an encoder-decoder checkpoint cannot embed or rerank here")
+    if checkpoint.kind == "embed":
+        head, auto_class = embedding_head(checkpoint, packer.kernels.device), AutoModel
+    elif tokens := scored_tokens(checkpoint):
+        head, auto_class = rerank_head(checkpoint), AutoModelForCausalLM
+        edit = partial(keep_logits, tokens)
+    else:
+        head, auto_class = rerank_head(checkpoint), AutoModelForSequenceClassification
+    checkpoint.text_config.use_cache = False
+    pad_token = getattr(checkpoint.text_config, "pad_token_id", None)
+    if pad_token is None:  # a decoder's classifier needs it to find the last real token
+        pad_token = checkpoint.text_config.pad_token_id = tokenizer.pad_token_id or 0
+    model = load_model(auto_class, checkpoint, packer, edit=edit)
+
+    longest = checkpoint.context_length(checkpoint.rope_threshold)
+    context = min(longest, tokenizer.model_max_length)
+    if checkpoint.spec.max_model_len is None:
+        context = min(longest, checkpoint.sentence_options.get("max_seq_length") or context)
     # RoBERTa's positions start past its padding.
     if (start := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:
-        own = min(own, checkpoint.config.max_position_embeddings - start - 1)
-    context = min(own, spec.footprint.fit(spec.budget)[1])
+        context = min(context, config.max_position_embeddings - start - 1)
+    encoder = (PackedEncoder if PackedEncoder.takes(model) else Encoder)(model, pad_token)
+    vocab_size = model.get_input_embeddings().num_embeddings
+    return Pooler(model, encoder, head, PoolingIntake(checkpoint, vocabulary, vocab_size, context))
+
+
+def load_pooling(
+    command: Load, checkpoint: Checkpoint, vocabulary: Vocabulary, packer: Packer, check: SelfCheck
+) -> tuple[PoolingEngine, PoolingIntake, Ready]:
+    spec, kernels = command.spec, packer.kernels
+    pooler = open_pooler(checkpoint, vocabulary, packer)
+    intake, own = pooler.intake, pooler.intake.context
+    context = intake.context = min(own, spec.footprint.fit(spec.budget).context)
     notes = [f"context lowered from {own} to {context} to fit the share"] * (context < own)
 
-    encoder = (PackedEncoder if PackedEncoder.takes(model) else Encoder)(model, pad_token)
-    engine = PoolingEngine(encoder, head, kernels, spec.max_num_batched_tokens)
+    engine = PoolingEngine(pooler.encoder, pooler.head, kernels, spec.max_num_batched_tokens)
     if check.applies:
         with check.comparing_kernels():
             for count in (1, 12):  # the linear kernel has a variant for few rows and one for many
                 engine.forward([[1, 2, 3]] * count)
-    typed = "token_type_ids" in tokenizer.model_input_names
+    typed = "token_type_ids" in vocabulary.tokenizer.model_input_names
 
     def use_graphs(capture: Capture) -> None:
-        require_library_code(model)
-        engine.encode = EncoderGraphs(kernels, capture, encoder, context=context, typed=typed)
+        require_library_code(pooler.model)
+        engine.encode = EncoderGraphs(
+            kernels, capture, pooler.encoder, context=context, typed=typed
+        )
 
     check.try_graphs(use_graphs)
     engine.tune(command.tune)
-    intake = PoolingIntake(
-        checkpoint, vocabulary, model.get_input_embeddings().num_embeddings, context
-    )
     intake.dimensions = engine.forward([vocabulary.encode("Hello")]).shape[1]  # the canary
     # No KV cache fills the rest of the share. On a GPU, the host's memory is outside the share.
     spare = spec.budget - (0 if spec.device.is_cuda else spec.footprint.share_for(context))

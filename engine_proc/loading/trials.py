@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bulkhead_kernels.reference import Kernels
 from bulkhead_kernels.transfers import upload
-from engine_proc.cache.sequence import Batch, Chunk, Sequence
+from engine_proc.cache.sequence import NO_SLOT, Batch, Chunk, Sequence
 from engine_proc.core.sampler import DRAWN, Sampler, SamplingPlan
 from engine_proc.protocol import Sampling
 from engine_proc.runners.base import Runner
@@ -33,9 +33,9 @@ def small_steps(runner: Runner, limits: StepLimits) -> Iterator[Tensor]:
     length = min(tokens, limits.context - 2)
     count = min(limits.sequences, tokens // length)
     each = -(-(length + 2) // runner.kernels.block_size)
-    runner.allocate((count + 1) * each)
+    runner.allocate(runner.states.layout.trial_sizes((count + 1) * each, count + 1))
     *sequences, late = (
-        _sequence(length + 2, runner.vocab_size, [*range(index * each, (index + 1) * each)][::-1])
+        _sequence(runner, length + 2, [*range(index * each, (index + 1) * each)][::-1], index)
         for index in range(count + 1)
     )
     rows = max(1, min(length, limits.logit_rows // count))
@@ -43,7 +43,10 @@ def small_steps(runner: Runner, limits: StepLimits) -> Iterator[Tensor]:
     yield runner.forward(Batch([Chunk(sequences[0], length, length + 1, length)]))
     if limits.sequences > 1 and (prompt := min(length, tokens - 1, 19)):
         decode = Chunk(sequences[0], length + 1, length + 2, length + 1)
-        yield runner.forward(Batch([decode, Chunk(late, 0, prompt, prompt - 1)]))
+        chunk = Chunk(late, 0, prompt, prompt - 1)
+        if runner.states.layout.image_tokens:
+            chunk.images = [range(1, prompt - 1)]
+        yield runner.forward(Batch([decode, chunk]))
 
 
 def small_draws(kernels: Kernels, vocab_size: int) -> Tensor:
@@ -65,7 +68,7 @@ def largest_step(runner: Runner, sampler: Sampler, limits: StepLimits) -> None:
     All tokens share the cache's first block, so that the step fits wherever its activations do.
     """
     length = min(limits.context, limits.tokens)
-    sequence = _sequence(length, runner.vocab_size, [0] * -(-length // runner.kernels.block_size))
+    sequence = _sequence(runner, length, [0] * -(-length // runner.kernels.block_size), 0)
     copies = min(limits.sequences, limits.tokens // length)
     rows = min(length, limits.logit_rows // copies)
     runner.forward(Batch([Chunk(sequence, 0, length, length - rows)] * copies))
@@ -82,7 +85,10 @@ def largest_step(runner: Runner, sampler: Sampler, limits: StepLimits) -> None:
     sampler.run(logits, everything)
 
 
-def _sequence(length: int, vocab_size: int, blocks: list[int]) -> Sequence:
-    generator = torch.Generator().manual_seed(blocks[0])
-    tokens = torch.randint(vocab_size, (length,), generator=generator).tolist()
-    return Sequence(0, 0, tokens, length, Sampling(), 0, None, blocks=array("i", blocks))
+def _sequence(runner: Runner, length: int, blocks: list[int], slot: int) -> Sequence:
+    generator, layout = torch.Generator().manual_seed(blocks[0]), runner.states.layout
+    tokens = torch.randint(runner.vocab_size, (length,), generator=generator).tolist()
+    sequence = Sequence(0, 0, tokens, length, Sampling(), 0, None, blocks=array("i", blocks))
+    sequence.window_blocks = [sequence.blocks] * len(layout.windows)
+    sequence.slot = slot if layout.recurrent else NO_SLOT
+    return sequence

@@ -1,28 +1,31 @@
-"""Puts images into a prompt, in the way that each family of vision models expects."""
+"""Puts images into a prompt, and encodes them when a step needs them."""
 
 import io
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from hashlib import blake2b
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import AutoProcessor
 
 from engine_proc.cache.sequence import Tile
+from engine_proc.families.base import Inputs, family_of
+from engine_proc.layers.state import LayerStates, PagedKV
 from engine_proc.media.decoding import decode_image
+from engine_proc.media.tower import Tower
 from engine_proc.protocol import RequestError
 from engine_proc.text.pieces import InPieces, finish
 from engine_proc.text.tokenizing import tokenize
-from engine_proc.weights.checkpoint import Checkpoint, refusing
+from engine_proc.weights.checkpoint import Checkpoint
+from gpu_share.sizes import MIB
 
-_TILE_BY_TILE = ("idefics3", "smolvlm")
-SPLICING_FAMILIES = (*_TILE_BY_TILE, "llava", "llava_next")
-CROSS_ATTENDING_FAMILIES = ("mllama",)
+_DECODING_BYTES = 640 * MIB  # an image being decoded, the pixels of two more, and a small tower
+_WHOLE_SEQUENCE = range(1 << 30)
 
 
 @dataclass(frozen=True)
@@ -31,78 +34,86 @@ class TokenizedPrompt:
 
     ids: list[int]
     tiles: list[Tile] = field(default_factory=list)
-    image_inputs: Callable[[], dict[str, Tensor]] | None = None
+    image_positions: np.ndarray | None = None
 
 
-class ImageEncoder(ABC):
+class ImageEncoder:
     """Requests hold only their image files, which are decoded again when a step needs them."""
 
-    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
-        with refusing("the image processor"):
-            self._processor = AutoProcessor.from_pretrained(checkpoint.folder, **checkpoint.options)
-        self._model = model
-        self._marker = str(self._processor.image_token)
-        self.image_token: int = self._processor.tokenizer.convert_tokens_to_ids(self._marker)
-        self.chat_template: str | None = self._processor.chat_template
+    def __init__(
+        self, checkpoint: Checkpoint, model: Any, processor: Any, states: LayerStates
+    ) -> None:
+        """Tells `states` what images need of the cache. Raises `TextOnly`."""
+        self._family, kernels = family_of(checkpoint.config), states.kernels
+        self._tower = Tower(model, self._family, kernels.device, kernels.activation_dtype)
+        self._processor, self._marker = processor, str(processor.image_token)
+        self._rope_index = getattr(model.base_model, "get_rope_index", None)
+        self._pixels = lru_cache(maxsize=2)(self._process)
+        self.image_token: int = checkpoint.config.image_token_id
+        self.chat_template: Any = processor.chat_template
+        self.most_images = math.inf  # in a request
+        paged = (layer for layer in states.layers if isinstance(layer, PagedKV))
+        self._bidirectional = any(layer.shape.sees_images for layer in paged)
+        longest = getattr(processor.image_processor, "max_soft_tokens", 0)
+        longest = longest or getattr(processor, "image_seq_length", 0)
+        states.image_bytes = self._family.kept_bytes(kernels.activation_dtype.itemsize)
+        states.layout = replace(
+            states.layout,
+            image_tokens=longest * self._bidirectional,
+            keeps_images=self._family.cross_attends,
+        )
+
+    @property
+    def has_positions(self) -> bool:
+        return self._rope_index is not None
+
+    @property
+    def step_bytes(self) -> int:
+        """The memory for the largest image that is accepted."""
+        return _DECODING_BYTES + self._tower.bytes_for(
+            self._most_pixels // self._tower.patch_pixels
+        )
+
+    @property
+    def _most_pixels(self) -> int:
+        """Of an image that is encoded whole, if the tower takes many sizes; otherwise 0."""
+        own = self._processor.image_processor
+        longest = own.size["longest_edge"] if "longest_edge" in (own.size or ()) else 0
+        if "image_grid_thw" in own.model_input_names:  # there, the "edge" counts pixels
+            return int(longest or 1 << 30)
+        return int(longest**2 if "image_sizes" in own.model_input_names else 0)
 
     def tokenize(
-        self, text: str, images: list[bytes], known: list[int] | None, context: int
+        self,
+        text: str,
+        images: list[bytes],
+        known: list[int] | None,
+        context: int,
+        on_progress: Callable[[], None],
     ) -> InPieces[TokenizedPrompt]:
         """`text` has one marker for each image. `known` is the prompt, if this is a resume.
 
         The prompt may be cut off once it is longer than `context`. Raises `RequestError`.
         """
         if not known and text.count(self._marker) != len(images):
-            raise RequestError(
-                f"The prompt has {text.count(self._marker)} places for {len(images)} images. "
-                f"A message's text may not contain {self._marker}.",
-                param="messages",
-            )
-        return (yield from self._tokenize(text, images, known, context))
-
-    def warm_up(self) -> None:
-        """Encodes the largest piece that one step may have to."""
-        file = io.BytesIO()
-        Image.new("RGB", (2048, 2048), "grey").save(file, "JPEG")
-        for tile in finish(self.tokenize(self._marker, [file.getvalue()], None, 1 << 20)).tiles[:1]:
-            tile.encode()
-
-    @abstractmethod
-    def _tokenize(
-        self, text: str, images: list[bytes], known: list[int] | None, context: int
-    ) -> InPieces[TokenizedPrompt]: ...
-
-    def _process(self, text: str, *images: bytes) -> dict[str, Tensor]:
-        return dict(
-            self._processor(
-                text=[text],
-                images=[[decode_image(image) for image in images]],
-                add_special_tokens=False,
-                return_tensors="pt",
-            )
-        )
-
-
-class SplicingImageEncoder(ImageEncoder):
-    """The image's features replace the embeddings of its placeholder tokens."""
-
-    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
-        super().__init__(checkpoint, model)
-        self._by_tile = checkpoint.config.model_type in _TILE_BY_TILE
-        self._pixels = lru_cache(maxsize=2)(partial(self._process, self._marker))
-
-    def _tokenize(
-        self, text: str, images: list[bytes], known: list[int] | None, context: int
-    ) -> InPieces[TokenizedPrompt]:
-        tokenizer = self._processor.tokenizer
+            raise self._misplaced(text.count(self._marker), len(images))
+        if len(images) > self.most_images:
+            message = f"This model's share holds {self.most_images} images at once. Send fewer."
+            raise RequestError(message, param="messages")
+        tokenizer, expansions, grids = self._processor.tokenizer, [], []
         pieces: list[tuple[bytes, int, int]] = []  # each tile's image, index and token count
-        expansions = []
         for image in images:
             inputs = self._pixels(image)
-            ids = inputs["input_ids"][0].tolist()
-            count = inputs["pixel_values"].shape[1] if self._by_tile else 1
-            pieces += [(image, i, ids.count(self.image_token) // count) for i in range(count)]
+            for index, part in enumerate(self._family.tiles(inputs)):
+                self._check_size(part)
+                pieces.append((image, index, int((part["input_ids"] == self.image_token).sum())))
+            ids = (
+                [self.image_token]
+                if self._family.cross_attends
+                else inputs["input_ids"][0].tolist()
+            )
             expansions.append(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+            grids.append(inputs.get("image_grid_thw"))
             if sum(tokens for _, _, tokens in pieces) > context:
                 return TokenizedPrompt([self.image_token] * (context + 1))
             yield
@@ -112,38 +123,70 @@ class SplicingImageEncoder(ImageEncoder):
         prompt = known or (yield from tokenize(tokenizer, text, context, truncate=False))
         if len(prompt) > context:  # it may have been cut off before its last image
             return TokenizedPrompt(prompt)
+        tiles = self._tiles(prompt, pieces, on_progress)
+        return TokenizedPrompt(prompt, tiles, self._positions(prompt, grids))
+
+    def warm_up(self) -> None:
+        """Encodes the largest piece that one step may have to."""
+        most = min(self._most_pixels, self._tower.most_patches * self._tower.patch_pixels)
+        file, side = io.BytesIO(), int(0.97 * math.sqrt(most)) or 2048
+        Image.new("RGB", (side, side), "grey").save(file, "JPEG")
+        prompt = finish(self.tokenize(self._marker, [file.getvalue()], None, 1 << 20, lambda: None))
+        prompt.tiles[0].encode()
+
+    def _process(self, image: bytes) -> Inputs:
+        options = {"add_special_tokens": False, "return_tensors": "pt"}
+        try:
+            inputs = self._processor(text=[self._marker], images=[[decode_image(image)]], **options)
+        except ValueError as error:  # such as for a very narrow image
+            raise RequestError(
+                f"The model cannot take an image: {error}", param="messages"
+            ) from error
+        return {name: each for name, each in inputs.items() if isinstance(each, Tensor)}
+
+    def _check_size(self, inputs: Inputs) -> None:
+        if self._most_pixels and self._tower.patches(inputs) > self._tower.most_patches:
+            most = self._tower.most_patches * self._tower.patch_pixels / 1e6
+            message = (
+                f"An image is too large for this model. Scale it to under {most:.1f} megapixels."
+            )
+            raise RequestError(message, param="messages")
+
+    def _tiles(
+        self,
+        prompt: list[int],
+        pieces: list[tuple[bytes, int, int]],
+        on_progress: Callable[[], None],
+    ) -> list[Tile]:
         places = [position for position, token in enumerate(prompt) if token == self.image_token]
-        digests = {image: blake2b(image, digest_size=16).digest() for image in images}
+        if len(places) != (expected := sum(tokens for _, _, tokens in pieces)):
+            raise self._misplaced(len(places) - expected + len(pieces), len(pieces))
+        digests = {image: blake2b(image, digest_size=16).digest() for image, _, _ in pieces}
         tiles = []
         for image, index, tokens in pieces:
             own, places = places[:tokens], places[tokens:]
-            tiles.append(Tile(own, digests[image], partial(self._encode, image, index)))
-        return TokenizedPrompt(prompt, tiles)
+            span = _WHOLE_SEQUENCE if self._family.cross_attends else range(own[0], own[-1] + 1)
+            encode = partial(self._encode, image, index, on_progress)
+            tiles.append(Tile(own, span, digests[image], encode, self._bidirectional))
+        return tiles
 
-    def _encode(self, image: bytes, index: int) -> Tensor:
-        inputs = {
-            name: tensor[:, index : index + 1] if self._by_tile else tensor
-            for name, tensor in self._pixels(image).items()
-            if name in ("pixel_values", "pixel_attention_mask", "image_sizes")
-        }
-        inputs = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
-        inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
-        features = self._model.get_image_features(**inputs, return_dict=True).pooler_output
-        return torch.cat(list(features)).flatten(0, -2)
+    def _positions(self, prompt: list[int], grids: list[Any]) -> np.ndarray | None:
+        if self._rope_index is None:
+            return None
+        ids = torch.tensor([prompt])
+        kinds = (ids == self.image_token).int()
+        positions, _ = self._rope_index(
+            ids, mm_token_type_ids=kinds, image_grid_thw=torch.cat(grids)
+        )
+        result: np.ndarray = positions[:, 0].numpy().astype(np.int32)
+        return result
 
+    def _encode(self, image: bytes, index: int, on_progress: Callable[[], None]) -> Any:
+        return self._tower.encode(self._family.tiles(self._pixels(image))[index], on_progress)
 
-class CrossAttendingImageEncoder(ImageEncoder):
-    """The model attends to its images from layers of its own, on the one-at-a-time path."""
-
-    def _tokenize(
-        self, text: str, images: list[bytes], known: list[int] | None, context: int
-    ) -> InPieces[TokenizedPrompt]:
-        def image_inputs() -> dict[str, Tensor]:
-            inputs = self._process(text, *images)
-            return {k: v for k, v in inputs.items() if k not in ("input_ids", "attention_mask")}
-
-        if known:
-            text = self._processor.tokenizer.decode(known, clean_up_tokenization_spaces=False)
-        yield
-        prompt = known or self._process(text, *images)["input_ids"][0].tolist()
-        return TokenizedPrompt(prompt, image_inputs=image_inputs)
+    def _misplaced(self, places: int, images: int) -> RequestError:
+        token = self._processor.tokenizer.convert_ids_to_tokens(self.image_token)
+        names = " or ".join(sorted({self._marker, token}))
+        message = f"The prompt has {places} places for {images} images. "
+        message += f"A message's text may not contain {names}."
+        return RequestError(message, param="messages")

@@ -2,13 +2,15 @@
 
 import time
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain, islice, zip_longest
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bulkhead_kernels.reference import Kernels
+from bulkhead_kernels.transfers import upload
 from engine_proc.core.out_of_memory import OutOfMemory, catching_out_of_memory, does_not_fit
 from engine_proc.pooling.encoders import Encode, Encoder
 from engine_proc.pooling.heads import Head
@@ -56,7 +58,8 @@ class PoolingEngine:
         started = time.perf_counter()
         try:
             with catching_out_of_memory():
-                results = self.forward([text.ids.tolist() for text in texts], types or None)
+                ids, unpooled = [text.ids.tolist() for text in texts], [t.unpooled for t in texts]
+                results = self.forward(ids, types or None, unpooled)
         except OutOfMemory:
             self._safe_tokens = tokens // 2
             if len(texts) > 1:
@@ -67,14 +70,25 @@ class PoolingEngine:
         self._safe_tokens = min(in_time, max(self._safe_tokens, 2 * tokens))
         for text, result in zip(texts, results.numpy().astype("<f4"), strict=True):
             job = self._jobs[text.ticket]
+            result = result[: job.dimensions]
+            if job.normalizes:
+                result = result / max(np.linalg.norm(result), np.float32(1e-12))
             job.results[text.index] = b64encode(result.tobytes()).decode()
             job.waiting.remove(text)
         served = [self._jobs.pop(ticket) for ticket in {text.ticket: 0 for text in texts}]
         self.add(job for job in served if job.waiting)  # to the back of the line
         return [_answer(job) for job in served if not job.waiting] or [Stepped([])]
 
-    def forward(self, ids: list[list[int]], types: list[list[int]] | None = None) -> Tensor:
-        results = self._head(*self.encode(ids, types)).cpu()
+    def forward(
+        self,
+        ids: list[list[int]],
+        types: list[list[int]] | None = None,
+        unpooled: Sequence[int] = (),
+    ) -> Tensor:
+        output, mask = self.encode(ids, types)
+        if any(unpooled):
+            mask = mask * (mask.cumsum(1) > upload(unpooled, np.int64, mask.device)[:, None])
+        results = self._head(output, mask).cpu()
         if not results.isfinite().all():
             raise FloatingPointError("the model's output is not finite")
         return results

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from bulkhead_kernels.reference import Capture, Kernels, Step
+from bulkhead_kernels.reference import Capture, Kernels, Work
 from bulkhead_kernels.transfers import upload
 from engine_proc.pooling.encoders import Encoder, pad
 from engine_proc.runners.graphs import capture_checked
@@ -26,7 +26,7 @@ class EncoderGraphs:
         self._encoder = encoder
         self._device = kernels.device
         self._typed = typed
-        self._graphs: dict[tuple[int, int], tuple[Tensor, Tensor, Step]] = {}
+        self._graphs: dict[tuple[int, int], tuple[Tensor, Tensor, Work]] = {}
         lengths = {min(length, context) for length in _LENGTHS}
         shapes = [(n, length) for n in _COUNTS for length in lengths if n * length <= _MOST_TOKENS]
         for shape in sorted(shapes, key=lambda shape: (-shape[0] * shape[1], shape)):

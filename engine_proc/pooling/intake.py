@@ -4,6 +4,8 @@ from array import array
 from dataclasses import dataclass, field
 
 from engine_proc.core.reservations import Reservation, Reservations
+from engine_proc.families.base import family_of
+from engine_proc.pooling.prompts import MessageFormat, Prompts
 from engine_proc.protocol import (
     Accepted,
     Answered,
@@ -18,7 +20,7 @@ from engine_proc.text.pieces import InPieces
 from engine_proc.text.special_tokens import SpecialTokens
 from engine_proc.text.tokenizing import tokenize
 from engine_proc.text.vocabulary import COUNT_LIMIT, Vocabulary
-from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.checkpoint import Checkpoint
 
 _JOB_BYTES = 24 << 20  # for the tokens and the results of the requests that have been accepted
 
@@ -29,6 +31,7 @@ class Text:
     index: int
     ids: "array[int]"
     types: bytes | None
+    unpooled: int = 0  # how many of its first tokens are a prompt that the pooling leaves out
 
 
 @dataclass(eq=False)
@@ -39,6 +42,8 @@ class Job:
     reservation: Reservation
     tokens: int
     waiting: list[Text]  # longest first
+    dimensions: int | None = None  # how many of a vector's values to keep
+    normalizes: bool = False  # after the others have been cut off
     results: dict[int, str] = field(default_factory=dict)  # as `Answered` carries them
 
 
@@ -47,19 +52,27 @@ class PoolingIntake:
         self, checkpoint: Checkpoint, vocabulary: Vocabulary, vocab_size: int, context: int
     ) -> None:
         self.dimensions = 0  # set by the canary
-        self._kind = checkpoint.spec.kind
+        self._kind = checkpoint.kind
         self._vocabulary = vocabulary
         self._vocab_size = vocab_size
-        self._context = context
+        self.context = context
         self._tokenizer = vocabulary.tokenizer
         self._special = SpecialTokens(self._tokenizer, 2 if self._kind == "rerank" else 1)
         self._jobs = Reservations(_JOB_BYTES)
-        options = checkpoint.sentence_options
-        if "message" in options.get("modality_config", ()) or options.get("processing_kwargs"):
-            raise Unsupported("it puts texts through a chat template or a custom tokenizer call")
-        self._lower = options.get("do_lower_case", False)
+        self._lower = checkpoint.sentence_options.get("do_lower_case", False)
+        self._prompts, self._messages = (
+            Prompts(checkpoint),
+            MessageFormat.of(checkpoint, vocabulary),
+        )
+        modules, config = dict(checkpoint.modules), checkpoint.config
+        pooling = checkpoint.read_json(f"{modules.get('Pooling')}/config.json") or {}
+        self._pools_prompt = pooling.get("include_prompt", True)
+        self._normalizes = "Normalize" in modules
         options = checkpoint.read_json("config_sentence_transformers.json") or {}
-        self._prefix = (options.get("prompts") or {}).get(options.get("default_prompt_name"), "")
+        self._saved_dimensions: int | None = options.get("truncate_dim")
+        self._trained_dimensions: list[int] | None = getattr(config, "matryoshka_dimensions", None)
+        is_stated = self._saved_dimensions or getattr(config, "is_matryoshka", False)
+        self._is_matryoshka = bool(is_stated or family_of(config).matryoshka)
 
     def admit(self, submit: Submit) -> InPieces[tuple[Accepted | Answered, list[Job]]]:
         """Raises `RequestError`."""
@@ -69,19 +82,37 @@ class PoolingIntake:
             return Answered(ticket, len(ids), ids=ids), []
         if not isinstance(request, Embed | Rerank) or request.kind != self._kind:
             raise wrong_kind(self._kind)
-        if isinstance(request, Embed) and request.dimensions not in (None, self.dimensions):
-            message = (
-                f"This model's vectors have {self.dimensions} dimensions, and no other number."
-            )
-            raise RequestError(message, param="dimensions")
+        embed = request if isinstance(request, Embed) else Embed([])
+        self._check_dimensions(embed.dimensions)
+        prompt = self._prompts.choose(request.prompt_name, embed.input_type)
         reservation = yield from self._jobs.reserve(self._estimate_bytes(request))
-        if isinstance(request, Rerank):
-            texts = yield from self._pairs(ticket, request)
+        if self._messages:
+            texts = yield from self._conversations(ticket, request, prompt, self._messages)
+        elif isinstance(request, Rerank):
+            texts = yield from self._pairs(ticket, request, prompt)
         else:
-            texts = yield from self._singles(ticket, request)
+            texts = yield from self._singles(ticket, request, prompt)
         texts.sort(key=lambda text: -len(text.ids))
         job = Job(ticket, reservation, sum(len(text.ids) for text in texts), texts)
+        job.dimensions = embed.dimensions or self._saved_dimensions
+        job.normalizes = self._normalizes and embed.dimensions is not None
         return Accepted(ticket, job.tokens, [], ""), [job]
+
+    def _check_dimensions(self, wanted: int | None) -> None:
+        if wanted is None or wanted in (self.dimensions, *(self._trained_dimensions or ())):
+            return
+        if self._trained_dimensions:
+            message = f"This model's vectors can be cut only to {self._trained_dimensions}."
+        elif not self._is_matryoshka:
+            message = (
+                f"This model's vectors have {self.dimensions} dimensions, and no other number. If "
+                "it was trained for shorter ones, add is_matryoshka: true to its config.json."
+            )
+        elif wanted > self.dimensions:
+            message = f"This model's vectors have at most {self.dimensions} dimensions."
+        else:
+            return
+        raise RequestError(message, param="dimensions")
 
     def _estimate_bytes(self, request: Embed | Rerank) -> int:
         """Allows a token for each character, 5 bytes for a token and 6 for a float in base64."""
@@ -90,31 +121,55 @@ class PoolingIntake:
             if isinstance(request, Rerank)
             else ("", request.inputs)
         )
-        tokens = sum(min(self._context, len(query) + len(text)) for text in texts)
+        tokens = sum(min(self.context, len(query) + len(text)) for text in texts)
         return 5 * tokens + 6 * self.dimensions * len(texts)
 
-    def _singles(self, ticket: int, request: Embed) -> InPieces[list[Text]]:
-        texts, room = [], self._context - self._special.count
+    def _singles(self, ticket: int, request: Embed, prompt: str) -> InPieces[list[Text]]:
+        texts, room, unpooled = [], self.context - self._special.count, 0
+        if prompt and not self._pools_prompt:
+            alone = self._vocabulary.encode(prompt)
+            unpooled = len(alone) - (alone[-1] in self._tokenizer.all_special_ids)
         for index, text in enumerate(request.inputs):
-            text = self._prefix + (text.lower() if self._lower else text)
-            ids = yield from self._tokenize(text, self._context, request.truncate)
-            texts.append(
-                self._text(ticket, index, self._cut(ids, room) if request.truncate else ids)
-            )
+            text = (prompt + text).lower() if self._lower else prompt + text
+            ids = yield from self._tokenize(text, self.context, request.truncate)
+            ids = self._cut(ids, room) if request.truncate else ids
+            texts.append(self._text(ticket, index, *self._special.add(ids)))
+            texts[-1].unpooled = min(unpooled, len(texts[-1].ids) - 1)
             yield
         return texts
 
-    def _pairs(self, ticket: int, request: Rerank) -> InPieces[list[Text]]:
+    def _conversations(
+        self, ticket: int, request: Embed | Rerank, prompt: str, messages: MessageFormat
+    ) -> InPieces[list[Text]]:
+        """A text that is cut keeps the template's end, at which the model gives its answer."""
+        query, items = (
+            ([request.query], request.documents)
+            if isinstance(request, Rerank)
+            else ([], request.inputs)
+        )
+        texts = []
+        for index, item in enumerate(items):
+            text = yield from messages.render(prompt, [*query, item])
+            ids = yield from tokenize(
+                self._tokenizer, text, self.context, truncate=request.truncate
+            )
+            if request.truncate and len(ids) > self.context:
+                ids = ids[: max(0, self.context - len(messages.suffix))] + messages.suffix
+            texts.append(self._text(ticket, index, ids, [0] * len(ids)))
+            yield
+        return texts
+
+    def _pairs(self, ticket: int, request: Rerank, prompt: str) -> InPieces[list[Text]]:
         """Tokenizes the query once. Truncation must know which text of a pair is the longer."""
-        texts, room = [], self._context - self._special.count
-        limit = COUNT_LIMIT if request.truncate else self._context
-        query = yield from self._tokenize(self._prefix + request.query, limit, request.truncate)
-        limit = max(self._context, len(query))
+        texts, room = [], self.context - self._special.count
+        limit = COUNT_LIMIT if request.truncate else self.context
+        query = yield from self._tokenize(prompt + request.query, limit, request.truncate)
+        limit = max(self.context, len(query))
         for index, document in enumerate(request.documents):
             pair = [query, (yield from self._tokenize(document, limit, request.truncate))]
             if request.truncate:
                 pair = list(map(self._cut, pair, _longest_first(len(query), len(pair[1]), room)))
-            texts.append(self._text(ticket, index, *pair))
+            texts.append(self._text(ticket, index, *self._special.add(*pair)))
             yield
         return texts
 
@@ -127,12 +182,11 @@ class PoolingIntake:
         keeps_end = self._tokenizer.truncation_side == "left"
         return ids[max(0, len(ids) - count) :] if keeps_end else ids[:count]
 
-    def _text(self, ticket: int, index: int, *parts: list[int]) -> Text:
+    def _text(self, ticket: int, index: int, ids: list[int], types: list[int]) -> Text:
         param = "input" if self._kind == "embed" else "documents"
-        ids, types = self._special.add(*parts)
-        if len(ids) > self._context:
+        if len(ids) > self.context:
             raise RequestError(
-                f"This model's maximum context length is {self._context} tokens, but {param}"
+                f"This model's maximum context length is {self.context} tokens, but {param}"
                 f"[{index}] has {len(ids)} or more. Split it, or send truncate: true.",
                 code="context_length_exceeded",
                 param=param,

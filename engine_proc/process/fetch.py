@@ -11,6 +11,7 @@ import errno
 import os
 import sys
 import time
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from huggingface_hub import constants, errors, get_safetensors_metadata, snapsho
 from tqdm.auto import tqdm
 
 from engine_proc.process.lifeline import tie
-from gpu_share.weight_files import weight_files
+from gpu_share.weight_files import WEIGHTS, weight_files
 
 
 def _report(**fields: object) -> None:
@@ -51,7 +52,7 @@ def fetch(model: str, revision: str, patterns: list[str]) -> None:
             model, revision=revision, allow_patterns=patterns, tqdm_class=_Progress
         )
         tensors: dict[str, object] = {}
-        wanted = any(pattern.endswith(".safetensors") for pattern in patterns)
+        wanted = any(fnmatch(pattern, WEIGHTS) for pattern in patterns)
         if not wanted and not _has_weights(Path(folder)):
             for file in get_safetensors_metadata(model, revision=revision).files_metadata.values():
                 tensors |= {name: (info.dtype, info.shape) for name, info in file.tensors.items()}

@@ -10,12 +10,14 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from engine_proc.core.channel import Channel
 from engine_proc.core.loop import EngineLoop
+from engine_proc.loading.dry_run import dry_run
 from engine_proc.loading.load import load
-from engine_proc.protocol import Crashed, Load, ProtocolError, Refused
+from engine_proc.protocol import Crashed, Inspect, Load, ProtocolError, Refused
 from engine_proc.weights.checkpoint import Unsupported, explain_cache_error
-from gpu_share.footprint import FUSED_FAMILIES, DoesNotFit
+from gpu_share.footprint import DoesNotFit
 
 _REPORT_CHARACTERS = 1 << 16
+_COMMON_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "bert")
 
 
 def preload() -> None:
@@ -25,7 +27,7 @@ def preload() -> None:
     for module in ("bulkhead_kernels.cpu.kernels", "numpy.ma"):
         importlib.import_module(module)
     cpu_target.target_context.refresh()
-    for family in (*FUSED_FAMILIES, "gpt2", "bert"):
+    for family in _COMMON_FAMILIES:
         importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     get_checkpoint_conversion_mapping("bert")  # the first call compiles a thousand patterns
     transformers.logging.disable_progress_bar()
@@ -47,10 +49,13 @@ def main(connection: Connection) -> None:
 
 def _start(channel: Channel) -> EngineLoop | None:
     command = channel.receive()
-    if not isinstance(command, Load):
+    if not isinstance(command, Inspect | Load):
         raise ProtocolError(f"{type(command).__name__} came before Load")
     snapshot = command.spec.snapshot
     try:
+        if isinstance(command, Inspect):
+            channel.send(dry_run(command))
+            return None
         if not snapshot.changed_files():
             engine, intake, ready = load(command, channel.send)
     except (Unsupported, DoesNotFit) as error:

@@ -1,50 +1,55 @@
-"""The base of the runners that compute a flat batch on the paged KV cache."""
+"""The base of the runners that compute a flat batch."""
 
 from abc import abstractmethod
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bulkhead_kernels.operands import Paging
-from bulkhead_kernels.reference import Capture, Kernels
+from bulkhead_kernels.reference import Capture
+from bulkhead_kernels.transfers import upload
+from engine_proc.cache.layout import PoolSizes
 from engine_proc.cache.sequence import Batch
+from engine_proc.layers.positions import Positions
+from engine_proc.layers.state import LayerStates
+from engine_proc.layers.step import Step
 from engine_proc.runners.base import Runner
 from engine_proc.runners.graphs import StepGraphs
 
 
 class BatchingRunner(Runner):
-    def __init__(self, kernels: Kernels, vocab_size: int) -> None:
-        super().__init__(kernels, vocab_size)
+    def __init__(self, states: LayerStates, vocab_size: int, context: int) -> None:
+        super().__init__(states, vocab_size, context)
+        self.positions = Positions()
         self._graphs: StepGraphs | None = None
 
     @abstractmethod
-    def logits(self, inputs: Tensor, rows: Tensor | None, paging: Paging) -> Tensor:
+    def logits(self, ids: Tensor, rows: Tensor | None, step: Step) -> Tensor:
         """Returns the logits of `rows`, or of all rows if that is None, in any float type."""
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, sizes: PoolSizes) -> None:
         self._graphs = None
-        super().allocate(blocks)
+        super().allocate(sizes)
 
     def capture(self, capture: Capture, *, max_tokens: int, max_rows: int, context: int) -> None:
         size = (min(max_rows, max_tokens), self.vocab_size)
         output = torch.empty(size, dtype=torch.float32, device=self.kernels.device)
-        self._graphs = StepGraphs(
-            self.kernels, capture, self.logits, output, max_tokens=max_tokens, context=context
-        )
+        sizes = {"max_tokens": max_tokens, "context": context, "axes": self.positions.axes}
+        self._graphs = StepGraphs(self.states, capture, self.logits, output, **sizes)
 
     def forward(self, batch: Batch, drawn: Tensor | None = None) -> Tensor:
-        inputs, rows, graphs = self._inputs(batch, drawn), batch.logit_rows(), self._graphs
-        if graphs and not inputs.is_floating_point() and len(inputs) <= graphs.largest:
-            return graphs.run(inputs, rows, batch.chunks)
-        paging = Paging.of(batch.chunks, self.kernels.block_size, self.kernels.device)
-        wanted = None if len(rows) == len(inputs) else self._indices(rows)
-        logits = self.logits(inputs, wanted, paging)
+        ids, rows, graphs = self._indices(batch.token_ids()), batch.logit_rows(), self._graphs
+        if drawn is not None:
+            # A row with no finite logits has drawn -1. The engine ends when it reads that.
+            ids = torch.where(ids < 0, drawn[(~ids).clamp_(min=0)].clamp_(min=0), ids)
+        chunks, device = batch.chunks, self.kernels.device
+        has_images = any(chunk.has_images for chunk in chunks if chunk.sequence.tiles)
+        axes = self.positions.of(chunks) if self.positions.axes else None
+        if graphs and not has_images and len(ids) <= graphs.largest:
+            return graphs.run(ids, rows, chunks, axes)
+        paging = Paging.of(chunks, self.kernels.block_size, device)
+        uploaded = None if axes is None else upload(axes, np.int32, device)
+        step = Step(self.states, paging, uploaded, chunks, has_images)
+        logits = self.logits(ids, None if len(rows) == len(ids) else self._indices(rows), step)
         return graphs.output[: len(rows)].copy_(logits) if graphs else logits.float()
-
-    def _inputs(self, batch: Batch, drawn: Tensor | None) -> Tensor:
-        """The batch's token ids. A runner may return embeddings, which graphs do not take."""
-        ids = self._indices(batch.token_ids())
-        if drawn is None:
-            return ids
-        # A row with no finite logits has drawn -1. The engine ends when it reads that.
-        return torch.where(ids < 0, drawn[(~ids).clamp_(min=0)].clamp_(min=0), ids)

@@ -1,52 +1,79 @@
 """Picks the fastest runner that gives a checkpoint's right answers."""
 
+from typing import Any
+
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
 
-from bulkhead_kernels.reference import Kernels
-from engine_proc.media.image_encoder import (
-    CROSS_ATTENDING_FAMILIES,
-    SPLICING_FAMILIES,
-    CrossAttendingImageEncoder,
-    ImageEncoder,
-    SplicingImageEncoder,
-)
+from engine_proc.families.loading import load_model
+from engine_proc.layers.positions import ImagePositions
+from engine_proc.layers.step import NotBatchable
+from engine_proc.media.image_encoder import ImageEncoder
+from engine_proc.media.processor import TextOnly, load_processor
 from engine_proc.runners.base import Runner
 from engine_proc.runners.fused import FusedRunner, can_fuse
-from engine_proc.runners.paged import NotPageable, PagedRunner
+from engine_proc.runners.paged import PagedRunner
 from engine_proc.runners.serial import SerialRunner
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported
-from engine_proc.weights.hf_loader import load_model
+from engine_proc.weights.packing import Packer
+
+_AUDIO, _VISION = "audio", "vision|visual"
 
 
-def load_runner(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Runner, ImageEncoder | None]:
-    """Returns the runner, and an image encoder for vision models. Raises `Unsupported`."""
-    if can_fuse(checkpoint):
-        return FusedRunner(checkpoint, kernels), None
-    config, family = checkpoint.config, checkpoint.config.model_type
-    # GPT-NeoX and others carry `is_decoder: false` too, but only BERT's kind obeys it.
-    masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True)
-    if config.is_encoder_decoder or masked:
-        raise Unsupported(f"a {family} checkpoint is not a decoder-only language model")
-    takes_images = family in (*SPLICING_FAMILIES, *CROSS_ATTENDING_FAMILIES)
-    auto_class = AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
-    model, weight_bytes = load_model(auto_class, checkpoint, kernels)
-    runner: Runner
+def load_runner(
+    checkpoint: Checkpoint, packer: Packer, unbatched: str | None = None
+) -> tuple[Runner, ImageEncoder | None]:
+    """Returns the runner, and an image encoder for vision models. Raises `Unsupported`.
+
+    `unbatched` is the reason, if the dry run has found that the model cannot be batched. A dry run
+    always goes through transformers, which checks the tensors against the config.
+    """
+    if can_fuse(checkpoint) and not checkpoint.is_hollow:
+        return FusedRunner(checkpoint, packer), None
+    config, processor, notes = checkpoint.config, None, []
+    auto_class = _auto_class(checkpoint)
+    if getattr(config, "vision_config", None):
+        try:
+            if auto_class is AutoModelForCausalLM or unbatched:
+                raise TextOnly(f"images are not supported for {config.model_type}")
+            processor = load_processor(checkpoint)
+        except TextOnly as reason:
+            notes.append(f"serves text only: {reason}")
+    unused = _AUDIO if processor else f"{_AUDIO}|{_VISION}"
+    model = load_model(auto_class, checkpoint, packer, unused=unused)
     try:
-        runner = PagedRunner(model, kernels)
-    except NotPageable as reason:
-        if family in SPLICING_FAMILIES:
-            raise Unsupported(f"its language model cannot be batched: {reason}") from reason
-        runner = SerialRunner(model, kernels)
-        runner.notes.append(f"runs one sequence at a time, because {reason}")
-    runner.weight_bytes = weight_bytes
-    if not takes_images:
-        if hasattr(config, "vision_config"):
-            runner.notes.append(f"serves text only: images are not supported for {family}")
+        if unbatched:
+            raise NotBatchable(unbatched)
+        runner = PagedRunner(model, checkpoint, packer)
+    except NotBatchable as reason:
+        serial = SerialRunner(model, checkpoint, packer.kernels, str(reason))
+        serial.notes += notes
+        return serial, None
+    runner.notes += notes
+    if processor is None:
         return runner, None
-    return runner, (SplicingImageEncoder if runner.paged else CrossAttendingImageEncoder)(
-        checkpoint, model
-    )
+    try:
+        encoder = ImageEncoder(checkpoint, model, processor, runner.states)
+    except TextOnly as reason:
+        runner.notes.append(f"serves text only: {reason}")
+        return runner, None
+    if encoder.has_positions:
+        runner.positions = ImagePositions()
+    return runner, encoder
+
+
+def _auto_class(checkpoint: Checkpoint) -> Any:
+    config = checkpoint.config
+    # GPT-NeoX and others carry `is_decoder: false` too, but only BERT's kind obeys it.
+    is_decoder = getattr(config, "causal", getattr(config, "is_decoder", True))
+    masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
+    if config.is_encoder_decoder or masked:
+        raise Unsupported(f"a {config.model_type} checkpoint is not a decoder-only language model")
+    names = [*(config.architectures or ()), *(checkpoint.stated.get("auto_map") or ())]
+    is_causal = any(name.endswith("ForCausalLM") for name in names)
+    has_tower = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if has_tower and not is_causal else AutoModelForCausalLM

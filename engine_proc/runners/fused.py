@@ -6,56 +6,63 @@ import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm, Paging
-from bulkhead_kernels.reference import Kernels
-from engine_proc.runners.base import layer_window
+from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm
+from engine_proc.cache.layout import PoolSizes
+from engine_proc.families.base import family_of
+from engine_proc.layers.state import LayerStates, PagedKV
+from engine_proc.layers.step import Step
 from engine_proc.runners.batching import BatchingRunner
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported
-from engine_proc.weights.sizes import total_bytes
-from gpu_share.footprint import FUSED_FAMILIES
+from engine_proc.weights.packing import Packer
 
 
 def can_fuse(checkpoint: Checkpoint) -> bool:
     config = checkpoint.config
     return (
-        config.model_type in FUSED_FAMILIES
+        family_of(config).fused_windows() is not None
         and not checkpoint.spec.trust_remote_code
         and config.hidden_act == "silu"
         and config.rope_parameters["rope_type"] in ("default", "linear", "llama3", "yarn")
         and config.rope_parameters.get("partial_rotary_factor", 1) == 1
         and all(name.endswith("ForCausalLM") for name in config.architectures or ())
-        and "model.embed_tokens.weight" in checkpoint.tensor_files
+        and getattr(config, "is_causal", True)
+        and "model.embed_tokens.weight" in checkpoint.headers
+        and "adapter_config.json" not in checkpoint.spec.snapshot.stamps
     )
 
 
 class FusedRunner(BatchingRunner):
     name = "fused"
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        config = checkpoint.config
-        super().__init__(kernels, config.vocab_size)
+    def __init__(self, checkpoint: Checkpoint, packer: Packer) -> None:
+        config, kernels, context = checkpoint.config, packer.kernels, checkpoint.context_length()
+        super().__init__(LayerStates(kernels, context), config.vocab_size, context)
         self._max_tokens = checkpoint.spec.max_num_batched_tokens
-        reader = _Reader(checkpoint, kernels)
+        reader = _Reader(checkpoint, packer)
         table = (config.vocab_size, config.hidden_size)
         self._embedding = self._head = reader.open("model.embed_tokens").matrix({"": table})
-        if not config.tie_word_embeddings:
+        if _has_own_head(checkpoint):
             self._head = reader.open("lm_head").matrix({"": table})
-        self._layers = [_layer(reader, config, index) for index in range(config.num_hidden_layers)]
+        windows = enumerate(family_of(config).fused_windows() or ())
+        self._layers = [_layer(reader, config, index, window) for index, window in windows]
         self._norm = reader.open("model.norm").norm("", config.hidden_size)
         rotary = LlamaRotaryEmbedding(config)
         self._frequencies = rotary.inv_freq.to(kernels.device, torch.float32)
         self._rotary_scale: float = rotary.attention_scaling
-        self.attentions = [layer.attention for layer in self._layers]
-        self.weight_bytes = total_bytes(reader.loaded)
+        self._states = [PagedKV(layer.attention) for layer in self._layers]
+        for state in self._states:
+            self.states.add(state)
 
-    def allocate(self, blocks: int) -> None:
-        super().allocate(blocks)
-        self._decoder = self.kernels.decoder(self._layers, self.caches, self._max_tokens)
+    def allocate(self, sizes: PoolSizes) -> None:
+        vars(self).pop("_decoder", None)  # it holds the old caches
+        super().allocate(sizes)
+        caches = [state.cache for state in self._states]
+        self._decoder = self.kernels.decoder(self._layers, caches, self._max_tokens)
 
-    def logits(self, inputs: Tensor, rows: Tensor | None, paging: Paging) -> Tensor:
-        angles = paging.positions[:, None] * self._frequencies
+    def logits(self, ids: Tensor, rows: Tensor | None, step: Step) -> Tensor:
+        angles = step.paging.positions[:, None] * self._frequencies
         cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1) * self._rotary_scale
-        hidden = self._decoder(self.kernels.lookup(self._embedding, inputs), cos_sin, paging)
+        hidden = self._decoder(self.kernels.lookup(self._embedding, ids), cos_sin, step.paging)
         if rows is not None:
             if not len(rows):
                 return hidden.new_empty(0, self.vocab_size)
@@ -63,13 +70,21 @@ class FusedRunner(BatchingRunner):
         return self.kernels.linear(self.kernels.rms_norm(hidden, self._norm), self._head)
 
 
+def _has_own_head(checkpoint: Checkpoint) -> bool:
+    """transformers keeps a stored head that differs, even if the config says that it is tied."""
+    head, table = (
+        checkpoint.tensors(name).get("") for name in ("lm_head.weight", "model.embed_tokens.weight")
+    )
+    differs = head is not None and table is not None and not torch.equal(head, table)
+    return differs or not checkpoint.config.tie_word_embeddings
+
+
 class _Reader:
     """Packs one module's tensors at a time, and checks their shapes for the kernels."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+    def __init__(self, checkpoint: Checkpoint, packer: Packer) -> None:
         self._checkpoint = checkpoint
-        self._kernels = kernels
-        self.loaded: list[Matrix | Tensor] = []
+        self._packer = packer
 
     def open(self, module: str) -> "_Reader":
         self._module = module
@@ -83,13 +98,10 @@ class _Reader:
         if any(f"{name}bias" in self._tensors for name in parts):
             bias = torch.cat([self._tensor(f"{n}bias", shape[:1]) for n, shape in parts.items()])
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        matrix = self._kernels.pack(weight, bias, int8=self._checkpoint.spec.int8)
-        self.loaded.append(matrix)
-        return matrix
+        return self._packer.pack(weight, bias)
 
     def norm(self, name: str, width: int) -> Norm:
-        weight = self._kernels.place(self._tensor(f"{name}weight", (width,)))
-        self.loaded.append(weight)
+        weight = self._packer.place(self._tensor(f"{name}weight", (width,)))
         return Norm(weight, self._checkpoint.config.rms_norm_eps)
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -102,13 +114,12 @@ class _Reader:
         return tensor
 
 
-def _layer(reader: _Reader, config: Any, index: int) -> Layer:
+def _layer(reader: _Reader, config: Any, index: int, window: int) -> Layer:
     width, inner = config.hidden_size, config.intermediate_size
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     dim = getattr(config, "head_dim", None) or width // heads
     if heads % kv_heads or dim % 2:
         raise Unsupported(f"{heads} heads of size {dim} cannot share {kv_heads} key heads")
-    window = 0 if config.model_type == "llama" else layer_window(config, index)
     reader.open(f"model.layers.{index}")
     qk_norms = None
     if config.model_type == "qwen3":

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.checking import disagreement
-from bulkhead_kernels.operands import NotCapturable, Paging, Span
-from bulkhead_kernels.reference import Capture, Kernels, Step
+from bulkhead_kernels.operands import BlockTable, NotCapturable, Paging, Span
+from bulkhead_kernels.reference import Capture, Work
 from bulkhead_kernels.transfers import upload
+from engine_proc.layers.state import LayerStates
+from engine_proc.layers.step import Step
 from engine_proc.runners.traced import has_own_code
 
 # Past 512 tokens, the device takes longer over a step than the host takes to launch it.
@@ -25,7 +27,7 @@ def require_library_code(model: torch.nn.Module) -> None:
         raise NotCapturable("the checkpoint's own code must run at every step")
 
 
-def capture_checked(capture: Capture, step: Step, output: Tensor, dtype: torch.dtype) -> Step:
+def capture_checked(capture: Capture, step: Work, output: Tensor, dtype: torch.dtype) -> Work:
     """Returns the replay of a step that writes `output`, if it repeats the eager step's result.
 
     Raises `NotCapturable`.
@@ -45,65 +47,79 @@ class StepGraphs:
 
     def __init__(
         self,
-        kernels: Kernels,
+        states: LayerStates,
         capture: Capture,
-        model: Callable[[Tensor, Tensor, Paging], Tensor],
+        model: Callable[[Tensor, Tensor, Step], Tensor],
         output: Tensor,
         *,
         max_tokens: int,
         context: int,
+        axes: int,
     ) -> None:
-        """`model` takes token ids, the rows that need logits, and the paging. Its result is copied
-        to `output`. Overwrites the cache's first two blocks. Raises `NotCapturable`."""
+        """`model` takes token ids, the rows that need logits, and the step. Its result is copied
+        to `output`. Overwrites the first two blocks of each cache. Raises `NotCapturable`."""
         self.largest = min(max_tokens, _BUCKETS[-1])
         self._sizes = [*(size for size in _BUCKETS if size < self.largest), self.largest]
         self.output = output  # eager steps write here too, which saves a copy of the logits
-        self._kernels = kernels
+        self._kernels = kernels = states.kernels
         new = partial(torch.zeros, dtype=torch.int32, device=kernels.device)
+        tables, blocks = 1 + len(states.layout.windows), -(-context // kernels.block_size)
         # Each row starts at a multiple of 16 bytes: Triton compiles anew for any other pointer.
-        width = self.largest // 4 * 4 + 4
+        width = self.largest // 2 * 4 + 4 if states.layout.recurrent else self.largest // 4 * 4 + 4
         self._ids = new(self.largest, dtype=torch.int64)
-        self._fields = new(6, width)  # as `_load` fills them
-        self._tables = new(min(self.largest, len(output)), -(-context // kernels.block_size))
+        self._fields = new(6 + tables + axes, width)  # as `_load` fills them
+        self._tables = [new(min(self.largest, len(output)), blocks) for _ in range(tables)]
 
         def step(size: int) -> None:
-            rows, positions, slots, starts, lengths, counts = self._fields
+            rows, positions, starts, lengths, counts, state_slots = self._fields[:6]
             most = min(size, len(output))  # sequences, and rows of logits
+            own_tables = zip(self._fields[6:], self._tables, strict=False)
             paging = Paging(
-                *(positions[:size], slots[:size], starts[: most + 1], lengths[:most]),
-                *(self._tables[:most], counts[:2], (most, min(most, size - 1))),
+                *(positions[:size], starts[: most + 1], lengths[:most]),
+                tuple(BlockTable(slots[:size], table[:most]) for slots, table in own_tables),
+                *(counts[:2], (most, min(most, size - 1))),
+                state_slots[: 2 * most].view(most, 2) if states.layout.recurrent else None,
             )
-            output[:most] = model(self._ids[:size], rows[:most].long(), paging)
+            own = Step(states, paging, self._fields[6 + tables :, :size])
+            output[:most] = model(self._ids[:size], rows[:most].long(), own)
 
-        self._replays: dict[int, Step] = {}
+        self._replays: dict[int, Work] = {}
         for size in reversed(self._sizes):  # the smaller ones fit in what the largest leaves
-            spans = [Span(2, 3, [0]), Span(0, min(3, size - 1), [1])][:size]
-            ids = np.arange(sum(span.stop - span.start for span in spans)) % output.shape[1]
-            self._load(upload(ids, np.int64, kernels.device), [0, len(ids) - 1][:size], spans)
+            spans = [states.dummy_span(2, 3), states.dummy_span(0, min(3, size - 1), 1)][:size]
+            ids = np.arange(sum(span.stop - span.start for span in spans))
+            on_device = upload(ids % output.shape[1], np.int64, kernels.device)
+            self._load(on_device, [0, len(ids) - 1][:size], spans, np.tile(ids, (axes, 1)))
             self._replays[size] = capture_checked(
                 capture, partial(step, size), output[: len(spans)], kernels.activation_dtype
             )
 
-    def run(self, ids: Tensor, rows: list[int], spans: Sequence[Span]) -> Tensor:
+    def run(
+        self, ids: Tensor, rows: list[int], spans: Sequence[Span], axes: np.ndarray | None
+    ) -> Tensor:
         """Returns the logits of `rows`, which last until the next step."""
-        self._load(ids, rows, spans)
+        self._load(ids, rows, spans, axes)
         self._replays[self._sizes[bisect_left(self._sizes, len(ids))]]()
         return self.output[: len(rows)]
 
-    def _load(self, ids: Tensor, rows: list[int], spans: Sequence[Span]) -> None:
-        paging = Paging.of(spans, self._kernels.block_size, _HOST)
+    def _load(
+        self, ids: Tensor, rows: list[int], spans: Sequence[Span], axes: np.ndarray | None
+    ) -> None:
+        paging, device = Paging.of(spans, self._kernels.block_size, _HOST), self._kernels.device
         columns = (
             (np.asarray(rows), 0),
             (paging.positions.numpy(), 0),
-            (paging.slots.numpy(), -1),
             (paging.query_starts.numpy(), len(ids)),
             (paging.context_lens.numpy(), 0),
             (paging.counts.numpy(), 0),
+            (() if paging.state_slots is None else paging.state_slots.numpy().ravel(), 0),
+            *((table.slots.numpy(), -1) for table in paging.tables),
+            *((axis, 0) for axis in (() if axes is None else axes)),
         )
         fields = np.empty(self._fields.shape, np.int32)
         for field, (values, padding) in zip(fields, columns, strict=True):
             field[: len(values)], field[len(values) :] = values, padding
-        device, tables = self._kernels.device, paging.block_tables.numpy()
         self._ids[: len(ids)] = ids
         self._fields.copy_(upload(fields, np.int32, device))
-        self._tables[: len(tables), : tables.shape[1]] = upload(tables, np.int32, device)
+        for buffer, table in zip(self._tables, paging.tables, strict=True):
+            blocks = table.blocks.numpy()
+            buffer[: len(blocks), : blocks.shape[1]] = upload(blocks, np.int32, device)

@@ -1,72 +1,119 @@
-"""Runs a transformers model's own `forward`, with its attention replaced by our paged one."""
+"""Runs a transformers model's own `forward` on a flat batch, with our layers for its state."""
 
+import copy
 import inspect
-from bisect import bisect_left
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import DynamicCache
 
-from bulkhead_kernels.operands import Attention, NotTraceable, Paging, Span
-from bulkhead_kernels.reference import Capture, Kernels
-from engine_proc.cache.sequence import Batch
-from engine_proc.runners.base import layer_window
+from bulkhead_kernels.operands import NotCapturable, NotTraceable, Paging
+from bulkhead_kernels.reference import Capture
+from engine_proc.cache.layout import PoolSizes
+from engine_proc.families.base import Inputs, family_of
+from engine_proc.layers.attention import BATCHED, PROBE
+from engine_proc.layers.latent import keep_latent
+from engine_proc.layers.positions import LengthScaledRotary
+from engine_proc.layers.recurrent import StepCarrier, batch_recurrent_layers, cache_name
+from engine_proc.layers.state import LayerStates, PagedKV
+from engine_proc.layers.step import STEP, NotBatchable, Step
 from engine_proc.runners.batching import BatchingRunner
 from engine_proc.runners.graphs import require_library_code
 from engine_proc.runners.traced import TracedLayers
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.hf_loader import decoder_of
+from engine_proc.weights.packing import Packer
 
-_IMPLEMENTATION = "bulkhead"
-_UNSUPPORTED_TERMS = ("s_aux", "position_bias", "alibi")
-
-
-class NotPageable(Exception):
-    """Says what keeps a model off the paged cache. The model is left as it was."""
-
-
-@dataclass
-class _Step:
-    """Travels through the model's `forward` as a keyword, down to each attention layer."""
-
-    runner: "PagedRunner"
-    paging: Paging
-    layer: int = 0
+_HOST_WORK = "recurrent layers that have no kernel here"
+# The classes of transformers' cache whose contents our layers keep.
+_KNOWN_CACHES = ("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttention", "DummyLayer")
 
 
 class PagedRunner(BatchingRunner):
     name = "transformers"
 
-    def __init__(self, model: Any, kernels: Kernels) -> None:
-        """Raises `NotPageable`."""
-        self._model = model
-        self.config = model.config.get_text_config(decoder=True)
-        super().__init__(kernels, self.config.vocab_size)
-        kinds = set(getattr(self.config, "layer_types", None) or ())
-        if getattr(model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
-            raise NotPageable("it has layers other than plain attention")
-        if not model.get_decoder()._supports_attention_backend:
-            raise NotPageable("its attention cannot be replaced")
+    def __init__(self, model: Any, checkpoint: Checkpoint, packer: Packer) -> None:
+        """Raises `NotBatchable`, and then leaves the model as it was."""
+        self._model, self._family = model, family_of(checkpoint.config)
+        config, context = model.config.get_text_config(decoder=True), checkpoint.context_length()
+        states = LayerStates(packer.kernels, context, self._family.sees_images)
+        super().__init__(states, config.vocab_size, context)
         parameters = inspect.signature(model.forward).parameters
         self._selects_logits = "logits_to_keep" in parameters or "input_ids" not in parameters
-        self._layers = TracedLayers(model, self.config.num_hidden_layers, kernels)
-        before, self.config._attn_implementation = self.config._attn_implementation, _IMPLEMENTATION
+        self._layers = TracedLayers(model, self.kernels)
+        self._carrier: Any = None
+        with ExitStack() as changes:
+            decoder = decoder_of(model)
+            if threshold := checkpoint.rope_threshold:
+                self._scale_rotary(decoder, threshold, checkpoint, changes)
+            keep_latent(decoder, packer, changes)
+            if batch_recurrent_layers(decoder, config, changes):
+                self._carrier = StepCarrier(config=config)
+            elif not decoder._supports_attention_backend:
+                raise NotBatchable("its attention cannot be replaced")
+            changes.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+            config._attn_implementation = PROBE
+            self._probe(checks_mixing=checkpoint.is_hollow)
+            config._attn_implementation = BATCHED
+            changes.pop_all()
+        if self._family.config is not self._family.text_config:
+            decoder.register_forward_pre_hook(self._add_images, with_kwargs=True)
+
+    def _scale_rotary(
+        self, decoder: Any, threshold: int, checkpoint: Checkpoint, changes: ExitStack
+    ) -> None:
+        if rotary := LengthScaledRotary.install(decoder, threshold, self.kernels.device, changes):
+            self.positions = rotary
+            self.states.layout = replace(self.states.layout, variant=rotary.variant)
+        else:
+            self.context = checkpoint.context_length(threshold)
+
+    def _probe(self, checks_mixing: bool) -> None:
+        """Runs the first step, in which each layer says what state it needs."""
         try:
-            self._probe()
-        except NotPageable:
-            self.config._attn_implementation = before
+            for layer in DynamicCache(config=self._family.text_config).layers:
+                if not type(layer).__name__.startswith(_KNOWN_CACHES):
+                    raise NotBatchable(
+                        f"its layers keep a cache of their own kind ({type(layer).__name__})"
+                    )
+            self._dummy_run(3)
+            if not self.states.layers:
+                raise NotBatchable("its layers do not use the replaced attention")
+            if checks_mixing:
+                self._model.config.get_text_config(decoder=True)._attn_implementation = BATCHED
+                self._check_mixing()
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+            raise NotBatchable(f"its code fails on a flat batch ({error!r:.200})") from error
 
-    def _probe(self) -> None:
-        """Runs one token, from which `_attend` learns each layer's shape."""
-        self._dummy_run(1)
-        if len(self.attentions) != self.config.num_hidden_layers:
-            raise NotPageable("not all of its layers use the replaced attention")
+    def _check_mixing(self) -> None:
+        """Finds any state that we have missed, by following NaN from one sequence to the next.
 
-    def allocate(self, blocks: int) -> None:
+        It also finds a model that counts positions by itself, and so ignores ours.
+        """
+
+        def spoil(module: Any, inputs: Any, embeddings: Tensor) -> None:
+            embeddings[0, :3] = torch.nan
+
+        with self._model.get_input_embeddings().register_forward_hook(spoil):
+            if self._dummy_run(4).isnan().any():
+                raise NotBatchable("it has layers that mix tokens in a way of their own")
+        takes_positions = (
+            "position_ids" in inspect.signature(decoder_of(self._model).forward).parameters
+        )
+        if not takes_positions and any(isinstance(each, PagedKV) for each in self.states.layers):
+            raise NotBatchable("it counts positions by itself")
+
+    def allocate(self, sizes: PoolSizes) -> None:
         self._layers.forget()
-        super().allocate(blocks)
+        super().allocate(sizes)
         try:
+            if self.states.needs_host and self.kernels.trace(1):
+                raise NotTraceable(_HOST_WORK)
             self._layers.trace(self._dummy_run)
         except NotTraceable as reason:
             self.notes.append(
@@ -74,80 +121,37 @@ class PagedRunner(BatchingRunner):
             )
 
     def _dummy_run(self, tokens: int) -> Tensor:
-        """Returns the logits of dummy prompts, which fit in any context and block."""
-        spans = [Span(0, min(3, tokens - first), [0]) for first in range(0, tokens, 3)]
+        """Returns the last logits of dummy prompts of three tokens, which fit in any block."""
+        spans = [self.states.dummy_span(0, min(3, tokens - first)) for first in range(0, tokens, 3)]
+        if not self.states.layers:  # nobody knows yet whether it has a recurrent state
+            spans[0].state_slots = (-1, 0)
         paging = Paging.of(spans, self.kernels.block_size, self.kernels.device)
+        axes = paging.positions.expand(self.positions.axes, -1)
         ids = self._indices([index % self.vocab_size for index in range(tokens)])
-        return self.logits(ids, self._indices([tokens - 1]), paging).float()
+        step = Step(self.states, paging, axes, spans)
+        return self.logits(ids, self._indices([tokens - 1]), step).float()
 
     def capture(self, capture: Capture, *, max_tokens: int, max_rows: int, context: int) -> None:
         require_library_code(self._model)
+        if self.states.needs_host:
+            raise NotCapturable(f"it has {_HOST_WORK}")
         super().capture(capture, max_tokens=max_tokens, max_rows=max_rows, context=context)
 
-    def _inputs(self, batch: Batch, drawn: Tensor | None) -> Tensor:
-        """A batch with images is embedded here, with their features in the placeholders' rows."""
-        ids = super()._inputs(batch, drawn)
-        embeddings, first_row = None, 0
-        for chunk in batch.chunks:
-            for tile in chunk.sequence.tiles:
-                low, high = (bisect_left(tile.positions, end) for end in (chunk.start, chunk.stop))
-                if rows := [first_row + p - chunk.start for p in tile.positions[low:high]]:
-                    if embeddings is None:
-                        embeddings = self._model.get_input_embeddings()(ids)
-                    embeddings[self._indices(rows)] = tile.features[low:high].to(embeddings.dtype)
-            first_row += chunk.stop - chunk.start
-        return ids if embeddings is None else embeddings
-
-    def logits(self, inputs: Tensor, rows: Tensor | None, paging: Paging) -> Tensor:
-        options: dict[str, Any] = {
-            "inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs[None]
-        }
+    def logits(self, ids: Tensor, rows: Tensor | None, step: Step) -> Tensor:
+        options: Inputs = {STEP: step}
+        if self._carrier is not None:
+            carrier = options[cache_name(self._model) or "cache"] = copy.copy(self._carrier)
+            setattr(carrier, STEP, step)
         if self._selects_logits and rows is not None:
-            options["logits_to_keep"] = rows if len(rows) else 1
+            # Never a number: Gemma 4 would take that as leave to skip tokens in its last layers.
+            options["logits_to_keep"] = rows if len(rows) else rows.new_zeros(1)
         logits: Tensor = self._model(
-            **options,
-            position_ids=paging.positions[None].long(),
-            use_cache=False,
-            bulkhead_step=_Step(self, paging),
+            input_ids=ids[None], position_ids=self.positions.ids(step), use_cache=False, **options
         ).logits[0]
         if rows is not None and (not self._selects_logits or len(logits) != len(rows)):
             logits = logits[rows]
         return logits.contiguous()
 
-
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: object = None, **options: Any
-) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, head_dim], and returns [1, tokens, heads, head_dim]."""
-    step: _Step | None = options.get("bulkhead_step")
-    if step is None:
-        raise NotPageable("it does not pass keywords on to its attention")
-    runner, kernels = step.runner, step.runner.kernels
-    if step.layer == len(runner.attentions):
-        if mask is not None or options.get("attention_mask") is not None:
-            raise NotPageable("it makes its own attention mask")
-        runner.attentions.append(_describe(module, query, key, value, options, step))
-        runner.caches.append(kernels.new_cache(1, runner.attentions[-1]))
-    shape, cache = runner.attentions[step.layer], runner.caches[step.layer]
-    step.layer += 1
-    qkv = torch.cat([heads[0].transpose(0, 1) for heads in (query, key, value)], dim=1).flatten(1)
-    qkv = qkv.to(kernels.activation_dtype).contiguous()
-    kernels.rotary_write(qkv, None, None, shape, cache, step.paging)
-    out = kernels.attention(qkv, shape, cache, step.paging).contiguous()
-    return out.view(1, len(qkv), shape.heads, shape.head_dim), None
-
-
-def _describe(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], step: _Step
-) -> Attention:
-    dim = query.shape[-1]
-    extra = any(options.get(term) is not None for term in _UNSUPPORTED_TERMS)
-    if extra or value.shape[-1] != dim or dim % 2 or not getattr(module, "is_causal", True):
-        raise NotPageable("its attention is not the plain causal kind")
-    window = options.get("sliding_window", layer_window(step.runner.config, step.layer))
-    scale = options.get("scaling") or dim**-0.5
-    softcap = options.get("softcap") or 0.0
-    return Attention(query.shape[1], key.shape[1], dim, float(scale), window or 0, float(softcap))
-
-
-AttentionInterface.register(_IMPLEMENTATION, _attend)
+    def _add_images(self, decoder: Any, args: Any, inputs: Inputs) -> tuple[Any, Inputs] | None:
+        step: Step | None = inputs.get(STEP)
+        return (args, self._family.with_images(inputs, step)) if step and step.has_images else None

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from bulkhead_kernels.operands import NotTraceable
 from bulkhead_kernels.reference import Kernels
+from engine_proc.layers.step import find_step
+from engine_proc.weights.hf_loader import decoder_of
 
 TRACED_TOKENS = 521
 """The largest batch that is traced. A prime, so that no other dimension is likely to equal it."""
@@ -25,8 +27,8 @@ _Place = tuple[int | str, int | None]
 
 
 class TracedLayers:
-    def __init__(self, model: Any, count: int, kernels: Kernels) -> None:
-        self._model, self._count, self._kernels = model, count, kernels
+    def __init__(self, model: Any, kernels: Kernels) -> None:
+        self._model, self._kernels = model, kernels
         self._layers: list[nn.Module] = []
 
     @torch.inference_mode()
@@ -34,19 +36,22 @@ class TracedLayers:
         """`dummy_run(n)` runs n tokens. Raises `NotTraceable`, leaving the model as it was."""
         if (trace := self._kernels.trace(TRACED_TOKENS)) is None:
             return
-        self._trace, self._layers = trace, _layers_of(self._model, self._count)
-        self._inputs: list[list[tuple[_Place, Tensor]]] = []  # for each layer
+        self._trace, self._layers = trace, _layers_of(self._model)
+        self._inputs: dict[int, list[tuple[_Place, Tensor]]] = {}  # for each layer that is called
+        self._last = -1
+        self._output: Tensor
         self._buffers: dict[Tensor, Tensor] = {}  # by argument, for those that layers share
         expected = dummy_run(_CHECKED_TOKENS)
         try:
             self._replace_forward(self._record)
             dummy_run(TRACED_TOKENS)
             self._replace_forward(self._replay)
-            if (dummy_run(_CHECKED_TOKENS) - expected).std() > _TOLERANCE * expected.std():
+            error = (dummy_run(_CHECKED_TOKENS) - expected).std()
+            if not error <= _TOLERANCE * expected.std():  # NaN fails too
                 raise NotTraceable("code that depends on the size of the batch")
-        except Exception as error:  # the same code has just run untraced, so the model is sound
+        except Exception as cause:  # the same code has just run untraced, so the model is sound
             self.forget()
-            raise NotTraceable(str(error)) from error
+            raise NotTraceable(str(cause)) from cause
         finally:
             self._buffers.clear()
 
@@ -59,45 +64,48 @@ class TracedLayers:
         for index, layer in enumerate(self._layers):
             layer.forward = partial(forward, index)
 
-    def _record(self, index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if index != len(self._inputs) or (index and hidden is not self._output):
+    def _record(self, index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_first = not self._inputs
+        if index <= self._last or not (is_first or hidden is self._output):
             raise NotTraceable("work between its layers")
-        self._inputs.append([])
-        hidden = hidden if index else self._buffered((0, None), hidden)
+        self._inputs[index], self._last = [], index
+        hidden = self._buffered((0, None), hidden) if is_first else hidden
         args = tuple(self._buffered((i, None), value) for i, value in enumerate(args, 1))
         kwargs = {name: self._buffered((name, None), value) for name, value in kwargs.items()}
         layer = self._layers[index]
         with self._trace.recording():
-            self._output: Tensor = type(layer).forward(layer, hidden, *args, **kwargs)
-        if not isinstance(self._output, Tensor):
+            result = type(layer).forward(layer, hidden, *args, **kwargs)
+        self._output, *others = result if isinstance(result, tuple) else [result]
+        self._nones = tuple(others) if isinstance(result, tuple) else None
+        if any(other is not None for other in others):
             raise NotTraceable("layers with several results")
-        return self._output
+        return result
 
     def _buffered(self, place: _Place, value: Any) -> Any:
         """Replaces each tensor of activations in an argument with one of the trace's buffers."""
         if isinstance(value, tuple):
             return tuple(self._buffered((place[0], i), each) for i, each in enumerate(value))
-        if not isinstance(value, Tensor) or value.dtype is not torch.float32:
+        if not isinstance(value, Tensor) or value.dtype not in (torch.float32, torch.int64):
             return value
         if value.shape[:2] != (1, TRACED_TOKENS):
             raise NotTraceable(f"a layer's argument of the shape {tuple(value.shape)}")
         if value not in self._buffers:
-            self._buffers[value] = self._trace.new_input(value)
-            self._inputs[-1].append((place, self._buffers[value]))
+            self._buffers[value], buffer = self._trace.new_input(value)
+            self._inputs[self._last].append((place, buffer))
         return self._buffers[value]
 
-    def _replay(self, index: int, *args: Any, **kwargs: Any) -> Tensor:
+    def _replay(self, index: int, *args: Any, **kwargs: Any) -> Any:
         hidden: Tensor = args[0]
-        tokens, layer = hidden.shape[1], self._layers[index]
-        if tokens > TRACED_TOKENS:
-            return type(layer).forward(layer, *args, **kwargs)  # type: ignore[no-any-return]
+        tokens, layer, step = hidden.shape[1], self._layers[index], find_step(args, kwargs)
+        if tokens > TRACED_TOKENS or step.has_images:  # images may add work between the layers
+            return type(layer).forward(layer, *args, **kwargs)
         for (key, item), buffer in self._inputs[index]:
             value = args[key] if isinstance(key, int) else kwargs[key]
             buffer[:, :tokens] = value if item is None else value[item]
-        if index < self._count - 1:
-            return hidden
-        self._trace.run(tokens, kwargs["bulkhead_step"].paging)
-        return self._output[:, :tokens]
+        if index == self._last:
+            self._trace.run(tokens, step.paging)
+            hidden = self._output[:, :tokens]
+        return hidden if self._nones is None else (hidden, *self._nones)
 
 
 def has_own_code(model: Any) -> bool:
@@ -106,10 +114,11 @@ def has_own_code(model: Any) -> bool:
     return bool(homes - {"transformers", "torch", "engine_proc"})
 
 
-def _layers_of(model: Any, count: int) -> list[nn.Module]:
+def _layers_of(model: Any) -> list[nn.Module]:
     if has_own_code(model):
         raise NotTraceable("the checkpoint's own code")
-    lists = [each for each in model.get_decoder().children() if isinstance(each, nn.ModuleList)]
-    if [len(each) for each in lists] != [count]:
+    lists = [each for each in decoder_of(model).children() if isinstance(each, nn.ModuleList)]
+    lists = [each for each in lists if next(each.parameters(), None) is not None]
+    if len(lists) != 1:
         raise NotTraceable("how it arranges its layers")
     return list(lists[0])

@@ -27,12 +27,12 @@ _TOOL_INSTRUCTIONS = (
 
 
 class ChatFormat:
-    def __init__(self, vocabulary: Vocabulary, parts_template: str | None = None) -> None:
+    def __init__(self, vocabulary: Vocabulary, parts_template: Any = None) -> None:
         """A vision model's `parts_template` takes each content as a list of parts."""
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer = vocabulary.tokenizer
-        self._parts_template = parts_template
-        self._template = parts_template or tokenizer.chat_template
+        self._takes_parts = bool(parts_template)
+        self._template = tokenizer.chat_template = parts_template or tokenizer.chat_template
         self._response_template = getattr(tokenizer, "response_template", None)
         markers = (
             str(self._response_template).replace("\\", "") + THINK + END_THINK + CALL + END_CALL
@@ -53,13 +53,12 @@ class ChatFormat:
         messages, tools = conversation.messages, conversation.tools
         if not re.search(r"\{[{%][^}]*\btool(s|_calls)\b", str(self._template)):
             messages = _spell_out_tools(messages, tools)
-        if self._parts_template:
+        if self._takes_parts:
             messages = [message | {"content": _parts(message["content"])} for message in messages]
         render = partial(
             self._tokenizer.apply_chat_template,
             messages,
             tools=tools or None,
-            chat_template=self._parts_template,
             tokenize=False,
             **{"add_generation_prompt": True, **conversation.template_options},
         )

@@ -63,7 +63,8 @@ class Matcher:
 class Grammars:
     def __init__(self, tokenizer: Any, vocab_size: int, eos: frozenset[int]) -> None:
         self._tokenizer = tokenizer
-        self._settings = (vocab_size, sorted(eos) or tokenizer.eos_token_id)
+        # llguidance needs room for every token. The sampler ignores the bits past the model's.
+        self._settings = (max(vocab_size, len(tokenizer)), sorted(eos) or tokenizer.eos_token_id)
         self._server: subprocess.Popen[bytes] | None = None
 
     def compile(

@@ -1,106 +1,130 @@
-"""Loads a transformers model, and moves its weights to the device and onto our linear kernel."""
+"""Builds a transformers model from a checkpoint's tensors, and checks that they match it."""
 
-import inspect
-from functools import cached_property, partial
+import os
+import re
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from bulkhead_kernels.operands import Matrix
-from bulkhead_kernels.reference import Kernels
 from engine_proc.weights.checkpoint import Checkpoint, Unsupported, refusing
-from engine_proc.weights.sizes import total_bytes
+from engine_proc.weights.lora import merge_adapter
+
+# transformers' loading threads would not see the mode below, which belongs to one thread.
+os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
 
 
-class PackedLinear(nn.Module):
-    def __init__(self, kernels: Kernels, matrix: Matrix) -> None:
+class _Loading(TorchFunctionMode):
+    """Leaves the large tensors as they are stored, so that they stay mappings of their files.
+
+    The rest of the model, its buffers above all, is then just what transformers makes in `dtype`.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         super().__init__()
-        self._kernels = kernels
-        self.matrix = matrix
-        self.out_features, self.in_features = matrix.outputs, matrix.inputs
-        self.bias = None if matrix.bias is None else matrix.bias[: matrix.outputs]
+        self._conversion = (checkpoint.stored_dtype, dtype)
+        self._is_hollow = checkpoint.is_hollow
 
-    def forward(self, x: Tensor) -> Tensor:
-        """A torch call costs as much as a small kernel, so this makes none that it can avoid."""
-        *leading, width = x.shape
-        if x.dtype is not self._kernels.activation_dtype or not x.is_contiguous():
-            x = x.to(self._kernels.activation_dtype).contiguous()
-        out = self._kernels.linear(x.view(-1, width), self.matrix)
-        return out.contiguous().view(*leading, self.out_features)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (
+            func is Tensor.to
+            and args[0].ndim > 1
+            and (args[0].dtype, kwargs.get("dtype")) == self._conversion
+        ):
+            return args[0]
+        if self._is_hollow:
+            if func is torch.equal:  # a head that is stored counts as one of its own
+                return False
+            if "device" in kwargs:
+                kwargs = kwargs | {"device": "meta"}
+            if func in (Tensor.copy_, Tensor.to) and args[0].is_meta and "dtype" not in kwargs:
+                return args[0]
+        return func(*args, **kwargs)
 
-    @cached_property
-    def weight(self) -> Tensor:
-        """An unpacked copy, for the few models that read a layer's weight themselves."""
-        rows = torch.arange(self.out_features, device=self._kernels.device)
-        return self._kernels.lookup(self.matrix, rows)
 
-
-def load_model(auto_class: Any, checkpoint: Checkpoint, kernels: Kernels) -> tuple[Any, int]:
-    """Returns the model and the size of its weights. No part of its files stays mapped."""
-    with refusing("the weights"):
-        model, report = auto_class.from_pretrained(
-            checkpoint.folder,
-            config=checkpoint.config,
-            dtype=checkpoint.spec.stored_dtype,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that they are reported below
-            **checkpoint.options,
-        )
+def read_model(
+    auto_class: Any, checkpoint: Checkpoint, dtype: torch.dtype, unused: str | None
+) -> Any:
+    """Returns the model, without the towers whose names match `unused`. Raises `Unsupported`."""
+    options = {
+        "config": checkpoint.config,
+        "dtype": dtype,
+        "use_kernels": False,  # or it may fetch code from the hub
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,  # so that they are reported below
+    }
+    with refusing("the weights"), _Loading(checkpoint, dtype):
+        if checkpoint.has_own_code:
+            options |= checkpoint.options | {"use_safetensors": True}
+            model, report = auto_class.from_pretrained(checkpoint.folder, **options)
+        else:
+            model_class, options["config"] = _model_class(auto_class, checkpoint.config)
+            tensors = checkpoint.tensors("")
+            model, report = model_class.from_pretrained(None, state_dict=tensors, **options)
+    left_out = ("pooler.", *_leave_out(model, unused))
     wrong = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-    if wrong := [name for name in wrong if not name.startswith("pooler.")]:
+    if wrong := [name for name in wrong if not name.startswith(left_out)]:
         raise Unsupported(
             f"the weights do not match config.json: {len(wrong)} tensors are missing or have "
             f"another shape, such as {wrong[0]}"
         )
-    _fuse_activations(model)
-    int8 = checkpoint.spec.int8
-    matrices = _pack_linears(model, kernels, int8) if int8 or kernels.device.type == "cpu" else []
-    for parameter in model.parameters():
-        floating = parameter.is_floating_point()
-        parameter.data = kernels.place(parameter) if floating else parameter.clone()
-    for buffer in model.buffers():  # float32 ones, such as rotary frequencies, must stay so
-        narrow = buffer.is_floating_point() and buffer.itemsize < 4
-        buffer.data = kernels.place(buffer) if narrow else buffer.clone()
-    model.to(kernels.device).eval()
-    if kernels.device.type == "cpu":
-        _fuse_norms(model)
-    return model, total_bytes([*matrices, *model.parameters(), *model.buffers()])
+    if ignored := sorted(name for name in report["unexpected_keys"] if _matters(model, name)):
+        raise Unsupported(
+            f"its layers have {len(ignored)} tensors that config.json does not account for, "
+            f"such as {ignored[0]}"
+        )
+    if not getattr(model, "_hf_peft_config_loaded", False):
+        merge_adapter(model, checkpoint)
+    return model.eval()
 
 
-def _fuse_activations(model: nn.Module) -> None:
-    """GPT-2's GELU is written as eight operations, and torch has the same function as one."""
-    for parent in list(model.modules()):
-        for name, child in list(parent.named_children()):
-            if type(child) is NewGELUActivation:
-                setattr(parent, name, nn.GELU(approximate="tanh"))
+def decoder_of(model: Any) -> Any:
+    """Returns the stack of layers. In some models, `get_decoder` finds the head, or the whole."""
+    decoder = model.get_decoder()
+    decoder = decoder if isinstance(decoder, PreTrainedModel) else model.base_model
+    return getattr(decoder, "model", decoder)
 
 
-def _fuse_norms(model: nn.Module) -> None:
-    """Each family writes RMSNorm as several operations. Where torch's one is the same, use it."""
-    for module in model.modules():
-        if not type(module).__name__.endswith("RMSNorm"):
-            continue
-        eps, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
-        takes_one = len(inspect.signature(module.forward).parameters) == 1
-        if takes_one and isinstance(eps, float) and isinstance(weight, Tensor) and weight.ndim == 1:
-            ours = partial(F.rms_norm, normalized_shape=[len(weight)], weight=weight, eps=eps)
-            probe = torch.linspace(-1, 2, len(weight))[None, None]
-            if torch.allclose(ours(probe), module(probe), rtol=1e-4, atol=1e-6):
-                module.forward = ours
+def _model_class(auto_class: Any, config: Any) -> tuple[Any, Any]:
+    """Returns what `auto_class` would load from a folder, and the config that it would give it."""
+    if type(config) not in auto_class._model_mapping:
+        raise Unsupported(
+            f"transformers has no {auto_class.__name__} for a {config.model_type} checkpoint"
+        )
+    found = auto_class._model_mapping[type(config)]
+    choices = found if isinstance(found, tuple | list) else [found]
+    named = [each for each in choices if each.__name__ in (config.architectures or ())]
+    model_class = (named or choices)[0]
+    is_text_only = model_class.config_class is config.sub_configs.get("text_config")
+    return model_class, config.get_text_config() if is_text_only else config
 
 
-def _pack_linears(model: nn.Module, kernels: Kernels, int8: bool) -> list[Matrix]:
-    matrices = []
-    for parent in list(model.modules()):
-        for name, child in list(parent.named_children()):
-            if type(child) in (nn.Linear, Conv1D):  # a subclass may compute something else
-                layer: Any = child
-                weight = layer.weight.T if type(child) is Conv1D else layer.weight
-                matrices.append(kernels.pack(weight, layer.bias, int8=int8))
-                setattr(parent, name, PackedLinear(kernels, matrices[-1]))
-    return matrices
+def _leave_out(model: nn.Module, pattern: str | None) -> list[str]:
+    """Returns the prefixes of the tensors that it has dropped."""
+    towers = [
+        name
+        for name, _ in model.named_modules()
+        if pattern and name.count(".") < 2 and re.search(pattern, name.rpartition(".")[2])
+    ]
+    for name in reversed(towers):
+        model.set_submodule(name, nn.Identity())
+    return [f"{name}." for name in towers]
+
+
+def _matters(model: nn.Module, name: str) -> bool:
+    """A spare tensor in one of the model's layers, such as a scale, would change its answers.
+
+    Whole modules that the model lacks, such as a head for speculation, would not.
+    """
+    if name.endswith("._extra_state"):  # a training library's own notes
+        return False
+    module = model
+    for part in name.split(".")[:-1]:
+        if (child := module._modules.get(part)) is None:
+            break
+        module = child
+    return isinstance(module, nn.Linear | nn.Embedding | Conv1D) or hasattr(module, "is_transposed")

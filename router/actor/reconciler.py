@@ -133,8 +133,8 @@ class Reconciler:
     async def _fetch(self, edit: Edit) -> None:
         with self._fetches[edit]:
             try:
-                base, devices = self._services.base, self._services.devices
-                self._post(Fetched(edit, await prepare(edit.settings, base, devices, self._log)))
+                shared = self._services.base, self._services.devices, self._services.dry_run
+                self._post(Fetched(edit, await prepare(edit.settings, *shared, self._log)))
             except LoadFailed as error:
                 self._post(Fetched(edit, str(error)))
         del self._fetches[edit]

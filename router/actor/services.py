@@ -7,6 +7,7 @@ from pathlib import Path
 from gpu_share.devices import Device
 from router.actor.allocator import MemoryAllocator
 from router.backends.handle import Machine
+from router.backends.process.dry_runs import DryRun
 from router.telemetry.crashes import CrashLog
 from router.telemetry.timeline import Timeline
 
@@ -16,6 +17,7 @@ class Services:
     base: Path  # the config file's folder
     devices: Mapping[str, Device]  # by key. In a cluster, those of the nodes that are up now
     machines: Mapping[str | None, Machine]  # by a device's node
+    dry_run: DryRun
     allocator: MemoryAllocator
     crash_log: CrashLog
     timeline: Timeline

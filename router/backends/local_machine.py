@@ -6,6 +6,7 @@ from pathlib import Path
 from gpu_share.cores import CoreShares
 from router.backends.external.engine import CommandEngine
 from router.backends.handle import CommandSpec, EngineHandle, Launch
+from router.backends.process.dry_runs import DryRuns
 from router.backends.process.engine import LocalEngine
 from router.backends.process.forkservers import ForkServers
 from router.background import Background
@@ -15,6 +16,7 @@ class LocalMachine:
     def __init__(self, tasks: Background, state_dir: Path, cores: int) -> None:
         self.cores = CoreShares(cores)
         self._fork_servers = ForkServers(tasks, state_dir / "cache")
+        self.dry_run = DryRuns(self._fork_servers)
 
     def keep_warm(self, env: Mapping[str, str]) -> None:
         self._fork_servers.keep_warm(env)

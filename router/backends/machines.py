@@ -12,6 +12,7 @@ from gpu_share.devices import Device, mps_is_running, usable_cores, why_no_gpu
 from gpu_share.ledger import Ledger
 from router.backends.handle import Machine
 from router.backends.local_machine import LocalMachine
+from router.backends.process.dry_runs import DryRun
 from router.background import Background
 from router.config.document import ConfigError
 from router.config.schema import Config
@@ -29,8 +30,8 @@ _RAY_SETTINGS = {
 @asynccontextmanager
 async def open_machines(
     config: Config, own_devices: Mapping[str, Device], ledger: Ledger
-) -> AsyncIterator[tuple[Mapping[str | None, Machine], Mapping[str, Device]]]:
-    """Yields the machines by node, and their devices by key. Raises `ConfigError`."""
+) -> AsyncIterator[tuple[Mapping[str | None, Machine], Mapping[str, Device], DryRun]]:
+    """Yields the machines by node, their devices by key, and dry runs. Raises `ConfigError`."""
     if config.cluster:
         if not find_spec("ray"):
             raise ConfigError("cluster needs Ray: install Bulkhead with its extra, '.[ray]'")
@@ -38,17 +39,23 @@ async def open_machines(
         from router.backends.ray.membership import Cluster
 
         cluster = Cluster(config.cluster, config, ledger)
-        async with cluster.joined():
-            yield cluster.machines, cluster.devices
+        async with cluster.joined(), local_machine(config) as head:
+            yield cluster.machines, cluster.devices, head.dry_run
         return
     entries = config.models.values()
     if mps_is_running() and any(entry.device != "cpu" for entry in entries):
         log.warning("MPS is on: one engine's memory fault can reach the others on its GPU")
     if any(entry.device == "cpu" for entry in entries) and (reason := why_no_gpu()):
         log.warning("models run on the CPU", cause=reason)
-    async with anyio.create_task_group() as tasks:
-        machine = LocalMachine(Background(tasks), config.state_dir, usable_cores())
+    async with local_machine(config) as machine:
         if not entries or not all(entry.command for entry in entries):
             machine.keep_warm({})
-        yield {None: machine}, own_devices
+        yield {None: machine}, own_devices, machine.dry_run
+
+
+@asynccontextmanager
+async def local_machine(config: Config) -> AsyncIterator[LocalMachine]:
+    """Its fork server starts when it is first needed."""
+    async with anyio.create_task_group() as tasks:
+        yield LocalMachine(Background(tasks), config.state_dir, usable_cores())
         tasks.cancel_scope.cancel()

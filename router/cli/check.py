@@ -8,13 +8,14 @@ from pathlib import Path
 import anyio
 import structlog
 
-from engine_proc.protocol import EngineSpec
+from engine_proc.protocol import Inspected
 from gpu_share.devices import Device
 from gpu_share.footprint import DoesNotFit
 from gpu_share.ledger import Ledger, Share
 from gpu_share.placement import combined
 from gpu_share.sizes import format_bytes
 from router.backends.download import LoadFailed
+from router.backends.machines import local_machine
 from router.cli.output import plain, print_table
 from router.config.document import ConfigError
 from router.config.keys import exposure_warning
@@ -44,11 +45,13 @@ async def check(path: Path) -> None:
         try:
             async with at_once:
                 entry = config.models[name]
-                plans[name] = await prepare(entry, path.parent, devices, log, weights=False)
+                plans[name] = await prepare(
+                    entry, path.parent, devices, machine.dry_run, log, weights=False
+                )
         except LoadFailed as error:
             problems[name] = str(error)
 
-    async with anyio.create_task_group() as tasks:
+    async with local_machine(config) as machine, anyio.create_task_group() as tasks:
         for name in config.models:
             tasks.start_soon(plan, name)
 
@@ -70,9 +73,9 @@ async def check(path: Path) -> None:
         claims = ((name, share) for name in config.models for share in ledger.claims(name))
         _print_bar(device, {name: share for name, share in claims if share.device == device.key})
     print_table(
-        ("model", "device", "share", "weights", "KV tokens", "context", "notes"),
+        ("model", "device", "share", "weights", "KV tokens", "context", "runner", "notes"),
         (
-            _row(name, each, name in stated)
+            _row(name, each, plans[name].found, name in stated)
             for name in config.models
             for each in placed.get(name, ())
         ),
@@ -96,29 +99,20 @@ def _print_bar(device: Device, shares: Mapping[str, Share]) -> None:
     print(f"{device.name} [{bar.ljust(_BAR_WIDTH, '.')}] {reserved}", *legend, "", sep="\n")
 
 
-def _row(name: str, plan: ReplicaSpec, stated: bool) -> tuple[object, ...]:
-    if not isinstance(plan.engine, EngineSpec):
-        devices, size = ",".join(share.device for share in plan.place), plan.share.size
-        return (
-            name,
-            devices,
-            format_bytes(size),
-            None,
-            None,
-            None,
-            "a command; share not enforced",
-        )
-    footprint, share = plan.engine.footprint, plan.share
-    kv_tokens, context = footprint.fit(share.size)
+def _row(name: str, plan: ReplicaSpec, found: Inspected | None, stated: bool) -> tuple[object, ...]:
+    size = format_bytes(plan.share.size)
+    if found is None:
+        devices = ",".join(share.device for share in plan.place)
+        return (name, devices, size, None, None, None, None, "a command; share not enforced")
+    footprint = found.footprint
+    tokens, context, slots = footprint.fit(plan.share.size)
     notes = [] if stated else ["share computed"]
     if context < footprint.context:
         notes.append(f"context lowered from {footprint.context}; a larger share raises it")
-    sizes = format_bytes(share.size), format_bytes(footprint.weights)
-    return (
-        name,
-        share.device,
-        *sizes,
-        kv_tokens if plan.engine.kind == "generate" else None,
-        context,
-        "; ".join(notes) or None,
-    )
+    if footprint.bytes_per_slot:
+        notes.append(f"{slots} slots of {format_bytes(footprint.bytes_per_slot)}")
+    if found.runner is None:
+        notes.append("estimated, because its own code runs only when it is served")
+    kv_tokens = tokens if found.kind == "generate" else None
+    weights, remarks = format_bytes(footprint.weights), "; ".join(notes + found.notes) or None
+    return (name, plan.share.device, size, weights, kv_tokens, context, found.runner, remarks)

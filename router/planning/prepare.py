@@ -6,11 +6,12 @@ from pathlib import Path
 
 from structlog.typing import FilteringBoundLogger
 
-from engine_proc.protocol import EngineSpec
+from engine_proc.protocol import EngineSpec, Inspect, ModelSpec
 from gpu_share.devices import Device
-from gpu_share.footprint import DoesNotFit, Needs, detect_kind, estimate, resolve_dtype
+from gpu_share.footprint import DoesNotFit
 from router.backends.download import LoadFailed
 from router.backends.handle import CommandSpec
+from router.backends.process.dry_runs import DryRun
 from router.config.schema import ModelConfig
 from router.config.shares import candidates, shares_on, stated_size, why_no_candidate
 from router.planning.files import Files, find_files
@@ -21,6 +22,7 @@ async def prepare(
     entry: ModelConfig,
     base: Path,
     devices: Mapping[str, Device],
+    dry_run: DryRun,
     log: FilteringBoundLogger,
     *,
     weights: bool = True,
@@ -30,7 +32,7 @@ async def prepare(
     `base` is the config file's folder. Raises `LoadFailed`, whatever is wrong with the files.
     """
     try:
-        return await _prepare(entry, base, devices, log, weights)
+        return await _prepare(entry, base, devices, dry_run, log, weights)
     except (LoadFailed, DoesNotFit) as error:
         raise LoadFailed(str(error)) from error
     except Exception as error:  # a checkpoint's JSON may hold anything, such as null for a table
@@ -41,6 +43,7 @@ async def _prepare(
     entry: ModelConfig,
     base: Path,
     devices: Mapping[str, Device],
+    dry_run: DryRun,
     log: FilteringBoundLogger,
     weights: bool,
 ) -> ReplicaSpec:
@@ -52,45 +55,37 @@ async def _prepare(
     device = group[0]
     sequences = entry.max_num_seqs or (256 if device.is_cuda else 32)
     spec: EngineSpec | CommandSpec
+    found = None
     if files:
-        spec = _engine_spec(entry, base, files, device, sequences)
+        model = _model_spec(entry, base, files, device, sequences)
+        found = await dry_run(Inspect(model, files.headers), entry.startup_timeout, log)
+        budget = stated_size(entry, device) or found.footprint.default_share()
+        found.footprint.fit(budget)
+        spec = EngineSpec(
+            **vars(model),
+            budget=budget,
+            kind=found.kind,
+            footprint=found.footprint,
+            unbatched=found.unbatched,
+        )
     else:
         arguments, budget = tuple(entry.command or ()), stated_size(entry, device) or 0
         spec = CommandSpec(arguments, entry.model, str(base), group, budget, sequences)
     share, *further = shares_on(group, entry, spec.budget)
-    return ReplicaSpec(spec, share, env, further_shares=tuple(further))
+    return ReplicaSpec(spec, share, env, further_shares=tuple(further), found=found)
 
 
-def _engine_spec(
+def _model_spec(
     entry: ModelConfig, base: Path, files: Files, device: Device, sequences: int
-) -> EngineSpec:
-    needs = Needs(
-        kind=detect_kind(files.config, files.snapshot.stamps),
-        cuda=device.is_cuda,
-        dtype=resolve_dtype(entry.dtype, files.tensors),
-        int8=entry.quantization == "int8",
-        own_code=entry.trust_remote_code,
+) -> ModelSpec:
+    return ModelSpec(
+        snapshot=files.snapshot,
+        device=device,
+        dtype=entry.dtype,
+        weight_format=entry.quantization or "float",
         max_model_len=entry.max_model_len,
         max_num_seqs=sequences,
         max_num_batched_tokens=entry.max_num_batched_tokens or (4096 if device.is_cuda else 512),
-    )
-    try:
-        footprint = estimate(files.config, files.tensors, needs)
-        budget = stated_size(entry, device) or footprint.default_share()
-        footprint.fit(budget)
-    except (ArithmeticError, TypeError) as error:
-        raise LoadFailed(f"the sizes in its config.json make no sense: {error}") from error
-    return EngineSpec(
-        snapshot=files.snapshot,
-        kind=needs.kind,
-        device=device,
-        budget=budget,
-        footprint=footprint,
-        dtype=needs.dtype,
-        stored_dtype=resolve_dtype("auto", files.tensors),
-        int8=needs.int8,
-        max_num_seqs=needs.max_num_seqs,
-        max_num_batched_tokens=needs.max_num_batched_tokens,
         trust_remote_code=entry.trust_remote_code,
         chat_template=_chat_template(entry.chat_template, base),
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from engine_proc.protocol import EngineSpec, Ready
+from engine_proc.protocol import EngineSpec, Inspected, Ready
 from gpu_share.ledger import Share
 from gpu_share.placement import Place, combined
 from router.backends.handle import CommandSpec
@@ -29,6 +29,7 @@ class ReplicaSpec:
     env: dict[str, str] = field(default_factory=dict, repr=False)
     index: int = 0
     further_shares: Place = ()  # for a command that spans devices
+    found: Inspected | None = None  # by its dry run, until it is placed
     number: int = 0  # the model's generation, given when it starts to serve
     ready: Ready | None = None  # what its first engine reported
     fatal_parts: dict[str, str] = field(default_factory=dict)  # how each has ended an engine

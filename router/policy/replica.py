@@ -221,9 +221,11 @@ class Replica:
         handle = self._host.start_engine(self, self._sessions)
         spec, tune, first = self.spec.engine, self._tune(busy=True), self.spec.ready
         self.engine = EngineSession(self._sessions, handle, tune, now, self._owner.stats)
-        kv_tokens = first.kv_tokens if first else None
+        kv_tokens, slots = (first.kv_tokens, first.slots) if first else (None, None)
         fatal = dict(self.spec.fatal_parts)
-        handle.send(tune if isinstance(spec, CommandSpec) else Load(spec, tune, kv_tokens, fatal))
+        handle.send(
+            tune if isinstance(spec, CommandSpec) else Load(spec, tune, kv_tokens, fatal, slots)
+        )
 
     def _tune(self, *, busy: bool) -> Tune:
         threads = self._host.threads(self, busy=busy)

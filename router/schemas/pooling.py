@@ -20,6 +20,7 @@ class _PoolingBody(Strict):
     model: str
     truncate: bool = False
     truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's way to say the same
+    prompt_name: str | None = None
 
     @property
     def _truncates(self) -> bool:
@@ -30,6 +31,7 @@ class EmbeddingBody(_PoolingBody):
     input: Annotated[Items[str], Field(min_length=1, max_length=MAX_INPUTS)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
+    input_type: str | None = None
 
     @field_validator("input", mode="before")
     @classmethod
@@ -42,7 +44,13 @@ class EmbeddingBody(_PoolingBody):
         return [value] if isinstance(value, str) else value
 
     def request(self) -> Embed:
-        return Embed(self.input, self._truncates, self.dimensions)
+        return Embed(
+            self.input,
+            self._truncates,
+            self.dimensions,
+            prompt_name=self.prompt_name,
+            input_type=self.input_type,
+        )
 
 
 class _Document(Strict):
@@ -57,4 +65,4 @@ class RerankBody(_PoolingBody):
 
     def request(self) -> Rerank:
         texts = [each if isinstance(each, str) else each.text for each in self.documents]
-        return Rerank(self.query, texts, self._truncates)
+        return Rerank(self.query, texts, self._truncates, prompt_name=self.prompt_name)

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Lfm2ForCausalLM
+from transformers import AutoModelForCausalLM, BloomForCausalLM
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from engine_proc.protocol import Generate, Sampling
 from engine_proc.runners.traced import TRACED_TOKENS
-from engine_proc.weights.checkpoint import Unsupported
+from router.backends.download import LoadFailed
 from tests.support.engine import LocalModel
 from tests.support.models import edit_json, expected_logprobs, make_model
 
@@ -44,8 +44,8 @@ CASES = {
     "phi3": ("phi3", "transformers", {"sliding_window": 9}),
     "gpt-neox": ("gpt_neox", "transformers", {"rotary_pct": 0.4}),
     "mixtral": ("mixtral", "transformers", {"num_local_experts": 4}),
-    "lfm2-hybrid": ("lfm2", "one-at-a-time", {"layer_types": ["conv", "full_attention"]}),
-    "mamba": ("mamba", "one-at-a-time", {}),
+    "lfm2-hybrid": ("lfm2", "transformers", {"layer_types": ["conv", "full_attention"]}),
+    "mamba": ("mamba", "transformers", {}),
     "bloom-alibi": ("bloom", "one-at-a-time", {}),
 }
 
@@ -65,9 +65,8 @@ def test_logprobs_equal_transformers_in_a_chunked_mixed_batch(tmp_path, case, de
     folder = make_model(tmp_path, family, **options)
     ours = LocalModel(folder, device=device, dtype="float32", max_num_batched_tokens=24)
     assert ours.ready.runner == runner
-    assert is_untraced(ours) == (case == "mixtral" and device == "cpu")
-    assert not any("kernel" in note for note in ours.ready.notes)
-    assert case == "mixtral" or not any("graphs" in note for note in ours.ready.notes)
+    slow_paths = [note for note in ours.ready.notes if "no kernel here" not in note]
+    assert not any(word in note for note in slow_paths for word in ("Python", "kernel", "graphs"))
     sampling = Sampling(temperature=1, max_tokens=10, ignore_eos=True, logprobs=0)
     answers, scores = ours.run([Generate(prompt, sampling, echo=True) for prompt in prompts()])
     theirs = AutoModelForCausalLM.from_pretrained(
@@ -111,16 +110,17 @@ def test_narrow_types_stay_close_to_float32(tmp_path, family, settings, device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_hybrid_reads_a_prompt_in_chunks_whatever_its_type(tmp_path, dtype, device, monkeypatch):
-    family, _, options = CASES["lfm2-hybrid"]
-    ours = LocalModel(make_model(tmp_path, family, **options), device=device, dtype=dtype)
-    lengths, forward = [], Lfm2ForCausalLM.forward
+def test_an_unbatched_model_reads_a_prompt_in_chunks_whatever_its_type(
+    tmp_path, dtype, device, monkeypatch
+):
+    ours = LocalModel(make_model(tmp_path, "bloom"), device=device, dtype=dtype)
+    lengths, forward = [], BloomForCausalLM.forward
 
     def counting(model, input_ids, **options):
         lengths.append(input_ids.shape[1])
         return forward(model, input_ids, **options)
 
-    monkeypatch.setattr(Lfm2ForCausalLM, "forward", counting)
+    monkeypatch.setattr(BloomForCausalLM, "forward", counting)
     ours.allow_prefill(40)
     ours.tokens([prompts()[0]], max_tokens=1)
     assert lengths == [40, 30]
@@ -129,8 +129,8 @@ def test_a_hybrid_reads_a_prompt_in_chunks_whatever_its_type(tmp_path, dtype, de
 @pytest.mark.parametrize(
     ("family", "edit", "reason"),
     [
-        ("llama", {"num_hidden_layers": 3}, r"layers\.2\..* is missing"),
-        ("llama", {"intermediate_size": 80}, r"has the shape \(72, 40\)"),
+        ("llama", {"num_hidden_layers": 3}, r"missing.* model\.layers\.2\."),
+        ("llama", {"intermediate_size": 80}, "another shape.*mlp"),
         ("gpt2", {"n_layer": 3}, "do not match config.json"),
         ("llama", {"model_type": "unheard_of"}, "unheard_of"),
         ("llama", {"model_type": "t5"}, "not a decoder-only"),
@@ -139,17 +139,17 @@ def test_a_hybrid_reads_a_prompt_in_chunks_whatever_its_type(tmp_path, dtype, de
 )
 def test_a_checkpoint_that_cannot_run_is_refused_with_the_reason(tmp_path, family, edit, reason):
     edit_json(make_model(tmp_path, family) / "config.json", **edit)
-    with pytest.raises(Unsupported, match=reason):
+    with pytest.raises(LoadFailed, match=reason):
         LocalModel(tmp_path)
 
 
 def test_a_context_past_the_models_own_is_refused(tiny):
-    with pytest.raises(Unsupported, match="the model takes 8192"):
+    with pytest.raises(LoadFailed, match="the model takes 8192"):
         LocalModel(tiny, max_model_len=9000)
 
 
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
     for path in make_model(tmp_path, "gpt2").glob("tokenizer*"):
         path.unlink()
-    with pytest.raises(Unsupported, match="tokenizer"):
+    with pytest.raises(LoadFailed, match="tokenizer"):
         LocalModel(tmp_path)

@@ -22,10 +22,19 @@ from router.backends.handle import Lost
 from router.backends.process.channel import Channel as RouterChannel
 
 TUNE = wire.Tune(1, 2, 3.0)
-SPEC = wire.EngineSpec(
-    *(wire.Snapshot("f", {"a": (1, 2)}), "embed", Device("cpu", 1), 1),
-    *(Footprint(1, 1, 1, 1, 1, True, 1), "float32", "float32", False, 1, 1, False, None),
+MODEL = (
+    wire.Snapshot("f", {"a": (1, 2)}),
+    Device("cpu", 1),
+    "auto",
+    "float",
+    None,
+    1,
+    1,
+    False,
+    "",
 )
+FOOTPRINT = Footprint(1, 1, 1, 1, 1, True, 1)
+SPEC = wire.EngineSpec(*MODEL, 1, "embed", FOOTPRINT)
 CHAT = wire.Conversation([{"role": "user", "content": "Hi"}], images=["AA=="])
 REQUESTS = [
     wire.Generate(CHAT, wire.Sampling(logit_bias=[(1, 2.0)], stop=["a"]), json_schema={}),
@@ -34,6 +43,7 @@ REQUESTS = [
 COMMANDS = [
     *(wire.Submit(1, request, 2, [3], [(0, [4])], False) for request in REQUESTS),
     *(wire.Load(SPEC, TUNE, 9), TUNE, wire.Abort(1), wire.Ping()),
+    wire.Inspect(wire.ModelSpec(*MODEL), {"w": ("F32", [1])}),
 ]
 LOGPROB = wire.Logprob(wire.Candidate("a", [97], -1.0), [wire.Candidate("b", [98], None)])
 DELTA = wire.Delta(1, 0, 0, 5, "a", "stop", LOGPROB, calls=(wire.ToolCall("f", "{}"),))
@@ -43,6 +53,7 @@ EVENTS = [
     *(wire.Accepted(1, 1, [2], "a"), wire.Answered(1, 1, ["AA=="], [2])),
     *(wire.Rejected(1, "no", 400, None, None), wire.Scored(1, [LOGPROB]), wire.Stepped([DELTA])),
     *(wire.Relayed(1, "a", True), wire.Fragment([1], ["AA=="], "a")),
+    wire.Inspected("embed", FOOTPRINT, "pooling", None, []),
 ]
 
 odd_json = st.sampled_from(

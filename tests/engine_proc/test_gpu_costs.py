@@ -11,6 +11,7 @@ from engine_proc.protocol import Generate, Sampling
 from tests.simulated_gpu import kernels as triton
 from tests.simulated_gpu.stream import storage_of, stream
 from tests.support.engine import LocalModel
+from tests.support.families import make_family
 from tests.support.models import make_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulated")]
@@ -48,6 +49,7 @@ def test_a_step_makes_one_sync_and_the_same_few_launches_for_any_batch(
     tmp_path, family, options, schema, launches
 ):
     folder = make_model(tmp_path, family, **FAMILIES[family])
+    launches += 2 * (family == "gemma3_text")  # its windows have a block table of their own
     for count in (1, 30):
         model = LocalModel(folder, 4096, "cuda:0", max_num_batched_tokens=32)
         log = log_of_step(decoding(model, count, options, schema))
@@ -81,15 +83,15 @@ def test_prompts_beside_streams_replay_a_graph_or_split_the_streams_contexts(tmp
         ("llama", {"quantization": "int8", "dtype": "bfloat16"}),
         ("gpt2", {"quantization": "int8"}),
         ("gpt2", {"quantization": "int8", "trust_remote_code": True, "max_num_seqs": 1}),
+        ("qwen3_next", {}),
         ("bloom", {"quantization": "int8"}),
     ],
     ids=str,
 )
 def test_no_kernel_compiles_once_the_engine_is_ready(tmp_path, family, settings):
     triton.compiled.clear()
-    model = LocalModel(
-        make_model(tmp_path, family), 8192, "cuda:0", **{"max_num_seqs": 64} | settings
-    )
+    folder = (make_family if family == "qwen3_next" else make_model)(tmp_path, family)
+    model = LocalModel(folder, 8192, "cuda:0", **{"max_num_seqs": 64} | settings)
     known = set(triton.compiled)
     sampling = Sampling(**EVERYTHING | {"max_tokens": 3})
     requests = [Generate([length % 256] * length, sampling) for length in (1500, *range(1, 50))]
@@ -121,6 +123,6 @@ def test_a_stream_beside_a_prompt_has_its_context_split_over_many_programs(monke
             return lambda parts, log_totals, *_, **__: merges.append(log_totals)
 
     monkeypatch.setattr("bulkhead_kernels.cuda.attention.merge", Merge())
-    kernels.attention(qkv, shape, kernels.new_cache(33, shape), paging)
+    kernels.attention(qkv, shape, *kernels.new_caches(33, [shape]), paging)
     covered = merges[0][:, 0].exp().round()  # all scores are 0, so a denominator counts tokens
     assert covered.tolist() == [16] * 32

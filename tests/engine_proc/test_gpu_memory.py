@@ -9,10 +9,10 @@ import transformers
 from engine_proc.protocol import Generate, Sampling
 from gpu_share.footprint import DoesNotFit
 from gpu_share.sizes import GIB, MIB
-from router.planning.files import LoadFailed
+from router.backends.download import LoadFailed
 from tests.simulated_gpu import card
 from tests.support.engine import LocalModel
-from tests.support.models import byte_tokenizer, checkpoint_file
+from tests.support.models import byte_tokenizer, checkpoint_file, on_host
 
 pytestmark = pytest.mark.gpu
 
@@ -23,9 +23,19 @@ SHAPES = {
     "Qwen3-0.6B": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936),
     "Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 64, 128256),
     "Gemma-3-270M": ("gemma3_text", 640, 2048, 18, 4, 1, 256, 262144),
+    "Qwen3.5-0.8B": ("qwen3_5_text", 1024, 3584, 24, 8, 2, 256, 248320),
+    "Qwen3-30B-A3B, 4 layers": ("qwen3_moe", 2048, 6144, 4, 32, 4, 128, 151936),
 }
 
 
+@pytest.fixture(autouse=True)
+def _few_graphs(request, monkeypatch):
+    """The largest graph decides the memory. One test captures all, which is slow to simulate."""
+    if card.is_installed() and "Llama" not in request.node.name:
+        monkeypatch.setattr("engine_proc.runners.graphs._BUCKETS", (4, 256, 512))
+
+
+@on_host()
 def make_hollow_model(folder, shape):
     """A checkpoint of a real model's sizes. Its weights are a hole in the file, and read as 0."""
     family, *sizes = SHAPES[shape]
@@ -47,9 +57,10 @@ def test_an_engine_gets_all_that_the_plan_promised_and_little_is_wasted(tmp_path
     folder = make_hollow_model(tmp_path, shape)
     model = LocalModel(folder, device="cuda:0", memory=None, max_num_seqs=None, **settings)
     footprint, budget = model.spec.footprint, model.spec.budget
-    promised, context = footprint.fit(budget)
+    promised, context, slots = footprint.fit(budget)
     assert (model.ready.notes, model.ready.max_model_len, context) == ([], 32768, 32768)
     spare = (model.ready.kv_tokens - promised) * footprint.bytes_per_token
+    spare += (model.ready.slots - slots) * footprint.bytes_per_slot
     assert 0 <= spare < GIB
 
     sampling = Sampling(max_tokens=12, ignore_eos=True, logprobs=20, repetition_penalty=1.1)

@@ -8,6 +8,7 @@ from bulkhead_kernels import reference
 from bulkhead_kernels.checking import KERNELS
 from engine_proc.weights.checkpoint import Unsupported
 from tests.support.engine import LocalModel
+from tests.support.families import make_family
 from tests.support.models import make_model
 
 pytestmark = pytest.mark.gpu
@@ -24,17 +25,19 @@ def assert_answers_as_the_cpu(ours, folder, **settings):
 
 @pytest.mark.parametrize("defect", ["wrong", "error"])
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_a_kernel_that_fails_is_replaced_alone(tiny, simulated, kernel, defect):
-    simulated.defects = {kernel: defect}
-    ours = LocalModel(tiny, quantization="int8", **SMALL)
+def test_a_kernel_that_fails_is_replaced_alone(tiny, tmp_path, simulated, kernel, defect):
+    simulated.defects, settings = {kernel: defect}, {"quantization": "int8", "dtype": "float32"}
+    of_hybrids = ("grouped_linear", "write_cache", "convolve", "scan")
+    folder = make_family(tmp_path, "qwen3_next") if kernel in of_hybrids else tiny
+    ours = LocalModel(folder, **settings, **SMALL)
     warning, *others = ours.ready.notes
     assert warning.startswith(f"the {kernel} kernel ")
     assert ("PTX assembly aborted" if defect == "error" else "against the reference") in warning
-    # These two references read values on the host, which a graph cannot.
+    # These references read values on the host, which a graph cannot.
     assert ["without CUDA graphs" in note for note in others] == (
-        [True] if kernel in ("attention", "rotary_write") else []
+        [True] if kernel in ("attention", "rotary_write", *of_hybrids) else []
     )
-    assert_answers_as_the_cpu(ours, tiny, quantization="int8")
+    assert_answers_as_the_cpu(ours, folder, **settings)
 
 
 def test_a_machine_on_which_triton_compiles_nothing_still_serves(tmp_path, simulated):
@@ -65,7 +68,7 @@ def test_a_replay_that_differs_from_the_eager_step_is_not_used(tiny, simulated):
 
 @pytest.mark.parametrize(
     "host_work",
-    [lambda x: 1 + 0 * x.sum().item(), lambda x: torch.tensor([1.0], device=x.device)],
+    [lambda x: x.new_ones(()).item(), lambda x: torch.tensor([1.0], device=x.device)],
     ids=["read", "upload"],
 )
 def test_a_model_that_needs_the_host_in_its_step_runs_eagerly(tmp_path, monkeypatch, host_work):

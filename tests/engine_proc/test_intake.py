@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BertConfig
 
 from engine_proc.core.loop import EngineLoop
 from engine_proc.core.reservations import Reservations
@@ -107,7 +107,8 @@ def test_truncation_keeps_the_tokens_that_the_tokenizer_would(side, context):
     texts += [(" " * 100).join(map(str, range(100))), " " * 9000 + texts[-1]]  # several windows
 
     def admitted(request):
-        checkpoint = SimpleNamespace(spec=request, sentence_options={}, read_json=lambda _: None)
+        checkpoint = SimpleNamespace(kind=request.kind, sentence_options={}, modules=[])
+        checkpoint.config, checkpoint.read_json = BertConfig(), lambda _: None
         intake = PoolingIntake(checkpoint, Vocabulary(tokenizer), len(tokenizer), context)
         (job,) = finish(intake.admit(submit(0, request)))[1]
         in_order = sorted(job.waiting, key=lambda text: text.index)

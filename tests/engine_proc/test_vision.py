@@ -3,12 +3,14 @@ from base64 import b64encode
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from engine_proc.media.decoding import decode_image
 from engine_proc.protocol import Conversation, Generate, RequestError, Sampling
 from tests.support.engine import LocalModel
+from tests.support.families import load_reference, make_family
 from tests.support.images import encoded, make_vision_model, noise_image
+from tests.support.models import on_host
 
 SAMPLING = Sampling(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
 
@@ -23,38 +25,66 @@ def request_for(images):
     return Generate(Conversation(messages_for(images), images=files), SAMPLING)
 
 
-@pytest.mark.parametrize(
-    ("family", "runner"),
-    [("idefics3", "transformers"), ("llava_next", "transformers"), ("mllama", "one-at-a-time")],
-)
-def test_a_mixed_batch_equals_transformers_request_by_request(tmp_path, family, runner, device):
-    folder = make_vision_model(tmp_path, family)
-    ours = LocalModel(folder, device=device, dtype="float32", max_num_batched_tokens=20)
-    assert ours.ready.runner == runner
+SEEING = ["idefics3", "llava_next", "mllama", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"]
+SEEING += ["gemma3", "gemma4", "gemma4-experts", "mistral3"]
+
+
+@pytest.mark.parametrize("family", SEEING)
+def test_a_mixed_batch_equals_transformers_request_by_request(tmp_path, family, device):
+    folder, processor = make_vision_model(tmp_path, family)
+    ours = LocalModel(
+        folder, device=device, dtype="float32", max_num_batched_tokens=20, memory="4GiB"
+    )
+    assert (ours.ready.runner, ours.ready.takes_images) == ("transformers", True), ours.ready.notes
     wide, tall, twin = noise_image(90, 40), noise_image(30, 70, 1), noise_image(90, 40, 2)
     cases = [[wide], [], [tall, wide]]
     answers = ours.run([request_for(images) for images in cases])[0]
     later = [[twin], [wide]]  # the same tokens as the first: only one may use its cached prefix
     answers += ours.run([request_for(images) for images in later])[0]
-    if runner == "transformers":
-        assert answers[3][0].cached_tokens < 32 <= answers[4][0].cached_tokens
+    assert answers[3][0].cached_tokens < 32 <= answers[4][0].cached_tokens
 
-    processor = AutoProcessor.from_pretrained(folder)
-    theirs = AutoModelForImageTextToText.from_pretrained(folder)
+    theirs = load_reference(folder)
+    processor.image_processor = AutoImageProcessor.from_pretrained(folder)  # torchvision's, if any
     for images, deltas in zip(cases + later, answers, strict=True):
         text = processor.apply_chat_template(messages_for(images))
         inputs = processor(text=[text], images=[images] if images else None, return_tensors="pt")
         options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
-        logits = torch.cat(theirs.generate(**inputs, max_new_tokens=6, **options).logits)
+        with on_host():
+            logits = torch.cat(theirs.generate(**inputs, max_new_tokens=6, **options).logits)
         got = torch.tensor([delta.logprob.chosen.logprob for delta in deltas])
         torch.testing.assert_close(got, logits.log_softmax(-1).amax(-1), atol=3e-4, rtol=1e-4)
 
 
-def test_text_cannot_pose_as_an_image(tmp_path):
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+def test_text_cannot_pose_as_an_image(tmp_path, family):
     request = request_for([noise_image(9, 9)])
     request.prompt.messages[0]["content"].append({"type": "text", "text": "<image>"})
     with pytest.raises(RequestError, match="2 places for 1 images"):
-        LocalModel(make_vision_model(tmp_path, "idefics3")).run([request])
+        LocalModel(make_vision_model(tmp_path, family)[0]).run([request])
+
+
+def test_a_model_whose_tower_cannot_be_used_serves_text_without_the_towers_weights(tmp_path):
+    blind = LocalModel(make_family(tmp_path / "blind", "qwen3_vl"))
+    seeing = LocalModel(make_vision_model(tmp_path / "seeing", "qwen3_vl")[0])
+    assert "serves text only: the folder has no image processor" in blind.ready.notes
+    assert blind.spec.footprint.weights < seeing.spec.footprint.weights
+    assert blind.tokens([[1, 2, 3]]) == seeing.tokens([[1, 2, 3]])
+    with pytest.raises(RequestError, match="cannot be given images"):
+        blind.run([request_for([noise_image(9, 9)])])
+
+
+def test_images_past_the_planned_memory_are_refused(tmp_path, monkeypatch):
+    ours = LocalModel(make_vision_model(tmp_path / "mllama", "mllama")[0], slots=2)
+    with pytest.raises(RequestError, match="holds 2 images"):
+        ours.run([request_for([noise_image(9, 9)] * 3)])
+    answers, _ = ours.run([request_for([noise_image(9, 9, seed)] * 2) for seed in range(3)])
+    assert [len(deltas) for deltas in answers] == [6] * 3
+
+    monkeypatch.setattr("engine_proc.media.tower._MOST_BYTES", 100_000)
+    ours = LocalModel(make_vision_model(tmp_path / "qwen", "qwen3_vl")[0])
+    assert len(ours.run([request_for([noise_image(16, 16)])])[0][0]) == 6
+    with pytest.raises(RequestError, match="too large for this model"):
+        ours.run([request_for([noise_image(90, 40)])])
 
 
 def test_an_image_is_decoded_as_a_viewer_would_show_it():

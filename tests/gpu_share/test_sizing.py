@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gpu_share import devices
 from gpu_share.cores import CoreShares
@@ -17,8 +19,26 @@ FOOTPRINT = Footprint(GIB, 500 * MIB, 12 * MIB, MIB // 4, 8192, False, 32)
 
 
 def test_the_models_own_context_is_lowered_to_fit():
-    assert FOOTPRINT.fit(2 * GIB) == (2048, 2048)
-    assert FOOTPRINT.fit(FOOTPRINT.default_share()) == (17408, 8192)
+    assert FOOTPRINT.fit(2 * GIB)[:2] == (2048, 2048)
+    assert FOOTPRINT.fit(FOOTPRINT.default_share())[:2] == (17408, 8192)
+
+
+@given(
+    per_token=st.sampled_from([0, 1024, MIB // 4]),
+    per_slot=st.sampled_from([MIB, 150 * MIB, GIB]),
+    fixed=st.booleans(),
+    spare=st.integers(0, 40 * GIB),
+)
+def test_a_share_is_divided_without_overcommitting(per_token, per_slot, fixed, spare):
+    own = replace(
+        FOOTPRINT, bytes_per_token=per_token, bytes_per_slot=per_slot, context_is_fixed=fixed
+    )
+    budget = own.share_for(8192 if fixed else 256) + spare
+    tokens, context, slots = own.fit(budget)
+    assert own.share_for(tokens, slots) <= budget
+    assert tokens >= context >= (8192 if fixed else 256)
+    assert own.fit(own.default_share()).context == 8192
+    assert own.fit(own.default_share()).slots >= 4
 
 
 def test_a_context_that_was_asked_for_is_never_lowered_and_the_advice_works():

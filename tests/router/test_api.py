@@ -52,6 +52,7 @@ def text_of(answer):
     return answer.choices[0].message.content
 
 
+@pytest.mark.slow
 def test_greedy_text_equals_transformers_with_both_models_busy_chunked_and_preempted(server):
     story = "The old lighthouse keeper climbed the stairs every night and counted the ships. "
     prompts = [f"{index}. " + story * (index + 1) for index in range(6)]

@@ -191,6 +191,7 @@ def test_a_failed_model_is_tried_again_by_itself(tmp_path, monkeypatch):
         anyio.run(use)
 
 
+@pytest.mark.slow
 def test_transformers_serve_answers_and_a_kill_ends_its_stream_with_an_error(server, tmp_path):
     folder = str(make_model(tmp_path, eos_token_id=None))
     program = Path(sys.executable).with_name("transformers")

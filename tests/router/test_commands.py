@@ -87,6 +87,7 @@ def test_crashes_keeps_the_latest_reports_and_shows_them_as_text(tmp_path):
     assert bulkhead("crashes", paths[-1].stem, "--state-dir", tmp_path).stdout == shown
 
 
+@pytest.mark.slow
 def test_drill_reports_no_loss(tmp_path, faulty, tiny):
     other = {"model": tiny, "watchdog_timeout": 2, "on_demand": True}
     result = bulkhead("drill", write_config(tmp_path, a=faulty.entry(watchdog_timeout=2), b=other))
@@ -97,6 +98,7 @@ def test_drill_reports_no_loss(tmp_path, faulty, tiny):
     assert len(report_paths(tmp_path)) == 4
 
 
+@pytest.mark.slow
 def test_drill_exits_1_when_a_request_is_lost(tmp_path, faulty):
     faulty.plan(delay=0.2)
     path = write_config(tmp_path, m=faulty.entry(queue_timeout=0.5))

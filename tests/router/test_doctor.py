@@ -20,6 +20,7 @@ def doctor(device):
     return {check["name"] for check in checks}, failed
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_every_check(device, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     on_gpu = set() if device == "cpu" else {"driver", "compiler", "graphs"}

@@ -12,7 +12,10 @@ from tests.support.server import Server, bulkhead
 
 
 def test_a_server_downloads_answers_recovers_and_reports(tmp_path):
-    models = {"chat": {"model": make_vision_model(tmp_path / "m", "idefics3")}, "embed": EMBEDDER}
+    models = {
+        "chat": {"model": make_vision_model(tmp_path / "m", "idefics3")[0]},
+        "embed": EMBEDDER,
+    }
     with Server(tmp_path, models) as server:
         image = {"type": "image_url", "image_url": {"url": data_url(encoded(noise_image(9, 9)))}}
         schema = {"type": "object", "properties": {"a": {"enum": [7]}}, "required": ["a"]}

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.support.families import make_family
 from tests.support.models import make_model
 from tests.support.server import Traffic, is_gone, wait_for
 
@@ -41,6 +42,21 @@ def test_streams_resume_unchanged_after_a_kill_and_the_neighbour_notices_nothing
     assert scored == expected[3][0]["logprobs"]["tokens"]
     assert (server.pid("other"), server.model("other")["restarts"]) == (neighbour, 0)
     assert [(r["kind"], r["convicted"]) for r in server.reports("m")] == [("killed", [])] * 2
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
+@pytest.mark.slow
+def test_recurrent_states_and_windows_are_rebuilt_after_a_kill(server, tmp_path, family):
+    server.use(m={"model": make_family(tmp_path, family), "dtype": "float32"})
+    requests = [
+        {"prompt": "Once " * n, "temperature": 1, "seed": n, "max_tokens": 1500} for n in (1, 30)
+    ]
+    expected, pid = [server.complete("m", **request).text for request in requests], server.pid("m")
+    streams = [server.stream("m", **request) for request in requests]
+    streams[1].started(40)
+    os.kill(pid, signal.SIGKILL)
+    assert [stream.text() for stream in streams] == expected
+    assert server.reports("m")[0]["requests"]
 
 
 def test_a_crash_inside_a_character_or_a_stop_string_lets_out_no_half(server, faulty):
@@ -265,6 +281,7 @@ def test_a_stream_is_never_resumed_on_other_weights(server, faulty):
     assert server.model("m")["generation"] == 2
 
 
+@pytest.mark.slow
 def test_engines_outlive_the_fork_server_and_are_still_supervised(server, faulty):
     server.use(m=faulty.entry())
     expected = server.complete("m", max_tokens=300).text

@@ -135,6 +135,7 @@ def test_batches_of_many_shapes_do_not_make_an_engine_grow(server):
     assert rank(range(100, 1, -1)) - before < 6 * MIB
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_is_explained_by_state_dir(tmp_path, faulty):
     (tmp_path / "file").touch()
     entry = faulty.entry(env={"HF_MODULES_CACHE": str(tmp_path / "file/modules")})

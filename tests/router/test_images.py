@@ -28,6 +28,7 @@ def said(reply):
     return reply.json["choices"][0]["message"]["content"]
 
 
+@pytest.mark.slow
 def test_smolvlm_answers_a_mixed_batch_as_it_does_alone_and_survives_a_kill(server, tmp_path):
     patterns = ["*.json", "model.safetensors"]
     folder = shutil.copytree(snapshot_download(VISION, allow_patterns=patterns), tmp_path / "m")
@@ -79,7 +80,7 @@ class TestTinyModel:
     @classmethod
     def server(cls, server, hosts, tiny, tmp_path_factory):
         server.settings["allowed_media_domains"] = [hosts[0].url.removeprefix("http://")]
-        folder = make_vision_model(tmp_path_factory.mktemp("vision"), "idefics3")
+        folder = make_vision_model(tmp_path_factory.mktemp("vision"), "idefics3")[0]
         server.use(m={"model": folder}, blind={"model": tiny})
         yield server
         assert server.model("m")["restarts"] == 0

@@ -137,10 +137,16 @@ def test_a_checkpoints_own_pooling_and_dense_layer_are_used(server, tmp_path, fa
 
 
 def test_a_pipeline_that_would_be_followed_wrongly_is_refused(server, tmp_path, tiny):
-    SentenceTransformer(modules=[Transformer(str(tiny)), Pooling(40)]).save(str(tmp_path))
-    assert "chat template" in server.apply(server.models | {"odd": {"model": tmp_path}}).message
+    SentenceTransformer(modules=[Transformer(str(tiny)), Pooling(40, "weightedmean")]).save(
+        str(tmp_path)
+    )
+    assert (
+        "pooling is not supported"
+        in server.apply(server.models | {"odd": {"model": tmp_path}}).message
+    )
 
 
+@pytest.mark.slow
 def test_the_python_example_runs_with_no_main_guard():
     example = Path(__file__).parents[2] / "examples/two_models.py"
     assert "__main__" not in example.read_text()

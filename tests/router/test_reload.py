@@ -19,6 +19,7 @@ def actions(reply):
 
 
 @ROOM
+@pytest.mark.slow
 def test_twenty_reloads_some_broken_fail_no_request(server, tiny, tmp_path, share):
     versions = [tiny, make_model(tmp_path / "second", seed=1)]
     mismatched = make_model(tmp_path / "mismatched")

@@ -15,6 +15,7 @@ import structlog
 
 from engine_proc import protocol as wire
 from gpu_share.devices import Device
+from gpu_share.footprint import Footprint
 from router import RequestError, Router
 from router.actor.cursor import CLIENT
 from router.backends.download import LoadFailed
@@ -23,13 +24,7 @@ from tests.simulation.clock import VirtualLoop
 from tests.simulation.engines import Machine
 
 GIB = 1 << 30
-_CONFIG = {
-    "model_type": "llama",
-    "hidden_size": 64,
-    "num_attention_heads": 4,
-    "num_hidden_layers": 2,
-    "vocab_size": 256,
-}
+FOOTPRINT = Footprint(1 << 20, 1 << 29, 1 << 20, 1024, 2048, False, 32)
 
 
 class World:
@@ -129,9 +124,12 @@ class World:
         await anyio.sleep(3600 if entry.model == "slow" else 0.3)
         if entry.model == "missing":
             raise LoadFailed("there is no such folder")
-        config = _CONFIG | ({"auto_map": None} if entry.model == "odd" else {})
-        snapshot = wire.Snapshot(entry.model, self.stamps(entry.model))
-        return Files(snapshot, config, {"weight": ("F32", [64, 64])})
+        return Files(wire.Snapshot(entry.model, self.stamps(entry.model)), None)
+
+    async def _dry_run(self, command, seconds, log):
+        if command.spec.snapshot.folder == "odd":
+            raise TypeError("something that nobody has foreseen")
+        return wire.Inspected("generate", FOOTPRINT, "simulated", None, [])
 
     @asynccontextmanager
     async def _open_machines(self, config, devices, ledger):
@@ -139,7 +137,7 @@ class World:
         ledger.totals.clear()
         for node in self._nodes or [None]:
             self.join(node)
-        yield self.machines, self.devices
+        yield self.machines, self.devices, self._dry_run
 
     def _keep_log(self, _, level, entry):
         self.logs.append(entry)

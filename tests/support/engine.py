@@ -1,22 +1,41 @@
 """An engine in the test's own process, with no router."""
 
+from base64 import b64decode
 from collections import defaultdict
 from pathlib import Path
 
 import anyio
+import numpy as np
 import structlog
 
 from engine_proc.core.scheduler import Allowance
+from engine_proc.loading.dry_run import dry_run
 from engine_proc.loading.load import load
 from engine_proc.protocol import Generate, Load, Sampling, Scored, Stepped, Submit, Tune
 from engine_proc.text.pieces import finish
+from engine_proc.weights.checkpoint import Unsupported
 from gpu_share.devices import detect_devices
+from router.backends.download import LoadFailed
 from router.config.schema import ModelConfig
 from router.planning.prepare import prepare
 
 
+async def _dry_run_here(command, seconds, log):
+    try:
+        return await anyio.to_thread.run_sync(dry_run, command)  # a thread sees no simulated GPU
+    except Unsupported as error:
+        raise LoadFailed(str(error)) from error
+
+
+def plan_for(model, device="cpu", **settings):
+    entry = ModelConfig(model=str(model), device=device, **settings)
+    return anyio.run(
+        prepare, entry, Path(), detect_devices(), _dry_run_here, structlog.get_logger()
+    )
+
+
 class LocalModel:
-    def __init__(self, model, kv_tokens=None, device="cpu", **settings):
+    def __init__(self, model, kv_tokens=None, device="cpu", slots=None, **settings):
         """Without `kv_tokens`, a GPU's engine sizes its own cache."""
         if device == "cpu":  # the tests' own memory counts there
             settings.setdefault("memory", "64GiB")
@@ -24,14 +43,13 @@ class LocalModel:
         else:
             settings.setdefault("memory", "2GiB")
             settings.setdefault("max_num_seqs", 32)
-        entry = ModelConfig(model=str(model), device=device, **settings)
-        plan = anyio.run(prepare, entry, Path(), detect_devices(), structlog.get_logger())
-        self.spec = plan.engine
+        plan = plan_for(model, device, **settings)
+        self.spec, self.found = plan.engine, plan.found
         tune = Tune(1, self.spec.max_num_seqs, 60)
-        self.engine, self.intake, self.ready = load(Load(self.spec, tune, kv_tokens))
+        self.engine, self.intake, self.ready = load(Load(self.spec, tune, kv_tokens, slots=slots))
 
-    def submit(self, ticket, request):
-        choices = [(choice, []) for choice in range(getattr(request, "n", 1))]
+    def submit(self, ticket, request, generated=()):
+        choices = [(choice, list(generated)) for choice in range(getattr(request, "n", 1))]
         submit = Submit(ticket, request, 7, None, choices, False)
         self.engine.add(finish(self.intake.admit(submit))[1])
 
@@ -39,12 +57,14 @@ class LocalModel:
         """Sizes the steps from now on, so that no clock does."""
         self.engine._pacer.allowance = lambda **_: Allowance(self.spec.max_num_seqs, tokens)
 
-    def run(self, requests):
+    def run(self, requests, generated=(), preempt_after=None):
         """Runs them together. Returns each one's deltas, and each one's prompt logprobs."""
         for ticket, request in enumerate(requests):
-            self.submit(ticket, request)
+            self.submit(ticket, request, generated)
         deltas, scores = defaultdict(list), {}
         while self.engine.has_work:
+            if len(deltas[0]) == preempt_after:
+                preempt_after = self.engine._scheduler.preempt()
             for event in self.engine.step():
                 if isinstance(event, Scored):
                     part = [each.chosen.logprob for each in event.prompt_logprobs]
@@ -53,6 +73,13 @@ class LocalModel:
                     for delta in event.deltas:
                         deltas[delta.ticket].append(delta)
         return [deltas[ticket] for ticket in range(len(requests))], scores
+
+    def pool(self, request):
+        """Returns an embedding's vectors, or a rerank's scores in one column."""
+        self.submit(0, request)
+        while self.engine.has_work:
+            *_, answer = self.engine.step()
+        return np.array([np.frombuffer(b64decode(each), "<f4") for each in answer.vectors])
 
     def tokens(self, prompts, **sampling):
         options = Sampling(**{"temperature": 0, "max_tokens": 12, "ignore_eos": True} | sampling)

@@ -1,13 +1,18 @@
 """Pictures for tests, and small vision models with random weights."""
 
 import io
+import json
+import sys
 from base64 import b64encode
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 import transformers
 from PIL import Image
 
-from tests.support.models import SIZES, byte_tokenizer
+from tests.support.families import FAMILIES, make_config, save_random
+from tests.support.models import SIZES, byte_tokenizer, on_host
 
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% for p in m.content %}"
@@ -32,7 +37,11 @@ def noise_image(width, height, seed=0):
     return Image.fromarray(pixels.numpy())
 
 
+@on_host()
 def make_vision_model(folder, family):
+    """Returns the folder and the processor."""
+    if family in FAMILIES:
+        return _make_from_table(folder, family)
     torch.manual_seed(0)
     marker = "<|image|>" if family == "mllama" else "<image>"
     tokenizer = byte_tokenizer()
@@ -47,7 +56,74 @@ def make_vision_model(folder, family):
             parameter.data += 0.5 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    return folder
+    return folder, processor
+
+
+def _make_from_table(folder, name):
+    model_type, tokenizer = FAMILIES[name].model_type, byte_tokenizer()
+    names = (
+        "image",
+        "video",
+        "audio",
+        "boi",
+        "eoi",
+        "boa",
+        "eoa",
+        "vision_start",
+        "vision_end",
+        "break",
+    )
+    tokens = {f"{each}_token": f"<{each}>" for each in names}
+    tokenizer = type(tokenizer)(
+        tokenizer_object=tokenizer.backend_tokenizer, eos_token="<eos>", extra_special_tokens=tokens
+    )
+    tokenizer.pad_token = tokenizer.bos_token = "<eos>"
+    ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()}
+    marker, options = "<image>", {}
+    if model_type.startswith("qwen"):
+        images = transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=3000)
+        marker = "<vision_start><image><vision_end>"
+    elif model_type == "gemma3":
+        images = transformers.Gemma3ImageProcessorPil(size={"height": 48, "width": 48})
+        marker, options = "<boi>", {"image_seq_length": 36}
+    elif model_type == "gemma4":
+        images = transformers.Gemma4ImageProcessorPil(max_soft_tokens=70)
+    else:
+        images = transformers.PixtralImageProcessorPil(size={"longest_edge": 64}, patch_size=4)
+        options = {"patch_size": 4, "spatial_merge_size": 2, "image_token": "<image>"}
+        options |= {"image_break_token": "<break>", "image_end_token": "<eoi>"}
+    config = make_config(name)
+    for key, value in ids.items():
+        if hasattr(config, key):
+            setattr(config, key, value)
+    save_random(folder, config)
+
+    # The processors of video and audio need libraries that the tests do not have.
+    own_class = (
+        _pixtral() if model_type == "mistral3" else transformers.PROCESSOR_MAPPING[type(config)]
+    )
+    lenient = type(
+        own_class.__name__, (own_class,), {"check_argument_for_proper_class": lambda *_: None}
+    )
+    parts = dict.fromkeys(own_class.get_attributes()) | {
+        "image_processor": images,
+        "tokenizer": tokenizer,
+    }
+    tokenizer.chat_template = _TEMPLATE.replace("MARKER", marker)
+    processor = lenient(**parts, **options, chat_template=tokenizer.chat_template)
+    images.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "processor_config.json").write_text(json.dumps(options))
+    return folder, processor
+
+
+def _pixtral():
+    """transformers' processor takes only one function from the module that needs torchvision."""
+    package = "transformers.models.pixtral"
+    without_torchvision = import_module(f"{package}.image_processing_pil_pixtral")
+    if not find_spec("torchvision"):
+        sys.modules.setdefault(f"{package}.image_processing_pixtral", without_torchvision)
+    return import_module(f"{package}.processing_pixtral").PixtralProcessor
 
 
 def _idefics3(options, image_token):

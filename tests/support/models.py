@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch.utils._python_dispatch import _disable_current_modes
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
@@ -33,6 +34,16 @@ SIZES = {
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
+@contextlib.contextmanager
+def on_host():
+    """Leaves the simulated GPU for work that needs none, because it slows every torch call."""
+    with contextlib.ExitStack() as modes:
+        if torch.overrides._len_torch_function_stack():
+            modes.enter_context(torch.overrides._pop_mode_temporarily())
+            modes.enter_context(_disable_current_modes())
+        yield
+
+
 def byte_tokenizer():
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
@@ -44,6 +55,7 @@ def byte_tokenizer():
     )
 
 
+@on_host()
 def make_model(folder, family="llama", *, seed=0, dtype=torch.float32, shard="1GB", **sizes):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **SIZES | sizes)
@@ -65,7 +77,9 @@ def checkpoint_file(folder, config):
     """
     config.save_pretrained(folder)
     with torch.device("meta"):
-        weights = dict(transformers.AutoModelForCausalLM.from_config(config).named_parameters())
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    stored = (item for item in model.named_buffers() if item[0] in model.state_dict())
+    weights = dict(model.named_parameters()) | dict(stored)
     header, end = {}, 0
     for name, weight in weights.items():
         offsets = [end, end := end + 2 * weight.numel()]
@@ -78,6 +92,7 @@ def checkpoint_file(folder, config):
         file.truncate(8 + len(text) + end)
 
 
+@on_host()
 def expected_logprobs(model, tokens):
     """Of each token but the first, by a transformers model."""
     with torch.inference_mode():

@@ -1,0 +1,185 @@
+"""Gives each sequence its blocks and its recurrent state, and finds the prefixes that are cached.
+
+There is a pool of blocks for the layers that see the whole context, and one for each length of
+window. A window's blocks are released once they fall behind it. A recurrent state cannot be cut
+back to a prefix, so snapshots of it are kept at the places where a later prompt is likely to part.
+"""
+
+from array import array
+from hashlib import blake2b
+from itertools import takewhile
+
+from engine_proc.cache.blocks import BlockPool
+from engine_proc.cache.layout import CacheLayout, PoolSizes, Window
+from engine_proc.cache.sequence import NO_SLOT, Sequence
+
+_PROMPT_TAIL = 8  # tokens. A template opens the reply with a few that the next turn may not repeat.
+_RELEASED = -1
+
+
+class CacheManager:
+    def __init__(self, layout: CacheLayout, sizes: PoolSizes) -> None:
+        self.layout = layout
+        self._size = layout.block_size
+        self._blocks = BlockPool(sizes.blocks)
+        self._windows = list(zip(layout.windows, map(BlockPool, sizes.window_blocks), strict=True))
+        self._slots = BlockPool(sizes.slots)
+
+    @property
+    def used_part(self) -> float:
+        """That of the fullest pool."""
+        pools = (self._blocks, self._slots, *(pool for _, pool in self._windows))
+        return max(1 - pool.available / pool.count for pool in pools)
+
+    def is_stale(self, sequence: Sequence) -> bool:
+        """Whether the sequence has grown past a length at which all its keys change."""
+        return self.layout.variant is not None and self.layout.variant(sequence) != sequence.variant
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Allocates what a sequence needs to start, reusing a cached prefix. False if it cannot."""
+        if self.layout.variant and self.is_stale(sequence):
+            sequence.variant, sequence.digests = self.layout.variant(sequence), []
+        most = sequence.first_logit // self._size if self.layout.batches else 0
+        found = (self._blocks.find(self._digest(sequence, index)) for index in range(most))
+        blocks = [block or 0 for block in takewhile(lambda block: block is not None, found)]
+        known, reused = len(blocks), self._reusable(sequence.digests[: len(blocks)])
+        digests, total = sequence.digests[:reused], self.layout.blocks_for(len(sequence.tokens))
+        windows = []
+        for window, pool in self._windows:
+            first = self._first_block(window, reused * self._size)
+            windows.append([pool.find(digest) or 0 for digest in digests[first:]])
+            if not pool.has_room(
+                min(total - first, self.layout.window_blocks(window)), windows[-1]
+            ):
+                return False
+        images = len(sequence.tiles) * self.layout.keeps_images
+        if not self._blocks.has_room(total, blocks[:reused]):
+            return False
+        if self._slots.available < images + self.layout.recurrent:
+            return False
+
+        self._blocks.share(blocks[:reused])
+        sequence.blocks = array("i", blocks[:reused])
+        sequence.computed = sequence.cached = reused * self._size
+        for (_, pool), shared in zip(self._windows, windows, strict=True):
+            pool.share(shared)
+            sequence.window_blocks.append(array("i", [_RELEASED] * (reused - len(shared)) + shared))
+        if self.layout.recurrent:
+            self._start_state(sequence, known)
+        sequence.image_slots = [self._slots.take() for _ in range(images)]
+        return self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Covers all of a sequence's tokens, and in the windows its smallest next chunk."""
+        if len(sequence.tokens) > len(sequence.blocks) * self._size:
+            missing = self.layout.blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+            if missing > self._blocks.available:
+                return False
+            sequence.blocks.extend(self._blocks.take() for _ in range(missing))
+        if not self._windows:
+            return True
+        stop = min(sequence.least_stop, len(sequence.tokens))
+        return self._extend_windows(sequence, stop) == stop
+
+    def prepare(self, sequence: Sequence, stop: int) -> int:
+        """Gets ready for a chunk that goes up to `stop`, and returns how far it can go."""
+        if self.layout.recurrent:
+            if sequence.computed % self._size == 0:
+                self._take_snapshot(sequence)
+            stop = min([stop, *(at for at in sequence.snapshot_at if at > sequence.computed)])
+        return self._extend_windows(sequence, stop) if self._windows else stop
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Records progress, offers the blocks that became full, and releases those left behind."""
+        before, sequence.computed = sequence.computed, computed
+        if sequence.source_slot != NO_SLOT:
+            self._slots.release([sequence.source_slot])
+            sequence.source_slot = NO_SLOT
+        if computed // self._size != before // self._size and self.layout.batches:
+            for index in range(before // self._size, computed // self._size):
+                digest = self._digest(sequence, index)
+                self._blocks.publish(sequence.blocks[index], digest)
+                for (_, pool), table in zip(self._windows, sequence.window_blocks, strict=True):
+                    pool.publish(table[index], digest)
+        for (window, pool), table in zip(self._windows, sequence.window_blocks, strict=True):
+            for index in range(*(self._first_block(window, at) for at in (before, computed))):
+                pool.release([table[index]])
+                table[index] = _RELEASED
+
+    def release(self, sequence: Sequence) -> None:
+        self._blocks.release(reversed(sequence.blocks))  # a prefix is evicted after its suffix
+        for (_, pool), table in zip(self._windows, sequence.window_blocks, strict=False):
+            pool.release(block for block in reversed(table) if block != _RELEASED)
+        slots = (sequence.source_slot, sequence.slot, *sequence.image_slots)
+        self._slots.release(slot for slot in slots if slot != NO_SLOT)
+        sequence.blocks, sequence.window_blocks, sequence.computed = array("i"), [], 0
+        sequence.slot, sequence.source_slot, sequence.image_slots = NO_SLOT, NO_SLOT, []
+        for tile in sequence.tiles:
+            tile.features = None
+
+    def _reusable(self, digests: list[bytes]) -> int:
+        """Returns the most blocks after which every window and the recurrent state are cached."""
+        ends = range(1, len(digests) + 1)
+        usable = [not self.layout.recurrent or self._slots.find(d) is not None for d in digests]
+        for window, pool in self._windows:
+            gap = 0  # where the blocks that are all cached begin
+            for end in ends:
+                gap = end if pool.find(digests[end - 1]) is None else gap
+                usable[end - 1] &= gap <= self._first_block(window, end * self._size)
+        return next((end for end in reversed(ends) if usable[end - 1]), 0)
+
+    def _start_state(self, sequence: Sequence, known: int) -> None:
+        """`known` blocks of the prompt have been seen before, so other prompts may share them."""
+        prompt_end = max(0, len(sequence.tokens) - _PROMPT_TAIL) // self._size
+        sequence.snapshot_at = (known * self._size, prompt_end * self._size)
+        if sequence.computed:
+            digest = sequence.digests[sequence.computed // self._size - 1]
+            snapshot = self._slots.find(digest) or 0
+            self._slots.share([snapshot])
+            if not self._slots.available:  # there is no room for a copy
+                self._slots.withdraw(digest)
+                sequence.slot = snapshot
+                return
+            sequence.source_slot = snapshot
+        sequence.slot = self._slots.take()
+
+    def _take_snapshot(self, sequence: Sequence) -> None:
+        """Leaves the state in its slot, and has the next step write to another. Nothing is copied.
+
+        Of the snapshots in an answer, only the latest is kept.
+        """
+        at, is_answering = sequence.computed, sequence.computed >= sequence.prompt_length
+        if not at or not (is_answering or at in sequence.snapshot_at):
+            return
+        digest = self._digest(sequence, at // self._size - 1)
+        if sequence.source_slot != NO_SLOT or self._slots.find(digest) is not None:
+            return
+        if is_answering:
+            self._slots.withdraw(sequence.last_snapshot)
+            sequence.last_snapshot = digest
+        if self._slots.available:
+            self._slots.publish(sequence.slot, digest)
+            sequence.source_slot, sequence.slot = sequence.slot, self._slots.take()
+
+    def _extend_windows(self, sequence: Sequence, stop: int) -> int:
+        for (_, pool), table in zip(self._windows, sequence.window_blocks, strict=True):
+            stop = min(stop, (len(table) + pool.available) * self._size)
+        for (_, pool), table in zip(self._windows, sequence.window_blocks, strict=True):
+            while len(table) * self._size < stop:
+                table.append(pool.take())
+        return stop
+
+    def _first_block(self, window: Window, position: int) -> int:
+        return window.first_seen(position) // self._size
+
+    def _digest(self, sequence: Sequence, index: int) -> bytes:
+        """Hashes a full block together with all the tokens and images before it."""
+        digests, size = sequence.digests, self._size
+        while len(digests) <= index:
+            start = len(digests) * size
+            parts = [digests[-1] if digests else sequence.variant.to_bytes(8)]
+            parts.append(array("i", sequence.tokens[start : start + size]).tobytes())
+            # All images have the same placeholder tokens.
+            parts += [t.digest for t in sequence.tiles if start <= t.span.start < start + size]
+            digests.append(blake2b(b"".join(parts), digest_size=16).digest())
+        return digests[index]

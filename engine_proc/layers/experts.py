@@ -1,0 +1,56 @@
+"""A mixture of experts on our kernel, as an implementation of transformers' `ExpertsInterface`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from engine_proc.layers.attention import dense_rows
+from engine_proc.weights.packing import Packer
+
+_IMPLEMENTATION = "bulkhead"
+
+
+class Experts:
+    """Takes a module's stacked weights. Its gate stays the model's own code."""
+
+    def __init__(self, module: Any, packer: Packer, *, up: str, transposed: bool) -> None:
+        self._kernels = packer.kernels
+        stacks = []
+        for name in (up, "down_proj"):
+            weight, bias = getattr(module, name), getattr(module, f"{name}_bias", None)
+            stacks.append(packer.pack(weight.mT if transposed else weight, bias))
+            delattr(module, name)
+            if bias is not None:
+                delattr(module, f"{name}_bias")
+        self._up, self._down = stacks
+
+    def __call__(self, x: Tensor, choices: Tensor, gate: Callable[[Tensor], Tensor]) -> Tensor:
+        """Takes [tokens, choices, width], and returns the same, with no weighting."""
+        kernels = self._kernels
+        routing = kernels.route(choices, len(self._up.data))
+        inner = kernels.grouped_linear(x.to(kernels.activation_dtype), self._up, routing)
+        return kernels.grouped_linear(dense_rows(gate(inner)), self._down, routing)
+
+
+def pack_experts(model: Any, packer: Packer) -> None:
+    for module in model.modules():
+        if not hasattr(module, "is_transposed"):  # which marks a user of the interface
+            continue
+        up = "gate_up_proj" if module.has_gate else "up_proj"
+        module.packed = Experts(module, packer, up=up, transposed=module.is_transposed)
+        module.config._experts_implementation = _IMPLEMENTATION
+
+
+def _forward(module: Any, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    inputs = dense_rows(hidden)[:, None].expand(-1, choices.shape[1], -1)
+    out: Tensor = module.packed(
+        inputs, choices, module._apply_gate if module.has_gate else module.act_fn
+    )
+    if getattr(module, "has_post_expert_norm", False):
+        out = module._apply_post_expert_norm(out.flatten(0, 1), choices.flatten()).view(out.shape)
+    return (out * weights[..., None].to(out.dtype)).sum(1).to(hidden.dtype)
+
+
+ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)

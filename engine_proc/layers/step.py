@@ -1,0 +1,63 @@
+"""The one argument that tells a model's layers about the batch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+from torch import Tensor
+
+from bulkhead_kernels.operands import Paging, Span
+from engine_proc.layers.state import LayerStates, PagedKV, Recurrent
+
+STEP = "bulkhead_step"
+"""The keyword under which a step travels through the model's `forward`."""
+
+State = TypeVar("State", PagedKV, Recurrent)
+
+
+class NotBatchable(Exception):
+    """Says why a model must take one sequence at a time."""
+
+
+@dataclass
+class Step:
+    states: LayerStates
+    paging: Paging
+    axes: Tensor | None = None  # [axes, tokens]: positions beyond `paging.positions`
+    spans: Sequence[Span] = ()  # a CUDA graph has none, because it must not read the host
+    has_images: bool = False
+    written: dict[tuple[Tensor, Tensor], PagedKV] = field(
+        default_factory=dict
+    )  # only in the first step
+    reached: int = 0
+
+    def next_state(self, describe: Callable[[], State]) -> State:
+        """Returns the calling layer's state, which `describe` makes in a model's first step."""
+        if self.reached == len(self.states.layers):
+            self.states.add(describe())
+        self.reached += 1
+        return cast(State, self.states.layers[self.reached - 1])
+
+    def rows(self) -> Iterator[tuple[Span, slice]]:
+        """Yields each sequence's span with its rows of the batch."""
+        row = 0
+        for span in self.spans:
+            yield span, slice(row, row := row + span.stop - span.start)
+
+
+def find_step(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step:
+    """Some recurrent models pass on no keywords, so their `cache` argument carries the step."""
+    found = [kwargs[STEP]] if STEP in kwargs else []
+    found = found or [
+        getattr(each, STEP) for each in (*args, *kwargs.values()) if hasattr(each, STEP)
+    ]
+    if not found:
+        raise NotBatchable("it does not pass keywords on to its layers")
+    return cast(Step, found[0])
+
+
+def override(module: object, name: str, value: object, changes: ExitStack) -> None:
+    """Changes one module and not its class. Closing `changes` undoes it."""
+    setattr(module, name, value)
+    changes.callback(delattr, module, name)

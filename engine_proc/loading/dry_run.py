@@ -1,0 +1,68 @@
+"""Loads a model without its weights' values, to find what it needs and whether it can be served.
+
+It runs the code that an engine runs, so `bulkhead check`, a reload and `serve` agree.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from engine_proc.loading.estimate import Sizes, footprint, guess_sizes
+from engine_proc.loading.hollow import HollowKernels
+from engine_proc.loading.pooling import open_pooler
+from engine_proc.protocol import Inspect, Inspected
+from engine_proc.runners.choice import load_runner
+from engine_proc.runners.fused import FusedRunner, can_fuse
+from engine_proc.runners.serial import SCORE_BYTES, SerialRunner
+from engine_proc.text.vocabulary import Vocabulary
+from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.packing import Packer
+
+
+@torch.inference_mode()
+def dry_run(command: Inspect) -> Inspected:
+    """Raises `Unsupported`, whatever is wrong with the files."""
+    try:
+        return _dry_run(command)
+    except Unsupported:
+        raise
+    except Exception as error:  # a checkpoint's JSON may hold anything, such as null for a table
+        raise Unsupported(f"its files cannot be understood: {error!r:.300}") from error
+
+
+def _dry_run(command: Inspect) -> Inspected:
+    spec = command.spec
+    checkpoint = Checkpoint(spec, hollow=True, headers=command.headers)
+    guessed, kind = guess_sizes(checkpoint), checkpoint.kind
+    if checkpoint.has_own_code:  # which runs only in an engine, where it is supervised
+        return Inspected(kind, footprint(checkpoint, guessed), None, None, [])
+    kernels = HollowKernels(spec.device.is_cuda, checkpoint.dtype)
+    kernels.vocab_size = guessed.vocabulary
+    packer, vocabulary = (
+        Packer(kernels, spec.weight_format),
+        Vocabulary(checkpoint.load_tokenizer()),
+    )
+
+    def measured(context: int) -> Sizes:
+        row = 3 * (kernels.widest + guessed.width)
+        return replace(guessed, weights=packer.bytes, row=row, context=context)
+
+    if kind != "generate":
+        pooler = open_pooler(checkpoint, vocabulary, packer)
+        pooler.head(*pooler.encoder([[1, 2, 3]], None))
+        return Inspected(
+            kind, footprint(checkpoint, measured(pooler.intake.context)), "pooling", None, []
+        )
+    runner, images = load_runner(checkpoint, packer)
+    sizes, unbatched = measured(runner.context), None
+    if isinstance(runner, SerialRunner):
+        sizes, unbatched = replace(sizes, extra=SCORE_BYTES), runner.reason
+    else:
+        per_token, per_slot = runner.states.bytes_per_token, runner.states.bytes_per_slot
+        extra = images.step_bytes if images else 0
+        # A recurrent layer keeps several copies of its widest projection, some in float32.
+        row = sizes.row * 3 // 2 if runner.states.layout.recurrent else sizes.row
+        sizes = replace(sizes, per_token=per_token, per_slot=per_slot, extra=extra, row=row)
+    is_fused = can_fuse(checkpoint)
+    name = FusedRunner.name if is_fused else runner.name
+    return Inspected(kind, footprint(checkpoint, sizes, is_fused), name, unbatched, runner.notes)

@@ -1,0 +1,89 @@
+"""Turns a model's sizes into the memory that an engine needs for it."""
+
+import math
+from dataclasses import dataclass
+
+from engine_proc.weights.checkpoint import Checkpoint
+from gpu_share.footprint import CUDA_CONTEXT_BYTES, Footprint
+from gpu_share.sizes import MIB
+
+CUDA_SLACK_BYTES = 128 * MIB
+"""Kept free beside the largest step, because the allocator's memory fragments."""
+
+LOGIT_ROWS = 32
+"""A step computes at most this many rows of logits, or one per sequence if that is more."""
+
+_CPU_RUNTIME_BYTES = 512 * MIB  # Python, torch and the compiled kernels, as resident in an engine
+_TOKENIZER_BYTES = 1024  # for each entry of the vocabulary
+# In float32: the logits, a copy for logprobs, and a grammar's masks. On CUDA, also the head's own
+# result, once in the graphs' pool and once outside it.
+_LOGIT_COPIES = {False: 3, True: 4}
+_CUBLAS_BYTES = 64 * MIB  # its workspaces, for eager steps and for graphs
+
+
+@dataclass(frozen=True)
+class Sizes:
+    weights: int  # bytes
+    width: int
+    vocabulary: int
+    row: int  # the activations of one token that are alive at once
+    context: int
+    per_token: int  # bytes of cache
+    per_slot: int = 0
+    extra: int = 0  # bytes that a step needs besides
+
+
+def guess_sizes(checkpoint: Checkpoint) -> Sizes:
+    """Takes the model for a plain decoder. This is all that is known of one with its own code."""
+    spec, item = checkpoint.spec, checkpoint.dtype.itemsize
+    text = {**checkpoint.stated, **(checkpoint.stated.get("text_config") or {})}
+    shapes = [shape for _, shape in checkpoint.headers.values()]
+
+    def size(*names: str, default: int) -> int:
+        return next((text[name] for name in names if isinstance(text.get(name), int)), default)
+
+    width = size("hidden_size", "n_embd", "d_model", default=4096)
+    heads = size("num_attention_heads", "n_head", "n_heads", default=32)
+    head_dim = size("head_dim", default=width // heads)
+    value_dim = head_dim if spec.device.is_cuda else -(-head_dim // 32) * 32  # whole panels
+    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=32)
+    stored = item if spec.device.is_cuda else min(item, checkpoint.stored_dtype.itemsize)
+    matrix_item = 1 if spec.weight_format == "int8" else stored
+    context = size("max_position_embeddings", "n_positions", "max_seq_len", default=2048)
+    return Sizes(
+        weights=sum(math.prod(shape) * (matrix_item if shape[1:] else 4) for shape in shapes),
+        width=width,
+        vocabulary=size("vocab_size", default=max(max(shape, default=1) for shape in shapes)),
+        row=6 * width + 3 * size("intermediate_size", "n_inner", default=4 * width),
+        context=spec.max_model_len or context,
+        per_token=layers
+        * size("num_key_value_heads", default=heads)
+        * (head_dim + value_dim)
+        * item,
+    )
+
+
+def footprint(checkpoint: Checkpoint, sizes: Sizes, is_fused: bool = False) -> Footprint:
+    """An engine corrects the runtime and the step with what it measures."""
+    spec, is_cuda = checkpoint.spec, checkpoint.spec.device.is_cuda
+    # On the CPU activations are always float32, and a transformers model keeps more of them.
+    value_bytes = 2 * checkpoint.dtype.itemsize if is_cuda else 4 if is_fused else 12
+    step = spec.max_num_batched_tokens * sizes.row * value_bytes + sizes.extra
+    per_token, sequences = sizes.per_token, spec.max_num_seqs
+    if checkpoint.kind == "generate":
+        step += 4 * max(sequences, LOGIT_ROWS) * sizes.vocabulary * _LOGIT_COPIES[is_cuda]
+    else:  # no cache, but a text is never split over steps
+        per_token, sequences = 4 * 3 * sizes.row, 1
+    if is_cuda:  # the allocator rounds each tensor up, and packs small ones into segments
+        step += CUDA_SLACK_BYTES + _CUBLAS_BYTES + sizes.weights // 50
+    host = _CPU_RUNTIME_BYTES + sizes.vocabulary * _TOKENIZER_BYTES
+    return Footprint(
+        weights=sizes.weights,
+        runtime=CUDA_CONTEXT_BYTES if is_cuda else host,
+        step=step,
+        bytes_per_token=per_token,
+        context=sizes.context,
+        context_is_fixed=spec.max_model_len is not None,
+        max_num_seqs=sequences,
+        bytes_per_slot=sizes.per_slot,
+    )

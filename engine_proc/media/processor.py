@@ -1,0 +1,53 @@
+"""Loads the part of a checkpoint's processor that handles text and images."""
+
+import inspect
+from typing import Any
+
+import transformers
+from transformers import AutoTokenizer
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+from engine_proc.media.pixtral import PixtralProcessor
+from engine_proc.weights.checkpoint import Checkpoint
+
+_FILES = ("processor_config.json", "preprocessor_config.json")
+
+
+class TextOnly(Exception):
+    """Says why a model's tower cannot be used."""
+
+
+def load_processor(checkpoint: Checkpoint) -> Any:
+    """Leaves out the parts for video and audio, which need other libraries. Raises `TextOnly`."""
+    folder, options = checkpoint.folder, checkpoint.options
+    files = [own for name in _FILES if (own := checkpoint.read_json(name)) is not None]
+    if not files:
+        raise TextOnly("the folder has no image processor")
+    try:
+        name = next((own["processor_class"] for own in files if own.get("processor_class")), None)
+        name = name or PROCESSOR_MAPPING_NAMES[checkpoint.config.model_type]
+        own_class = PixtralProcessor if name == "PixtralProcessor" else getattr(transformers, name)
+        parts = dict.fromkeys(own_class.get_attributes())
+        parts["image_processor"] = AutoImageProcessor.from_pretrained(folder, **options)
+        parts["tokenizer"] = AutoTokenizer.from_pretrained(folder, **options)
+        stated, _ = own_class.get_processor_dict(folder, local_files_only=True)
+        accepted = {*inspect.signature(own_class.__init__).parameters, "chat_template"}
+        settings = {name: value for name, value in stated.items() if name in accepted}
+        unchecked = type(
+            own_class.__name__, (own_class,), {"check_argument_for_proper_class": _any}
+        )
+        processor = unchecked(**settings | parts)
+        if not hasattr(processor, "image_token") or not hasattr(
+            checkpoint.config, "image_token_id"
+        ):
+            raise TextOnly("its processor has no token for an image")
+    except (OSError, ValueError, LookupError, ImportError, AttributeError, TypeError) as error:
+        raise TextOnly(
+            f"its processor cannot be loaded ({' '.join(str(error).split())[:200]})"
+        ) from error
+    return processor
+
+
+def _any(*_: object) -> None:
+    """Accepts None for a part."""

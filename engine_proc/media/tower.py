@@ -1,0 +1,87 @@
+"""Runs a vision model's own code on an image, up to the point where its language model begins."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engine_proc.families.base import Family, Inputs
+from engine_proc.media.processor import TextOnly
+from engine_proc.weights.hf_loader import decoder_of
+from gpu_share.sizes import MIB
+
+_PLAIN_INPUTS = re.compile(
+    "self|kwargs|input_ids|inputs_embeds|attention_mask|position_ids|cache|cache_position"
+    "|past_key_values|use_cache|logits_to_keep|return_dict|output_.*"
+)
+_OWN_MASKS = re.compile(r"block_sequence_ids|or_mask_function|(?<!mm_)token_type_ids")
+_MOST_BYTES = 1536 * MIB
+
+
+class _Reached(Exception):
+    """Carries the decoder's inputs out of the model's `forward`."""
+
+
+class Tower:
+    """The model splices the features into its embeddings, so we need to know no more about it."""
+
+    def __init__(
+        self, model: Any, family: Family, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """Raises `TextOnly` if the language model treats images in a way that we do not know."""
+        self._model, self._family, self._device, self._dtype = model, family, device, dtype
+        self._decoder = decoder_of(model)
+        names = set(inspect.signature(self._decoder.forward).parameters) - (
+            family.image_inputs or set()
+        )
+        source = inspect.getsource(sys.modules[type(model).__module__])
+        has_own_masks = family.image_inputs is None and _OWN_MASKS.search(source)
+        if has_own_masks or not all(map(_PLAIN_INPUTS.fullmatch, names)):
+            raise TextOnly(f"images are not supported for {family.config.model_type}")
+        own = set(self._decoder.modules())
+        lists = (
+            each for each in model.modules() if isinstance(each, nn.ModuleList) and each not in own
+        )
+        self._blocks = [block for blocks in lists for block in blocks]
+
+        vision = family.config.vision_config
+        width = getattr(vision, "embed_dim", None) or getattr(vision, "hidden_size", 1024)
+        inner = getattr(vision, "intermediate_size", None) or 4 * width
+        side = getattr(vision, "patch_size", 16)
+        self.patch_pixels: int = side * side if isinstance(side, int) else side[0] * side[1]
+        self._patch_values = 3 * self.patch_pixels * getattr(vision, "temporal_patch_size", 1)
+        self._patch_bytes = (8 * width + 2 * inner) * dtype.itemsize + 12 * self._patch_values
+        self.most_patches: int = _MOST_BYTES // self._patch_bytes
+
+    def patches(self, inputs: Inputs) -> int:
+        count: int = inputs["pixel_values"].numel() // self._patch_values
+        return count
+
+    def bytes_for(self, patches: int) -> int:
+        """Estimates the activations of an image of so many patches."""
+        return int(min(patches, self.most_patches) * self._patch_bytes)
+
+    def encode(self, inputs: Inputs, on_progress: Callable[[], None]) -> Any:
+        """Returns the features of the placeholders in `input_ids`."""
+
+        def stop(module: nn.Module, args: Any, kwargs: Inputs) -> None:
+            raise _Reached(kwargs)
+
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
+
+        rows = (inputs["input_ids"][0] == self._family.config.image_token_id).nonzero()[:, 0]
+        with ExitStack() as hooks:
+            hooks.enter_context(self._decoder.register_forward_pre_hook(stop, with_kwargs=True))
+            for block in self._blocks:  # a large image takes minutes on a CPU, and is not a hang
+                hooks.enter_context(block.register_forward_hook(lambda *_: on_progress()))
+            try:
+                self._model(**{name: place(each) for name, each in inputs.items()}, use_cache=False)
+            except _Reached as reached:
+                return self._family.features(self._decoder, reached.args[0], place(rows))
+        raise RuntimeError("the model did not call its language model")

@@ -1,0 +1,175 @@
+"""Moves a model's weights to the device, in the format that the kernels read."""
+
+import inspect
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from bulkhead_kernels.operands import Format, Matrix
+from bulkhead_kernels.reference import Kernels
+from engine_proc.weights.checkpoint import Checkpoint
+
+_DESCRIBING = ("dtype", "device", "shape", "ndim", "is_cuda", "is_meta", "size", "dim")
+
+
+class PackedWeight(Tensor):
+    """Stands where a packed matrix's weight was, for the model's code that still refers to it.
+
+    An embedding looks its rows up in the matrix. Any other use of its values unpacks a copy.
+    """
+
+    kernels: Kernels
+    matrix: Matrix
+
+    @staticmethod
+    def of(kernels: Kernels, matrix: Matrix) -> "PackedWeight":
+        blank = torch.zeros((), dtype=kernels.activation_dtype, device=kernels.device)
+        weight = blank.expand(matrix.outputs, matrix.inputs).as_subclass(PackedWeight)
+        weight.kernels, weight.matrix = kernels, matrix
+        return weight
+
+    @cached_property
+    def values_copy(self) -> Tensor:
+        return unpacked(self)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.embedding:
+            return args[1].kernels.lookup(args[1].matrix, args[0])
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+        if name not in _DESCRIBING:
+            args, kwargs = tree_map_only(cls, lambda weight: weight.values_copy, (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
+def unpacked(weight: Tensor) -> Tensor:
+    if not isinstance(weight, PackedWeight):
+        return weight
+    rows = torch.arange(weight.matrix.outputs, device=weight.kernels.device)
+    return weight.kernels.lookup(weight.matrix, rows)
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, kernels: Kernels, matrix: Matrix) -> None:
+        super().__init__()
+        self._kernels = kernels
+        self.matrix = matrix
+        self.out_features, self.in_features = matrix.outputs, matrix.inputs
+        self.bias = None if matrix.bias is None else matrix.bias[: matrix.outputs]
+
+    def forward(self, x: Tensor) -> Tensor:
+        """A torch call costs as much as a small kernel, so this makes none that it can avoid."""
+        *leading, width = x.shape
+        if x.dtype is not self._kernels.activation_dtype or not x.is_contiguous():
+            x = x.to(self._kernels.activation_dtype).contiguous()
+        out = self._kernels.linear(x.view(-1, width), self.matrix)
+        return out.contiguous().view(*leading, self.out_features)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return PackedWeight.of(self._kernels, self.matrix)
+
+
+class Packer:
+    """Packs and places weights, and counts their bytes."""
+
+    def __init__(self, kernels: Kernels, format: Format) -> None:
+        self.kernels = kernels
+        self.bytes = 0
+        self._format = format
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, format: Format | None = None
+    ) -> Matrix:
+        matrix = self.kernels.pack(weight, bias, format or self._format)
+        tensors = (matrix.data, matrix.bias, matrix.scales)
+        self.bytes += sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        return matrix
+
+    def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns a copy on the device, by default in the type of the activations."""
+        placed = self.kernels.place(tensor, dtype)
+        self.bytes += placed.nbytes
+        return placed
+
+    def place_model(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        _fuse_activations(model)
+        if self._format == "int8" or self.kernels.packs_all_weights:
+            self._pack_matrices(model, getattr(checkpoint.text_config, "vocab_size", 0))
+        placed: dict[Tensor, Tensor] = {}  # tied weights stay one tensor
+        for module in model.modules():
+            for own in (module._parameters, module._buffers):
+                tensors: Any = own
+                for name, tensor in tensors.items():
+                    if tensor is not None and tensor not in placed:
+                        # transformers has chosen the type of all but the matrices.
+                        is_stored = tensor.ndim > 1 and tensor.dtype is checkpoint.stored_dtype
+                        is_stored &= name not in module._non_persistent_buffers_set
+                        placed[tensor] = self.place(
+                            tensor.detach(), None if is_stored else tensor.dtype
+                        )
+                        if own is module._parameters:
+                            placed[tensor] = nn.Parameter(placed[tensor], requires_grad=False)
+                    tensors[name] = None if tensor is None else placed[tensor]
+        if self.kernels.packs_all_weights and self.kernels.activation_dtype is torch.float32:
+            _fuse_norms(model)
+
+    def _pack_matrices(self, model: nn.Module, vocab_size: int) -> None:
+        """A table of tokens is packed if that saves memory. It shares the matrix of a tied head."""
+        tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm is None]
+        tied: dict[Tensor, Matrix | None] = {table.weight: None for table in tables}
+        for parent in list(model.modules()):
+            for name, child in list(parent.named_children()):
+                if type(child) in (nn.Linear, Conv1D):  # a subclass may compute something else
+                    layer: Any = child
+                    weight = layer.weight.T if type(child) is Conv1D else layer.weight
+                    matrix = self.pack(weight, layer.bias)
+                    if layer.weight in tied:
+                        tied[layer.weight] = matrix
+                    del layer.weight  # a converted weight is no mapping, and is freed here
+                    setattr(parent, name, PackedLinear(self.kernels, matrix))
+        for table in tables:
+            weight = table.weight
+            is_narrow = weight.itemsize < self.kernels.activation_dtype.itemsize
+            if not tied[weight] and len(weight) >= vocab_size and is_narrow:
+                tied[weight] = self.pack(weight)
+            if shared := tied[weight]:
+                del table.weight
+                table.weight = PackedWeight.of(self.kernels, shared)
+
+
+def _fuse_activations(model: nn.Module) -> None:
+    """GPT-2's GELU is written as eight operations, and torch has the same function as one."""
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) is NewGELUActivation:
+                setattr(parent, name, nn.GELU(approximate="tanh"))
+
+
+def _fuse_norms(model: nn.Module) -> None:
+    """Each family writes RMSNorm as several operations. Where torch's one is the same, use it."""
+    for module in model.modules():
+        if not type(module).__name__.endswith("RMSNorm"):
+            continue
+        eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+        weight = getattr(module, "weight", None)
+        takes_one = len(inspect.signature(module.forward).parameters) == 1
+        if (
+            takes_one
+            and isinstance(eps, float)
+            and isinstance(weight, nn.Parameter)
+            and weight.ndim == 1
+        ):
+            probe = torch.linspace(-1, 2, len(weight))[None, None]
+            for scale in (weight, 1 + weight):  # Gemma and Qwen3.5 store the difference from 1
+                ours = partial(F.rms_norm, normalized_shape=[len(weight)], weight=scale, eps=eps)
+                if torch.allclose(ours(probe), module(probe), rtol=1e-4, atol=1e-6):
+                    module.forward = ours
+                    break
