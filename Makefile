@@ -17,14 +17,17 @@ endif
 ON_GPU := timeout --signal INT --kill-after 10 450 env PYTHONUNBUFFERED=1 \
 	TRITON_CACHE_DIR=$${TRITON_CACHE_DIR:-$$HOME/.triton/cache} $(GPU_PYTHON)
 
-.PHONY: serve test test-gpu test-gpu-simulated test-lowest test-cluster test-install lint bench \
-	bench-gpu gpu-kit
+.PHONY: serve test test-slow test-gpu test-gpu-simulated test-lowest test-cluster test-install \
+	lint bench bench-gpu gpu-kit
 
 serve: $(VENV)/runtime
 	$(BIN)/bulkhead serve $(CONFIG)
 
 test: $(VENV)/dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not (slow or gpu or cluster)'
+
+test-slow: $(VENV)/dev
+	$(BIN)/pytest --numprocesses 2 -m 'slow and not gpu'
 
 test-gpu: $(GPU_SETUP)
 	$(ON_GPU) -m pytest -m gpu --verbose --tb short --durations 10 \
