@@ -6,6 +6,8 @@ import contextlib
 import statistics
 import time
 
+import psutil
+
 from benchmarks.harness import SMOL, bulkhead, connect, launch, prompt, words
 
 OUTPUT = 128
@@ -61,6 +63,8 @@ async def main(options):
             ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
             beside = f"{theirs[0]:.1f} | {ours / theirs[0]:.2f}" if theirs else "- | -"
             print(f"| {row} | {ours:.1f} | {beside} |", flush=True)
+        engine = psutil.Process((await sides[0][0].model("m"))["engines"][0]["pid"])
+        print(f"Bulkhead's engine has {engine.memory_info().rss >> 20} MiB resident.")
 
 
 if __name__ == "__main__":
