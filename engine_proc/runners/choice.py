@@ -38,7 +38,9 @@ def load_runner(
     auto_class = _auto_class(checkpoint)
     if getattr(config, "vision_config", None):
         try:
-            if auto_class is AutoModelForCausalLM or unbatched:
+            if unbatched:
+                raise TextOnly("images need batching")
+            if auto_class is AutoModelForCausalLM:
                 raise TextOnly(f"images are not supported for {config.model_type}")
             processor = load_processor(checkpoint)
         except TextOnly as reason:
@@ -51,7 +53,7 @@ def load_runner(
         runner = PagedRunner(model, checkpoint, packer)
     except NotBatchable as reason:
         serial = SerialRunner(model, checkpoint, packer.kernels, str(reason))
-        serial.notes += notes
+        serial.notes += ["serves text only: images need batching"] if processor else notes
         return serial, None
     runner.notes += notes
     if processor is None:

@@ -120,14 +120,14 @@ class PagedRunner(BatchingRunner):
                 f"its layers run through Python, which is slower, because of {reason}"
             )
 
-    def _dummy_run(self, tokens: int) -> Tensor:
+    def _dummy_run(self, tokens: int, first_id: int = 0) -> Tensor:
         """Returns the last logits of dummy prompts of three tokens, which fit in any block."""
         spans = [self.states.dummy_span(0, min(3, tokens - first)) for first in range(0, tokens, 3)]
         if not self.states.layers:  # nobody knows yet whether it has a recurrent state
             spans[0].state_slots = (-1, 0)
         paging = Paging.of(spans, self.kernels.block_size, self.kernels.device)
         axes = paging.positions.expand(self.positions.axes, -1)
-        ids = self._indices([index % self.vocab_size for index in range(tokens)])
+        ids = self._indices([(first_id + index) % self.vocab_size for index in range(tokens)])
         step = Step(self.states, paging, axes, spans)
         return self.logits(ids, self._indices([tokens - 1]), step).float()
 

@@ -20,6 +20,7 @@ TRACED_TOKENS = 521
 """The largest batch that is traced. A prime, so that no other dimension is likely to equal it."""
 
 _CHECKED_TOKENS = 3
+_CHECKS = 8  # rounding may send one prompt to other experts, but a wrong trace fails them all
 _TOLERANCE = 0.02  # of the logits' spread: a 16-bit cache magnifies a difference in rounding
 
 _Place = tuple[int | str, int | None]
@@ -32,8 +33,8 @@ class TracedLayers:
         self._layers: list[nn.Module] = []
 
     @torch.inference_mode()
-    def trace(self, dummy_run: Callable[[int], Tensor]) -> None:
-        """`dummy_run(n)` runs n tokens. Raises `NotTraceable`, leaving the model as it was."""
+    def trace(self, dummy_run: Callable[[int, int], Tensor]) -> None:
+        """`dummy_run(n, first_id)` runs n tokens. Raises `NotTraceable`, and changes nothing."""
         if (trace := self._kernels.trace(TRACED_TOKENS)) is None:
             return
         self._trace, self._layers = trace, _layers_of(self._model)
@@ -41,13 +42,10 @@ class TracedLayers:
         self._last = -1
         self._output: Tensor
         self._buffers: dict[Tensor, Tensor] = {}  # by argument, for those that layers share
-        expected = dummy_run(_CHECKED_TOKENS)
         try:
             self._replace_forward(self._record)
-            dummy_run(TRACED_TOKENS)
-            self._replace_forward(self._replay)
-            error = (dummy_run(_CHECKED_TOKENS) - expected).std()
-            if not error <= _TOLERANCE * expected.std():  # NaN fails too
+            dummy_run(TRACED_TOKENS, 0)
+            if not any(self._agrees(dummy_run, 5 * index) for index in range(_CHECKS)):
                 raise NotTraceable("code that depends on the size of the batch")
         except Exception as cause:  # the same code has just run untraced, so the model is sound
             self.forget()
@@ -59,6 +57,17 @@ class TracedLayers:
         for layer in self._layers:
             del layer.forward
         self._layers = []
+
+    def _agrees(self, dummy_run: Callable[[int, int], Tensor], first_id: int) -> bool:
+        """Runs a prompt untraced and then traced. NaN agrees with nothing."""
+        self._replace_forward(self._run_untraced)
+        expected = dummy_run(_CHECKED_TOKENS, first_id)
+        self._replace_forward(self._replay)
+        error = (dummy_run(_CHECKED_TOKENS, first_id) - expected).std()
+        return bool(error <= _TOLERANCE * expected.std())
+
+    def _run_untraced(self, index: int, *args: Any, **kwargs: Any) -> Any:
+        return type(self._layers[index]).forward(self._layers[index], *args, **kwargs)
 
     def _replace_forward(self, forward: Callable[..., Tensor]) -> None:
         for index, layer in enumerate(self._layers):
@@ -72,9 +81,8 @@ class TracedLayers:
         hidden = self._buffered((0, None), hidden) if is_first else hidden
         args = tuple(self._buffered((i, None), value) for i, value in enumerate(args, 1))
         kwargs = {name: self._buffered((name, None), value) for name, value in kwargs.items()}
-        layer = self._layers[index]
         with self._trace.recording():
-            result = type(layer).forward(layer, hidden, *args, **kwargs)
+            result = self._run_untraced(index, hidden, *args, **kwargs)
         self._output, *others = result if isinstance(result, tuple) else [result]
         self._nones = tuple(others) if isinstance(result, tuple) else None
         if any(other is not None for other in others):
@@ -96,9 +104,9 @@ class TracedLayers:
 
     def _replay(self, index: int, *args: Any, **kwargs: Any) -> Any:
         hidden: Tensor = args[0]
-        tokens, layer, step = hidden.shape[1], self._layers[index], find_step(args, kwargs)
+        tokens, step = hidden.shape[1], find_step(args, kwargs)
         if tokens > TRACED_TOKENS or step.has_images:  # images may add work between the layers
-            return type(layer).forward(layer, *args, **kwargs)
+            return self._run_untraced(index, *args, **kwargs)
         for (key, item), buffer in self._inputs[index]:
             value = args[key] if isinstance(key, int) else kwargs[key]
             buffer[:, :tokens] = value if item is None else value[item]
