@@ -26,10 +26,13 @@ ATTENTIONS = [
     (torch.bfloat16, Attention(32, 8, 128, 0.1)),
     (torch.float16, Attention(8, 4, 256, 0.1, window=100, softcap=30.0)),
     (torch.bfloat16, Attention(8, 2, 512, 0.1, window=64, chunked=True, sees_images=True)),
-    (torch.bfloat16, Attention(16, 1, 576, 0.1, other_value_dim=512, latent=True)),
     (torch.float32, Attention(9, 3, 64, 0.1)),
     (torch.float32, Attention(16, 8, 128, 0.1)),
     (torch.float32, Attention(4, 1, 256, 0.1)),
+]
+# These do not fit in sm_75's 64 KiB, so an engine there replaces them with plain torch.
+FROM_SM_80 = [
+    (torch.bfloat16, Attention(16, 1, 576, 0.1, other_value_dim=512, latent=True)),
     (torch.float32, Attention(4, 1, 512, 0.1)),
 ]
 
@@ -56,11 +59,10 @@ def launch_for_hybrids(kernels, x, paging):
     kernels.scan(scan, torch.ones(2, 8, 128, 128), paging)
 
 
-def launch_all():
+def launch_all(capability):
     spans = [Span(9, 10, [0], (), (0, 0)), Span(0, 40, [1, 2, 3], (), (-1, 1), [range(3, 9)])]
-    # The last does not fit in sm_75's 64 KiB, so an engine there replaces it with plain torch.
-    for dtype, shape in ATTENTIONS[: -1 if sys.argv[1] == "75" else None]:
-        kernels = CudaKernels(torch.device("cpu"), dtype, int(sys.argv[1]) // 10)
+    for dtype, shape in ATTENTIONS + (FROM_SM_80 if capability >= 80 else []):
+        kernels = CudaKernels(torch.device("cpu"), dtype, capability // 10)
         (cache,), paging = kernels.new_caches(4, [shape]), Paging.of(spans, 16, kernels.device)
         qkv = torch.ones(41, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, dtype=dtype)
         kernels.attention(
@@ -88,4 +90,4 @@ if __name__ == "__main__":
     )
     triton.runtime.driver.set_active(driver)
     JITFunction.run = compile_only
-    launch_all()
+    launch_all(target.arch)
