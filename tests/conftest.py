@@ -13,6 +13,7 @@ if not torch.cuda.is_available():  # before anything has imported Triton
     os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)  # tests run side by side, and spinning thread pools would fight
 
+from tests.support import interpreter  # noqa: E402
 from tests.support.models import FaultyModel, make_model  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
@@ -52,6 +53,12 @@ def pytest_configure():
 
         card.start_afresh()
         runtime.install()
+    elif "TRITON_INTERPRET" in os.environ:
+        interpreter.adjust()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks through all of torch and transformers
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -15,6 +15,7 @@ from bulkhead_kernels.reference import Kernels
 from tests.simulated_gpu import card
 from tests.simulated_gpu.stream import is_on_device, storage_of, stream, unobserved
 from tests.simulated_gpu.tensors import CPU, tensors_in
+from tests.support.interpreter import adjust
 
 _GRID = (1 << 31, 1 << 16, 1 << 16)  # the limits on its axes
 compiled = set()
@@ -24,19 +25,13 @@ _interpret = interpreter.InterpretedFunction.run
 
 
 def install():
+    adjust()
     interpreter.InterpretedFunction.run = _launch
     builder = type(interpreter.interpreter_builder)
     builder.create_masked_load = _checked(builder.create_masked_load, mask_at=0)
     builder.create_masked_store = _checked(builder.create_masked_store, mask_at=1)
-    interpreter._patch_lang_tensor = partial(_patch_index, interpreter._patch_lang_tensor)
     for name in KERNELS:
         setattr(CudaKernels, name, _simulated(name, getattr(CudaKernels, name)))
-
-
-def _patch_index(patch, tensor, scope):
-    """Triton 3.6's interpreter makes a loop's bound an integer in a way that NumPy 2.5 refuses."""
-    patch(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
 
 
 def _launch(kernel, *args, **kwargs):
