@@ -20,7 +20,8 @@ from router.backends.helper import run_helper
 from router.cli.doctor.machine import Check
 from router.router import Router
 
-_STREAM = Generate([1, 2, 3], Sampling(temperature=0, max_tokens=500, ignore_eos=True, logprobs=2))
+# A stream must last until a fault strikes. On a slow device, a short one does.
+_SHORT_STREAM, _LONG_STREAM, _ENOUGH_SECONDS = 100, 500, 0.5
 _SHARE_MIB = 1536
 _TOLERANCES = {"float32": 1e-3, "bfloat16-int8": 0.1}  # of the mean error of a logprob
 _SIGNAL = [5, 9, 5, 9]  # see engine_proc/doctor/modeling_faulting.py
@@ -153,7 +154,7 @@ class _Trials:
         self, victim: str, neighbour: str, strike: _Strike, what: str
     ) -> tuple[bool, str]:
         """Strikes one model in mid-stream, while the other streams without a break."""
-        expected = {name: await self._stream(name) for name in (victim, neighbour)}
+        expected = {name: await self._undisturbed(name) for name in (victim, neighbour)}
         resumed = self._router.tallies()[victim].resumed
         restarts = self._router.model_status(neighbour).restarts
         answers: dict[str, list[list[Delta] | None]] = {victim: [], neighbour: []}
@@ -162,7 +163,8 @@ class _Trials:
             async def client(name: str, *when_begun: Callable[[], object]) -> None:
                 while not answers[victim]:
                     try:
-                        answers[name].append(await self._stream(name, *when_begun))
+                        answer = await self._stream(name, len(expected[name]), *when_begun)
+                        answers[name].append(answer)
                     except RequestError:
                         answers[name].append(None)
                         return
@@ -179,9 +181,20 @@ class _Trials:
             return False, f"{what} did not interrupt the stream"
         return True, f"after {what}, a stream went on unchanged, and its neighbour noticed nothing"
 
-    async def _stream(self, model: str, when_begun: Callable[[], object] = tuple) -> list[Delta]:
+    async def _undisturbed(self, model: str) -> list[Delta]:
+        """A stream that is long enough to strike."""
+        began: list[float] = []  # at the first token, because the engine may still be restarting
+        short = await self._stream(model, _SHORT_STREAM, lambda: began.append(anyio.current_time()))
+        if anyio.current_time() - began[0] > _ENOUGH_SECONDS:
+            return short
+        return await self._stream(model, _LONG_STREAM)
+
+    async def _stream(
+        self, model: str, tokens: int, when_begun: Callable[[], object] = tuple
+    ) -> list[Delta]:
+        sampling = Sampling(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=2)
         deltas: list[Delta] = []
-        with self._router.submit(model, _STREAM) as cursor:
+        with self._router.submit(model, Generate([1, 2, 3], sampling)) as cursor:
             async for batch in cursor.batches():
                 if batch and not deltas:
                     when_begun()
