@@ -61,6 +61,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection walks through all of torch and transformers
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks at exit
+
+
 def pytest_ignore_collect(collection_path, config):
     is_test_file = collection_path.match("test_*.py")
     if config.option.markexpr == "gpu" and is_test_file and collection_path.name not in GPU_FILES:
