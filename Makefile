@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 
+CLIENTS := .clients
 KIT := .gpu-kit
 # With a kit, the GPU targets use the machine's own Python and torch, and download nothing.
 ifneq ($(wildcard $(KIT)/wheels),)
@@ -17,14 +18,14 @@ endif
 ON_GPU := timeout --signal INT --kill-after 10 450 env PYTHONUNBUFFERED=1 \
 	TRITON_CACHE_DIR=$${TRITON_CACHE_DIR:-$$HOME/.triton/cache} $(GPU_PYTHON)
 
-.PHONY: serve test test-slow test-gpu test-gpu-simulated test-lowest test-cluster test-install \
-	lint bench bench-gpu gpu-kit
+.PHONY: serve test test-slow test-gpu test-gpu-simulated test-lowest test-cluster test-clients \
+	test-install lint bench bench-gpu gpu-kit
 
 serve: $(VENV)/runtime
 	$(BIN)/bulkhead serve $(CONFIG)
 
 test: $(VENV)/dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not (slow or gpu or cluster)'
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not (slow or gpu or cluster or clients)'
 
 test-slow: $(VENV)/dev
 	$(BIN)/pytest --numprocesses 2 -m 'slow and not gpu'
@@ -39,10 +40,22 @@ test-gpu-simulated: $(VENV)/dev
 test-lowest:
 	$(PYTHON) tests/check_lowest.py $(ARGS)
 
-# In namespaces of its own: Ray can reach nothing but loopback, and no process outlives the run.
+# In namespaces of their own, these reach nothing but loopback, and no process outlives the run.
+ISOLATED := unshare --map-root-user --net --pid --kill-child --mount-proc \
+	sh -c 'ip link set lo up && "$$@"' --
+
 test-cluster: $(VENV)/dev
-	unshare --map-root-user --net --pid --kill-child --mount-proc \
-		sh -c 'ip link set lo up && $(BIN)/pytest -m cluster tests/router/test_cluster.py $(ARGS)'
+	$(ISOLATED) $(BIN)/pytest -m cluster tests/router/test_cluster.py $(ARGS)
+
+test-clients: $(VENV)/dev $(CLIENTS)/installed
+	$(ISOLATED) $(BIN)/pytest -m clients tests/clients $(ARGS)
+
+$(CLIENTS)/installed: tests/clients/package.json tests/clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --requirement tests/clients/requirements.txt
+	cp tests/clients/package.json $(CLIENTS)
+	cd $(CLIENTS) && npm install --no-audit --no-fund --no-update-notifier --ignore-scripts
+	touch $@
 
 test-install:
 	$(PYTHON) tests/check_install.py wheel

@@ -78,6 +78,34 @@ def stamp(path: Path) -> tuple[int, int]:
 Headers = dict[str, tuple[str, list[int]]]
 """Each tensor's safetensors type and shape, by name."""
 
+ToolParser = Literal[
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+    "deepseek_v4",
+    "deepseek_v41",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "hermes",
+    "inkling",
+    "kimi_k2",
+    "lfm2",
+    "llama3_json",
+    "minimax_m2",
+    "mistral",
+    "muse",
+    "nemotron_json",
+    "olmo3",
+    "openai",
+    "phi4_mini_json",
+    "pythonic",
+    "qwen3_coder",
+    "seed_oss",
+]
+"""The names of the forms in `chat/forms.py`. Most are vLLM's names for them."""
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -92,6 +120,7 @@ class ModelSpec:
     max_num_batched_tokens: int
     trust_remote_code: bool
     chat_template: str | None
+    tool_parser: ToolParser | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -102,6 +131,7 @@ class EngineSpec(ModelSpec):
     kind: Kind
     footprint: Footprint
     unbatched: str | None = None
+    has_chat_template: bool = False
 
 
 # What to do
@@ -116,8 +146,8 @@ class Sampling:
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: list[tuple[int, float]] = field(default_factory=list)
     seed: int | None = None
     max_tokens: int | None = None
@@ -126,6 +156,8 @@ class Sampling:
     stop: list[str] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
     logprobs: int | None = None  # how many alternatives to report with each token
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens, with their ranks
+    thinking_budget: int | None = None  # after this many tokens of reasoning, the answer begins
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +171,27 @@ class Conversation:
     callable_tools: list[str] = field(default_factory=list)
     must_call: bool = False
     parallel_calls: bool = True
+    strict_tools: list[str] = field(default_factory=list)  # their schemas are always enforced
+    tool_aliases: dict[str, str] = field(default_factory=dict)  # other names that a model may write
+    shows_reasoning: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """What the whole answer must match. A `grammar` is in Lark or in GBNF."""
+
+    syntax: Literal["json_schema", "regex", "choice", "grammar"]
+    definition: Any
+    param: str = "response_format"  # the field that it came from, for errors
+    strict: bool = False  # if not, a schema's keywords that cannot be enforced are left out
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """Shortens an input to so many tokens, or by default to what fits. `side` loses tokens."""
+
+    tokens: int | None = None
+    side: Literal["left", "right"] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,14 +200,31 @@ class Generate:
     sampling: Sampling = field(default_factory=Sampling)
     n: int = 1
     echo: bool = False
-    json_schema: dict[str, Any] | None = None
+    constraint: Constraint | None = None
+    cache_salt: str = ""
+    cut: Cut | None = None
+    truncate: bool = False  # drop a chat's oldest turns, or a prompt's start, if it does not fit
+    lowers_max_tokens: bool = False  # to what the context has room for, in place of an error
     kind: Literal["generate"] = "generate"
+
+    @property
+    def scores_prompt(self) -> bool:
+        echoes_scores = self.echo and self.sampling.logprobs is not None
+        return echoes_scores or self.sampling.prompt_logprobs is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Validate:
+    """Asks whether a request would be accepted, without running it."""
+
+    request: Generate
+    kind: Literal["validate"] = "validate"
 
 
 @dataclass(frozen=True, slots=True)
 class Embed:
     inputs: list[str]
-    truncate: bool = False
+    cut: Cut | None = None
     dimensions: int | None = None
     kind: Literal["embed"] = "embed"
     prompt_name: str | None = None
@@ -165,7 +235,7 @@ class Embed:
 class Rerank:
     query: str
     documents: list[str]
-    truncate: bool = False
+    cut: Cut | None = None
     kind: Literal["rerank"] = "rerank"
     prompt_name: str | None = None
 
@@ -173,7 +243,21 @@ class Rerank:
 @dataclass(frozen=True, slots=True)
 class Tokenize:
     prompt: str | Conversation
+    add_special_tokens: bool = True  # to a plain text; a chat template writes its own
     kind: Literal["tokenize"] = "tokenize"
+
+
+@dataclass(frozen=True, slots=True)
+class Detokenize:
+    ids: list[int]
+    kind: Literal["detokenize"] = "detokenize"
+
+
+@dataclass(frozen=True, slots=True)
+class DescribeTokenizer:
+    """The answer's text is a JSON object."""
+
+    kind: Literal["describe_tokenizer"] = "describe_tokenizer"
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,7 +273,8 @@ class Forward:
         return self.path.endswith(("completions", "messages", "responses"))
 
 
-Request = Generate | Embed | Rerank | Tokenize | Forward
+TokenizerRequest = Tokenize | Detokenize | DescribeTokenizer
+Request = Generate | Validate | Embed | Rerank | TokenizerRequest | Forward
 
 
 # Router to engine
@@ -256,6 +341,7 @@ class Inspected:
     runner: str | None  # None for a model with its own code, which a dry run does not run
     unbatched: str | None  # why it must run one sequence at a time
     notes: list[str]
+    has_chat_template: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -309,6 +395,7 @@ class Answered:
     prompt_tokens: int
     vectors: list[str] = field(default_factory=list)  # little-endian float32 in base64
     ids: list[int] = field(default_factory=list)
+    text: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -346,12 +433,17 @@ class Candidate:
     text: str
     utf8: list[int]
     logprob: float | None  # None for a prompt's first token
+    id: int | None = None  # None if another server sent it
 
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """The chosen token's text is what it adds to the whole text, which may be nothing."""
+
     chosen: Candidate
     top: list[Candidate]
+    rank: int | None = None  # of the chosen token, from 1; only for `Sampling.prompt_logprobs`
+    withheld: int = 0  # the characters up to here that may yet be cut off by a stop string
 
 
 @dataclass(frozen=True, slots=True)
@@ -371,9 +463,17 @@ class Preparing:
 
 
 @dataclass(frozen=True, slots=True)
-class ToolCall:
-    name: str
-    arguments: str  # a JSON object
+class CallPiece:
+    """A part of a tool call. The `arguments` of a call's pieces join to a JSON object.
+
+    If the model breaks off or leaves its form, the last piece has `as_text`, which is all that the
+    model wrote of the call, and the arguments stay incomplete.
+    """
+
+    name: str  # only in the first piece
+    arguments: str
+    is_last: bool = True
+    as_text: str = ""
 
 
 class Delta(NamedTuple):
@@ -391,7 +491,7 @@ class Delta(NamedTuple):
     logprob: Logprob | None = None
     cached_tokens: int = 0  # of the prompt; set on a choice's first token
     reasoning: str = ""
-    calls: tuple[ToolCall, ...] = ()
+    calls: tuple[CallPiece, ...] = ()
     stop_string: str | None = None  # the one that ended the choice
 
 
@@ -433,9 +533,9 @@ def encode_in_parts(event: Event) -> Iterator[bytes]:
     """Yields an event's frames. Most events have one."""
     most_ids = PART_BYTES // 8
     if isinstance(event, Answered):
-        if len(event.ids) > most_ids or sum(map(len, event.vectors)) > PART_BYTES:
-            yield from _fragments(event.ids, event.vectors, "")
-            event = replace(event, ids=[], vectors=[])
+        if len(event.ids) > most_ids or sum(map(len, (event.text, *event.vectors))) > PART_BYTES:
+            yield from _fragments(event.ids, event.vectors, event.text)
+            event = replace(event, ids=[], vectors=[], text="")
     elif isinstance(event, Accepted) and (
         len(event.prompt_ids) > most_ids or len(event.prompt_text) > PART_BYTES
     ):
@@ -476,10 +576,11 @@ def join_fragments(fragments: list[Fragment], event: Event) -> Event:
     ids: list[int] = []
     for fragment in fragments:
         ids += fragment.ids
+    text = "".join(fragment.text for fragment in fragments)
     if isinstance(event, Accepted):
-        return replace(event, prompt_ids=ids, prompt_text="".join(f.text for f in fragments))
+        return replace(event, prompt_ids=ids, prompt_text=text)
     if isinstance(event, Answered):
-        return replace(event, ids=ids, vectors=[v for f in fragments for v in f.vectors])
+        return replace(event, ids=ids, vectors=[v for f in fragments for v in f.vectors], text=text)
     raise ProtocolError(f"fragments before {type(event).__name__}")
 
 

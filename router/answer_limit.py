@@ -20,12 +20,15 @@ class AnswerLimit:
 
     def __init__(self, requests: Sequence[Generate]) -> None:
         first = requests[0]  # the prompts of one request share all their settings
-        alternatives, self._max_tokens = first.sampling.logprobs, first.sampling.max_tokens
-        self._per_token = 1 if alternatives is None else 2 + alternatives
+        sampling, self._max_tokens = first.sampling, first.sampling.max_tokens
+        counts = [
+            each for each in (sampling.logprobs, sampling.prompt_logprobs) if each is not None
+        ]
+        self._per_token = 2 + max(counts) if counts else 1
         self._choices = first.n
         self._sequences = first.n * len(requests)
         applies = self._sequences * self._per_token > 1  # else the model's context is the limit
-        self._echoes = applies and first.echo
+        self.counts_prompts = applies and (first.echo or first.scores_prompt)
         self._is_open_ended = applies and self._max_tokens is None
         if applies:
             ids = (each.prompt for each in requests if isinstance(each.prompt, list))
@@ -33,14 +36,14 @@ class AnswerLimit:
 
     async def accepted(self, cursor: Cursor) -> None:
         # Earlier prompts are scored while later ones wait, so it cannot wait for them all.
-        while self._echoes and not all(entry.accepted for entry in cursor.entries):
+        while self.counts_prompts and not all(entry.accepted for entry in cursor.entries):
             with anyio.move_on_after(_POLL_SECONDS):
                 await cursor.accepted()
             self._check_progress(cursor)
         await cursor.accepted()
 
     async def finished(self, cursor: Cursor) -> None:
-        if self._echoes:
+        if self.counts_prompts:
             await self.accepted(cursor)
         if self._is_open_ended:
             async for _ in self.batches(cursor):
@@ -61,7 +64,7 @@ class AnswerLimit:
 
     def _check(self, prompt_tokens: int, generated: int) -> None:
         tokens = max(generated, self._sequences * (self._max_tokens or 0))
-        tokens += self._choices * prompt_tokens * self._echoes
+        tokens += self._choices * prompt_tokens * self.counts_prompts
         if tokens * self._per_token > MAX_ANSWER_ENTRIES:
             raise RequestError(
                 f"The answer is too large: {tokens:,} tokens over all choices, which with their "

@@ -17,12 +17,12 @@ from router.schemas.pacing import for_each
 from router.schemas.pooling import EmbeddingBody, RerankBody
 from router.schemas.relayed import ChoiceReader
 from router.schemas.results import (
+    Assembler,
     Choice,
     Completion,
     Ranked,
     by_choice,
     floats,
-    is_worth_sending,
     ranking,
 )
 from router.schemas.shape import check_shape
@@ -47,11 +47,16 @@ class Options(TypedDict, total=False):
     stop_token_ids: list[int]
     ignore_eos: bool
     response_format: dict[str, Any]
+    structured_outputs: dict[str, Any]
+    cache_salt: str
+    truncate_prompt_tokens: int
     logprobs: bool | int  # true for a chat; for a prompt, the number of alternatives
     top_logprobs: int
     tools: list[dict[str, Any]]
     tool_choice: str | dict[str, Any]
     parallel_tool_calls: bool
+    reasoning_effort: str
+    thinking_token_budget: int
     chat_template_kwargs: dict[str, Any]
 
 
@@ -63,7 +68,9 @@ class Inference(ABC):
     def config(self) -> Config: ...
 
     @abstractmethod
-    def submit(self, model: str, *requests: Request, id: str | None = None) -> Cursor: ...
+    def submit(
+        self, model: str, *requests: Request, id: str | None = None, priority: int = 0
+    ) -> Cursor: ...
 
     def relays(self, model: str) -> bool:
         """Whether the model's engine is another server, which gets requests as they came."""
@@ -96,10 +103,13 @@ class Inference(ABC):
         limit = AnswerLimit([request])
         with self.submit(model, request) as cursor:
             await limit.accepted(cursor)
+            assemblers = [Assembler(cursor.id) for _ in range(request.n)]
             async for batch in limit.batches(cursor):
                 for _, delta in batch:
-                    if is_worth_sending(delta):
-                        yield Choice.of(cursor.id, [delta])
+                    part = assemblers[delta.choice].add([delta])
+                    news = part.text or part.reasoning or part.tool_calls or part.logprobs
+                    if news or part.finish_reason or not delta.index:
+                        yield part
 
     async def embed(
         self, model: str, texts: str | Sequence[str], *, truncate: bool = False, **options: Any
@@ -129,9 +139,9 @@ class Inference(ABC):
         body = _checked(RerankBody, {**fields, "model": model, "truncate": truncate})
         return ranking(await self.ask(model, body.request()))
 
-    async def ask(self, model: str, request: Request) -> Answered:
+    async def ask(self, model: str, request: Request, priority: int = 0) -> Answered:
         """Runs a request that generates nothing."""
-        with self.submit(model, request) as cursor:
+        with self.submit(model, request, priority=priority) as cursor:
             await cursor.finished()
         assert cursor.entries[0].answer is not None
         return cursor.entries[0].answer

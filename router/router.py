@@ -25,6 +25,7 @@ from router.config.schema import Config
 from router.config.watch import Watcher
 from router.fleet import Fleet
 from router.inference import Inference
+from router.policy.requests import with_settings
 from router.policy.stats import ModelStats
 from router.status import (
     Change,
@@ -116,9 +117,13 @@ class Router(Inference):
     def is_draining(self) -> bool:
         return self._fleet.closing
 
-    def submit(self, model: str, *requests: Request, id: str | None = None) -> Cursor:
+    def submit(
+        self, model: str, *requests: Request, id: str | None = None, priority: int = 0
+    ) -> Cursor:
         """A context manager that runs requests, and aborts them if it is left early."""
-        return Cursor(self._fleet.find(model), id or f"req-{secrets.token_hex(12)}", requests)
+        actor = self._fleet.find(model)
+        completed = [with_settings(request, actor.state.settings) for request in requests]
+        return Cursor(actor, id or f"req-{secrets.token_hex(12)}", completed, priority)
 
     def relays(self, model: str) -> bool:
         return self._fleet.find(model).state.relays

@@ -177,7 +177,7 @@ class CacheManager:
         digests, size = sequence.digests, self._size
         while len(digests) <= index:
             start = len(digests) * size
-            parts = [digests[-1] if digests else sequence.variant.to_bytes(8)]
+            parts = [digests[-1] if digests else sequence.variant.to_bytes(8) + sequence.salt]
             parts.append(array("i", sequence.tokens[start : start + size]).tobytes())
             # All images have the same placeholder tokens.
             parts += [t.digest for t in sequence.tiles if start <= t.span.start < start + size]

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from bulkhead_kernels.operands import Span
-from engine_proc.protocol import Logprob, Sampling
+from engine_proc.protocol import Sampling
+from engine_proc.text.logprobs import PromptScores
 from engine_proc.text.writer import Writer
 
 NO_SLOT = -1
@@ -40,7 +41,8 @@ class Sequence:
     tiles: list[Tile] = field(default_factory=list)
     image_positions: np.ndarray | None = None  # [3, prompt length], for M-RoPE
     reservation: object = None  # held for the memory of its request's images
-    prompt_logprobs: list[Logprob] | None = None  # those not yet sent; None if none are due
+    salt: bytes = b""  # only sequences with the same one share cached blocks
+    prompt_scores: PromptScores | None = None  # None if none are due
     scored: int | None = None  # how many prompt tokens have been scored; None if none are due
 
     ended: bool = False  # a step in flight may still refer to an ended sequence

@@ -143,11 +143,11 @@ class Engine:
     ) -> list[Event]:
         events: list[Event] = []
         for sequence, rows in sampled.prompt_rows.items():
-            if sequence.prompt_logprobs is not None and not sequence.ended:
-                scores = sequence.prompt_logprobs + [logprobs[row] for row in rows]
-                is_last = sequence in sampled.draws
-                events.append(Scored(sequence.ticket, scores, is_last))
-                sequence.prompt_logprobs = None if is_last else []
+            if sequence.prompt_scores and not sequence.ended:
+                scores = sequence.prompt_scores.next_part([logprobs[row] for row in rows])
+                events.append(Scored(sequence.ticket, scores, is_last=sequence in sampled.draws))
+                if sequence in sampled.draws:
+                    sequence.prompt_scores = None
         deltas, failures = [], {}
         for sequence, row in sampled.draws.items():
             if sequence.ended:
@@ -187,12 +187,8 @@ def _extend(sequence: Sequence, token: int, logprob: Logprob | None) -> Delta:
         return Delta(ticket, choice, index, None, "", "length", None, cached)
     tokens.append(token)
     reading, finish = writer.push(token)
-    text, reasoning, calls, stop = (
-        reading.text,
-        reading.reasoning,
-        reading.calls,
-        writer.stream.stop,
-    )
+    logprob = logprob and writer.aligned(logprob)
+    text, reasoning, calls = reading.text, reading.reasoning, tuple(reading.calls)
     return Delta(
-        ticket, choice, index, token, text, finish, logprob, cached, reasoning, tuple(calls), stop
+        ticket, choice, index, token, text, finish, logprob, cached, reasoning, calls, writer.stop
     )

@@ -31,6 +31,7 @@ class SamplingPlan:
     masks: dict[int, bytes] = field(default_factory=dict)  # a bit for each token that is allowed
     scored: dict[int, int] = field(default_factory=dict)  # the token whose logprob is wanted
     alternatives: int = 0  # the most that any scored row reports
+    ranks: bool = False  # whether any scored row needs its token's rank
 
 
 @dataclass
@@ -62,6 +63,8 @@ class Sampler:
                 targets = sequence.tokens[chunk.first_logit + 1 : chunk.stop + 1]
                 prompt_rows[sequence] = range(start, start + len(targets))
                 plan.scored.update(zip(prompt_rows[sequence], targets, strict=True))
+                plan.alternatives = max(plan.alternatives, sequence.sampling.prompt_logprobs or 0)
+                plan.ranks |= sequence.sampling.prompt_logprobs is not None
             if is_due:
                 draws[sequence] = end - 1
                 _plan_draw(plan, end - 1, sequence)
@@ -86,7 +89,7 @@ class Sampler:
         if not plan.scored:
             return [tokens]
         targets = torch.where(targets == DRAWN, tokens[rows].clamp_(min=0), targets)
-        return [tokens, *_logprobs(raw, targets, plan.alternatives)]
+        return [tokens, *_logprobs(raw, targets, plan)]
 
     def results(self, sampled: Sampled) -> tuple[list[int], dict[int, Logprob]]:
         """Waits for the step. Returns each row's token, and the scored rows' logprobs.
@@ -101,10 +104,12 @@ class Sampler:
         owners = {row: sequence for sequence, row in sampled.draws.items()}
         owners |= {row: sequence for sequence, rows in sampled.prompt_rows.items() for row in rows}
         logprobs = {}
-        for (row, target), values, ids in zip(sampled.scored.items(), *scores, strict=True):
-            chosen = self._candidate(tokens[row] if target == DRAWN else target, values[0])
-            wanted = ids[: owners[row].sampling.logprobs]
-            logprobs[row] = Logprob(chosen, list(map(self._candidate, wanted, values[1:])))
+        for (row, target), values, ids, *rank in zip(sampled.scored.items(), *scores, strict=True):
+            sampling, is_drawn = owners[row].sampling, target == DRAWN
+            chosen = self._candidate(tokens[row] if is_drawn else target, values[0])
+            count = max(sampling.logprobs or 0, 0 if is_drawn else sampling.prompt_logprobs or 0)
+            top = list(map(self._candidate, ids[:count], values[1:]))
+            logprobs[row] = Logprob(chosen, top, int(rank[0]) if rank and not is_drawn else None)
         return tokens, logprobs
 
     def _mask(self, logits: Tensor, masks: dict[int, bytes]) -> None:
@@ -116,7 +121,7 @@ class Sampler:
         logits.masked_fill_(forbidden[:, :count], _FORBIDDEN)
 
     def _candidate(self, token: int, logprob: float) -> Candidate:
-        return Candidate(*self._vocabulary.spell(token), logprob)
+        return Candidate(*self._vocabulary.spell(token), logprob, token)
 
 
 def noise(seed: int, choice: int, position: int) -> float:
@@ -137,8 +142,8 @@ def _plan_draw(plan: SamplingPlan, row: int, sequence: Sequence) -> None:
         plan.scored[row] = DRAWN
     if writer and writer.penalties and writer.penalties.ids:
         plan.penalties[row] = writer.penalties
-    if writer and writer.grammar is not None:
-        plan.masks[row] = writer.grammar.mask
+    if writer and (mask := writer.mask):
+        plan.masks[row] = mask
 
 
 def _penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:
@@ -152,10 +157,16 @@ def _penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:
     logits[places] = torch.where(values > 0, values / factors, values * factors) + offsets
 
 
-def _logprobs(logits: Tensor, targets: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
-    """Returns the target's and the top logprobs, and the top ids. Overwrites `logits`."""
+def _logprobs(logits: Tensor, targets: Tensor, plan: SamplingPlan) -> list[Tensor]:
+    """Returns the target's and the top logprobs, the top ids, and perhaps the target's rank.
+
+    Overwrites `logits`.
+    """
     logits -= logits.amax(1, keepdim=True)
-    best = logits.topk(min(alternatives, logits.shape[1]))
+    best = logits.topk(min(plan.alternatives, logits.shape[1]))
     wanted = torch.cat([logits.gather(1, targets[:, None]), best.values], dim=1)
     wanted -= logits.exp_().sum(1, keepdim=True).log_()
-    return wanted.nan_to_num_(_LOWEST_LOGPROB, neginf=_LOWEST_LOGPROB), best.indices
+    results = [wanted.nan_to_num_(_LOWEST_LOGPROB, neginf=_LOWEST_LOGPROB), best.indices]
+    if plan.ranks:
+        results.append(logits.gt_(logits.gather(1, targets[:, None])).sum(1) + 1)
+    return results

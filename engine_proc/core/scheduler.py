@@ -99,7 +99,7 @@ class Scheduler:
         sibling = self.running[-1] if self.running else None
         if sibling and sibling.ticket == sequence.ticket:
             shared = sibling.prompt_length - self.cache.layout.block_size
-            if sibling.computed < shared or sibling.prompt_logprobs is not None:
+            if sibling.computed < shared or sibling.prompt_scores:
                 return None  # it waits, and then finds its sibling's prompt in the cache
         if not self.cache.admit(sequence):
             return None

@@ -23,16 +23,16 @@ from engine_proc.weights.packing import Packer
 def dry_run(command: Inspect) -> Inspected:
     """Raises `Unsupported`, whatever is wrong with the files."""
     try:
-        return _dry_run(command)
+        checkpoint = Checkpoint(command.spec, hollow=True, headers=command.headers)
+        return replace(_dry_run(checkpoint), has_chat_template=checkpoint.has_chat_template)
     except Unsupported:
         raise
     except Exception as error:  # a checkpoint's JSON may hold anything, such as null for a table
         raise Unsupported(f"its files cannot be understood: {error!r:.300}") from error
 
 
-def _dry_run(command: Inspect) -> Inspected:
-    spec = command.spec
-    checkpoint = Checkpoint(spec, hollow=True, headers=command.headers)
+def _dry_run(checkpoint: Checkpoint) -> Inspected:
+    spec = checkpoint.spec
     guessed, kind = guess_sizes(checkpoint), checkpoint.kind
     if checkpoint.has_own_code:  # which runs only in an engine, where it is supervised
         return Inspected(kind, footprint(checkpoint, guessed), None, None, [])

@@ -81,6 +81,7 @@ def largest_step(runner: Runner, sampler: Sampler, limits: StepLimits) -> None:
         masks=dict.fromkeys(range(len(logits)), b"\xff" * -(-runner.vocab_size // 8)),
         scored=dict.fromkeys(range(len(logits)), DRAWN),
         alternatives=_MOST_ALTERNATIVES,
+        ranks=True,
     )
     sampler.run(logits, everything)
 

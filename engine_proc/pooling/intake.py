@@ -9,11 +9,13 @@ from engine_proc.pooling.prompts import MessageFormat, Prompts
 from engine_proc.protocol import (
     Accepted,
     Answered,
+    Conversation,
+    Cut,
     Embed,
     RequestError,
     Rerank,
     Submit,
-    Tokenize,
+    TokenizerRequest,
     wrong_kind,
 )
 from engine_proc.text.pieces import InPieces
@@ -77,9 +79,9 @@ class PoolingIntake:
     def admit(self, submit: Submit) -> InPieces[tuple[Accepted | Answered, list[Job]]]:
         """Raises `RequestError`."""
         request, ticket = submit.request, submit.ticket
-        if isinstance(request, Tokenize) and isinstance(request.prompt, str):
-            ids = yield from self._vocabulary.encode_within(request.prompt, COUNT_LIMIT)
-            return Answered(ticket, len(ids), ids=ids), []
+        is_chat = isinstance(getattr(request, "prompt", None), Conversation)
+        if isinstance(request, TokenizerRequest) and not is_chat:
+            return (yield from self._vocabulary.answer(ticket, request)), []
         if not isinstance(request, Embed | Rerank) or request.kind != self._kind:
             raise wrong_kind(self._kind)
         embed = request if isinstance(request, Embed) else Embed([])
@@ -125,14 +127,14 @@ class PoolingIntake:
         return 5 * tokens + 6 * self.dimensions * len(texts)
 
     def _singles(self, ticket: int, request: Embed, prompt: str) -> InPieces[list[Text]]:
-        texts, room, unpooled = [], self.context - self._special.count, 0
+        texts, room, unpooled = [], self._room(request.cut), 0
         if prompt and not self._pools_prompt:
             alone = self._vocabulary.encode(prompt)
             unpooled = len(alone) - (alone[-1] in self._tokenizer.all_special_ids)
         for index, text in enumerate(request.inputs):
             text = (prompt + text).lower() if self._lower else prompt + text
-            ids = yield from self._tokenize(text, self.context, request.truncate)
-            ids = self._cut(ids, room) if request.truncate else ids
+            ids = yield from self._tokenize(text, self.context, request.cut)
+            ids = self._shorten(ids, room, request.cut) if request.cut else ids
             texts.append(self._text(ticket, index, *self._special.add(ids)))
             texts[-1].unpooled = min(unpooled, len(texts[-1].ids) - 1)
             yield
@@ -150,44 +152,56 @@ class PoolingIntake:
         texts = []
         for index, item in enumerate(items):
             text = yield from messages.render(prompt, [*query, item])
-            ids = yield from tokenize(
-                self._tokenizer, text, self.context, truncate=request.truncate
+            cut, most = request.cut, self._room(request.cut) + self._special.count
+            ids = yield from self._tokenize(
+                text, self.context, cut and Cut(side=cut.side or "right")
             )
-            if request.truncate and len(ids) > self.context:
-                ids = ids[: max(0, self.context - len(messages.suffix))] + messages.suffix
+            if cut and cut.side == "left":
+                ids = ids[-most:]
+            elif cut and len(ids) > most:
+                ids = ids[: max(0, most - len(messages.suffix))] + messages.suffix
             texts.append(self._text(ticket, index, ids, [0] * len(ids)))
             yield
         return texts
 
     def _pairs(self, ticket: int, request: Rerank, prompt: str) -> InPieces[list[Text]]:
         """Tokenizes the query once. Truncation must know which text of a pair is the longer."""
-        texts, room = [], self.context - self._special.count
-        limit = COUNT_LIMIT if request.truncate else self.context
-        query = yield from self._tokenize(prompt + request.query, limit, request.truncate)
+        texts, cut, room = [], request.cut, self._room(request.cut)
+        limit = COUNT_LIMIT if cut else self.context
+        query = yield from self._tokenize(prompt + request.query, limit, cut)
         limit = max(self.context, len(query))
         for index, document in enumerate(request.documents):
-            pair = [query, (yield from self._tokenize(document, limit, request.truncate))]
-            if request.truncate:
-                pair = list(map(self._cut, pair, _longest_first(len(query), len(pair[1]), room)))
+            pair = [query, (yield from self._tokenize(document, limit, cut))]
+            if cut:
+                counts = _longest_first(len(query), len(pair[1]), room)
+                pair = [self._shorten(*each, cut) for each in zip(pair, counts, strict=True)]
             texts.append(self._text(ticket, index, *self._special.add(*pair)))
             yield
         return texts
 
-    def _tokenize(self, text: str, limit: int, truncate: bool) -> InPieces[list[int]]:
-        if truncate and self._tokenizer.truncation_side == "left":  # the end of the text is needed
-            return self._vocabulary.encode_within(text, COUNT_LIMIT, add_special_tokens=False)
-        return tokenize(self._tokenizer, text, limit, truncate=truncate)
+    def _room(self, cut: Cut | None) -> int:
+        """How many tokens an input's own text may keep."""
+        most = min(self.context, (cut and cut.tokens) or self.context)
+        return max(0, most - self._special.count)
 
-    def _cut(self, ids: list[int], count: int) -> list[int]:
-        keeps_end = self._tokenizer.truncation_side == "left"
-        return ids[max(0, len(ids) - count) :] if keeps_end else ids[:count]
+    def _keeps_end(self, cut: Cut) -> bool:
+        return (cut.side or self._tokenizer.truncation_side) == "left"
+
+    def _tokenize(self, text: str, limit: int, cut: Cut | None) -> InPieces[list[int]]:
+        if cut and self._keeps_end(cut):
+            return self._vocabulary.encode_within(text, COUNT_LIMIT, add_special_tokens=False)
+        return tokenize(self._tokenizer, text, limit, truncate=cut is not None)
+
+    def _shorten(self, ids: list[int], count: int, cut: Cut) -> list[int]:
+        return ids[max(0, len(ids) - count) :] if self._keeps_end(cut) else ids[:count]
 
     def _text(self, ticket: int, index: int, ids: list[int], types: list[int]) -> Text:
         param = "input" if self._kind == "embed" else "documents"
         if len(ids) > self.context:
             raise RequestError(
                 f"This model's maximum context length is {self.context} tokens, but {param}"
-                f"[{index}] has {len(ids)} or more. Split it, or send truncate: true.",
+                f"[{index}] has {len(ids)} or more. Split it, or set truncate: true in the "
+                "request or in the model's config.",
                 code="context_length_exceeded",
                 param=param,
             )

@@ -1,4 +1,4 @@
-"""Constrains a reply to a JSON Schema or to a tool call, with masks from `grammar_server`."""
+"""Constrains a reply to a grammar, with masks from `grammar_server`."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +15,10 @@ import orjson
 from multiprocess import Pipe
 from multiprocess.connection import Connection
 
-from engine_proc.protocol import Conversation, Generate, RequestError
+from engine_proc.protocol import Constraint, RequestError
 from engine_proc.text import grammar_server
 from engine_proc.text.grammar_server import (
     COMPILE_SECONDS,
-    COMPLETE,
     FAILED,
     PUSH,
     SHARED_BYTES,
@@ -34,9 +33,13 @@ _TOO_COMPLEX = (
     f"{TOKEN_SECONDS} s for each token, and {format_bytes(SHARED_BYTES)}."
 )
 
-# With free whitespace, a small model can write blank lines until it runs out of tokens.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_OPTIONS = {"x-guidance": {**_LAYOUT, "coerce_one_of": True}}
+
+def json_options(*, strict: bool, optional_spaces: bool = False) -> dict[str, Any]:
+    """With free whitespace, a small model can write blank lines until it runs out of tokens."""
+    space = " ?" if optional_spaces else " "
+    layout = {"item_separator": f",{space}", "key_separator": f":{space}"}
+    options = {"whitespace_flexible": False, "coerce_one_of": True, "lenient": not strict}
+    return {"x-guidance": layout | options}
 
 
 @dataclass(slots=True)
@@ -48,8 +51,8 @@ class Matcher:
     mask: bytes  # one bit for each token that may come next
     choice: int = 0
 
-    def push(self, token: int) -> bool:
-        """Returns whether the reply is complete. Raises `RequestError`."""
+    def push(self, token: int) -> bytes:
+        """Returns one of the server's statuses. Raises `RequestError`."""
         with suppress(OSError):  # the worker has died, which `_receive` reports
             self.worker.send_bytes(PUSH.pack(self.choice, token))
         status, content = _receive(self.worker)
@@ -57,49 +60,66 @@ class Matcher:
         if status == FAILED:
             raise RequestError(f"The schema could not be followed: {content.decode()}")
         self.mask = content
-        return status == COMPLETE
+        return status
 
 
 class Grammars:
     def __init__(self, tokenizer: Any, vocab_size: int, eos: frozenset[int]) -> None:
         self._tokenizer = tokenizer
+        self._eos = eos
         # llguidance needs room for every token. The sampler ignores the bits past the model's.
         self._settings = (max(vocab_size, len(tokenizer)), sorted(eos) or tokenizer.eos_token_id)
         self._server: subprocess.Popen[bytes] | None = None
 
-    def compile(
-        self, request: Generate, on_progress: Callable[[], None]
-    ) -> InPieces[Matcher | None]:
-        """Returns None if the reply is unconstrained. Raises `RequestError`.
+    @property
+    def mask_bytes(self) -> int:
+        return -(-self._settings[0] // 32) * 4
 
-        The matcher calls `on_progress` after each token, because many slow masks make a long step.
+    def compile(
+        self,
+        constraint: Constraint | None,
+        reply: str | None,
+        hidden: Collection[int],
+        on_progress: Callable[[], None],
+        *,
+        ends_freely: bool = False,
+    ) -> InPieces[Matcher]:
+        """`reply` is a Lark grammar around the constraint. Raises `RequestError`.
+
+        Of the tokenizer's added tokens, all but the `hidden` ones count as their text. The matcher
+        calls `on_progress` after each token, because many slow masks make a long step.
         """
-        chat = request.prompt if isinstance(request.prompt, Conversation) else Conversation([])
-        if request.json_schema is None and not chat.must_call:
-            return None
-        worker, deadline = self._fork_worker(), time.monotonic() + _STUCK_SECONDS
+        answer = None
+        if constraint:
+            definition = constraint.definition
+            if constraint.syntax == "json_schema":
+                definition = definition | json_options(strict=constraint.strict)
+            text = definition if isinstance(definition, str) else json.dumps(definition)
+            answer = (constraint.syntax, text)
+        worker, deadline = self._fork_worker(hidden), time.monotonic() + _STUCK_SECONDS
         with suppress(OSError):
-            worker.send_bytes(_lark(_forms(request, chat)).encode())
+            worker.send_bytes(orjson.dumps([reply, answer, ends_freely]))
         while not worker.poll(POLL_SECONDS):
             if time.monotonic() > deadline:
                 raise TimeoutError("the grammar's process does not answer")
             yield
         status, content = _receive(worker)
         if status == FAILED:
-            param = "tools" if chat.must_call else "response_format"
-            message = f"The schema in {param} cannot be used: {content.decode()}"
+            param = constraint.param if constraint else "tools"
+            what = "grammar" if constraint and constraint.syntax != "json_schema" else "schema"
+            message = f"The {what} in {param} cannot be used: {content.decode()}"
             raise RequestError(message, param=param)
         return Matcher(worker, on_progress, content)
 
-    def _fork_worker(self) -> Connection:
+    def _fork_worker(self, hidden: Collection[int]) -> Connection:
         if self._server is None or self._server.poll() is not None:
-            self._start_server()
+            self._start_server(hidden)
         ours, theirs = Pipe()
         with theirs, socket.socket(fileno=os.dup(self._control.fileno())) as control:
             socket.send_fds(control, [b"f"], [theirs.fileno()])
         return ours
 
-    def _start_server(self) -> None:
+    def _start_server(self, hidden: Collection[int]) -> None:
         """Runs at the first grammar, because indexing the vocabulary takes about a second."""
         if not self._tokenizer.is_fast:
             raise RequestError("This model's tokenizer does not support schemas or forced calls.")
@@ -107,7 +127,8 @@ class Grammars:
         with theirs:
             command = [sys.executable, "-P", "-m", grammar_server.__name__, str(theirs.fileno())]
             self._server = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-        self._control.send_bytes(orjson.dumps(self._settings))
+        as_text = sorted(self._tokenizer.added_tokens_decoder.keys() - {*hidden, *self._eos})
+        self._control.send_bytes(orjson.dumps([*self._settings, as_text]))
         self._control.send_bytes(self._tokenizer.backend_tokenizer.to_str().encode())
 
 
@@ -117,24 +138,3 @@ def _receive(worker: Connection) -> tuple[bytes, bytes]:
     except (EOFError, OSError):
         return FAILED, _TOO_COMPLEX.encode()
     return reply[:1], reply[1:]
-
-
-def _forms(request: Generate, chat: Conversation) -> list[tuple[str, dict[str, Any], str]]:
-    forms = [] if chat.must_call else [("", request.json_schema or {}, "")]
-    for tool in (tool["function"] for tool in chat.tools):
-        if tool["name"] in chat.callable_tools:
-            arguments = {"type": "object", **tool.get("parameters", {})}
-            if not {"allOf", "anyOf", "oneOf", "$ref"} & set(arguments):
-                arguments.setdefault("additionalProperties", False)
-            forms.append((f'{{"name": {json.dumps(tool["name"])}, "arguments": ', arguments, "}"))
-    return forms
-
-
-def _lark(forms: list[tuple[str, dict[str, Any], str]]) -> str:
-    """Builds a grammar that accepts any of the forms. Each is a prefix, a schema and a suffix."""
-    choices, rules = [], []
-    for index, (before, schema, after) in enumerate(forms):
-        around = [json.dumps(text) if text else "" for text in (before, after)]
-        choices.append(f"{around[0]} value{index} {around[1]}")
-        rules.append(f"value{index}: %json {json.dumps(schema | _OPTIONS)}")
-    return "\n".join([f"start: {' | '.join(choices)}", *rules])

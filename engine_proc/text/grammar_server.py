@@ -4,8 +4,8 @@ A small schema can overflow llguidance's stack, take hours to compile, or take h
 megabytes for one mask, and no check of the schema foresees all of that. Here it ends only a worker.
 
 The argument is a control socket. On it come the tokenizer, and then one connection for each worker.
-A worker receives a grammar in Lark, and then pairs of a choice and its next token. It answers each
-with a status byte and either the mask for the next token or an error's text.
+A worker receives a grammar, and then pairs of a choice and its next token. It answers each with a
+status byte and either the mask for the next token or an error's text.
 """
 
 import contextlib
@@ -16,10 +16,11 @@ import socket
 import sys
 from collections import defaultdict
 from struct import Struct
+from typing import Any
 
 import orjson
 import psutil
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
 from multiprocess.connection import Connection
 
 from gpu_share.sizes import MIB
@@ -30,15 +31,24 @@ _CHECK_SECONDS = 0.1
 
 PUSH = Struct("ii")
 OPEN, COMPLETE, FAILED = b"o", b"c", b"f"
+ENDED_BEFORE = b"e"
+"""The reply was complete without this token.
+
+Where a grammar that `ends_freely` could end, every token is allowed, and one that does not fit ends
+the reply. Otherwise the mask would push a model that wants to go on talking into one more call.
+"""
+
+ANSWER = "answer"
+"""The name by which the grammar of a reply refers to the request's own constraint."""
 
 
 def serve(control: socket.socket) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with Connection(os.dup(control.fileno())) as setup:
-        vocab_size, eos = orjson.loads(setup.recv_bytes())
+        vocab_size, eos, as_text = orjson.loads(setup.recv_bytes())
         tokenizer: LLTokenizer | str
         try:
-            tokenizer = LLTokenizer(setup.recv_bytes().decode(), n_vocab=vocab_size, eos_token=eos)
+            tokenizer = _index(setup.recv_bytes().decode(), vocab_size, eos, set(as_text))
         except ValueError as error:
             tokenizer = f"llguidance cannot use this model's tokenizer: {error}"[:300]
     workers: dict[int, psutil.Process] = {}
@@ -61,6 +71,30 @@ def serve(control: socket.socket) -> None:
         _limit_memory(list(workers.values()))
 
 
+class _Vocabulary:
+    """What llguidance's `TokenizerWrapper` takes, with some special tokens made ordinary."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: LLTokenizer, as_text: set[int]) -> None:
+        self._tokenizer = tokenizer
+        ids = range(tokenizer.vocab_size)
+        self.eos_token_id = tokenizer.eos_token
+        self.tokens = [tokenizer.decode_bytes([id]) for id in ids]
+        self.special_token_ids = [
+            i for i in ids if tokenizer.is_special_token(i) and i not in as_text
+        ]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.tokenize_bytes(text)
+
+
+def _index(source: str, vocab_size: int, eos: int | list[int], as_text: set[int]) -> LLTokenizer:
+    """A grammar must see what a reader sees, but llguidance hides any token like `<this>`."""
+    tokenizer = LLTokenizer(source, n_vocab=vocab_size, eos_token=eos, slices=[])
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, as_text)), eos_token=eos)
+
+
 def _limit_memory(workers: list[psutil.Process]) -> None:
     """Kills the largest worker if all together have grown too much since they were forked."""
     inherited = psutil.Process().memory_info().rss
@@ -72,26 +106,47 @@ def _limit_memory(workers: list[psutil.Process]) -> None:
 def _work(connection: Connection, tokenizer: LLTokenizer | str) -> None:
     """Ends with `EOFError` when the engine drops the request. The timer's signal kills it."""
     signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)
-    grammar = connection.recv_bytes().decode()
+    reply, answer, ends_freely = orjson.loads(connection.recv_bytes())
     if isinstance(tokenizer, str):  # the reason why there is none
         connection.send_bytes(FAILED + tokenizer.encode())
         return
-    start = LLMatcher(tokenizer, grammar, log_level=0)
+    try:
+        start = LLMatcher(tokenizer, _grammar(reply, answer), log_level=0)
+    except ValueError as error:
+        connection.send_bytes(_failure(str(error)))
+        return
     connection.send_bytes(_reply(start, OPEN))
     choices: defaultdict[int, LLMatcher] = defaultdict(start.deep_copy)
     while True:
         choice, token = PUSH.unpack(connection.recv_bytes())
         signal.setitimer(signal.ITIMER_PROF, TOKEN_SECONDS)
         matcher = choices[choice]
+        if ends_freely and matcher.is_accepting() and not matcher.validate_tokens([token]):
+            connection.send_bytes(ENDED_BEFORE)
+            continue
         matcher.consume_token(token)
-        connection.send_bytes(_reply(matcher, COMPLETE if matcher.is_stopped() else OPEN))
+        message = _reply(matcher, COMPLETE if matcher.is_stopped() else OPEN)
+        if ends_freely and message.startswith(OPEN) and matcher.is_accepting():
+            message = OPEN + b"\xff" * (len(message) - 1)
+        connection.send_bytes(message)
+
+
+def _grammar(reply: str | None, answer: tuple[Any, str] | None) -> str:
+    grammars = [{"lark_grammar": reply}] if reply else []
+    if answer:
+        text = grammar_from(*answer)  # Lark, or llguidance's JSON
+        own = orjson.loads(text)["grammars"][0] if text.startswith("{") else {"lark_grammar": text}
+        grammars.append(own | {"name": ANSWER})
+    return orjson.dumps({"grammars": grammars}).decode()
 
 
 def _reply(matcher: LLMatcher, status: bytes) -> bytes:
     mask = matcher.compute_bitmask() if status == OPEN and not matcher.is_error() else b""
-    if matcher.is_error():
-        return FAILED + matcher.get_error().partition("\n")[0][:300].encode()
-    return status + mask
+    return _failure(matcher.get_error()) if matcher.is_error() else status + mask
+
+
+def _failure(cause: str) -> bytes:
+    return FAILED + cause.partition("\n")[0][:300].encode()
 
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ class Penalties:
             self.offsets.append(0.0)
         offset = self._biases.get(token, 0.0) + _BAN * (token in self._banned)
         if count := self._counts.get(token):
-            offset -= count * self._sampling.frequency_penalty + self._sampling.presence_penalty
+            sampling = self._sampling
+            offset -= count * (sampling.frequency_penalty or 0) + (sampling.presence_penalty or 0)
         self.offsets[index] = offset
         return index

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from types import FrameType
 
 from engine_proc.protocol import RequestError
-from engine_proc.text.pieces import POLL_SECONDS, InPieces
+from engine_proc.text.pieces import POLL_SECONDS, InPieces, Result
 
 TEMPLATE_SECONDS = 5
 _INLINE_SECONDS = 0.02
@@ -20,11 +20,11 @@ _CALLS_PER_CHECK = 256
 _slow_renders = ThreadPoolExecutor(1)
 
 
-class _Interrupted(Exception):
-    pass
+class _Interrupted(BaseException):
+    """Passes through the handlers of a template's own errors."""
 
 
-def render_in_time(render: Callable[[], str]) -> InPieces[str]:
+def render_in_time(render: Callable[[], Result]) -> InPieces[Result]:
     """A render cannot yield, so a slow one restarts in another thread. Raises `RequestError`."""
     abandoned = threading.Event()
     if (text := _try(render, _INLINE_SECONDS, abandoned)) is None:
@@ -44,7 +44,7 @@ def render_in_time(render: Callable[[], str]) -> InPieces[str]:
     return text
 
 
-def _try(render: Callable[[], str], seconds: float, abandoned: threading.Event) -> str | None:
+def _try(render: Callable[[], Result], seconds: float, abandoned: threading.Event) -> Result | None:
     """Returns None if the time ran out, or the request was abandoned."""
     deadline, calls = time.thread_time() + seconds, 0
 

@@ -24,6 +24,11 @@ class Detokenizer:
             self._known, self._known_text = [], ""
         self._pending: list[int] = []
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the last token ended in the middle of a character."""
+        return bool(self._pending)
+
     def push(self, token: int) -> str:
         self._pending.append(token)
         text = self._pending_text() if self._known else self._decode(self._pending)
@@ -44,37 +49,28 @@ class Detokenizer:
         return self._decode(self._pending)  # a stray byte has spoilt the run of bytes before it
 
 
-class TextStream:
-    """A detokenizer that also ends at a stop string, and holds back any text that may begin one."""
+class StopFilter:
+    """Ends a text at a stop string, and holds back whatever may begin one."""
 
-    def __init__(self, detokenizer: Detokenizer, stops: list[str]) -> None:
-        self._detokenizer = detokenizer
+    def __init__(self, stops: list[str]) -> None:
         self._stops = stops
-        self._held = ""
+        self._held = ""  # after a stop, all that is cut off
         self.stop: str | None = None  # the stop string that has ended the text
 
-    def push(self, token: int, *, may_stop: bool = True) -> str:
+    @property
+    def withheld(self) -> int:
+        return len(self._held)
+
+    def push(self, text: str, *, may_stop: bool = True, last: bool = False) -> str:
         """Returns the text that may be sent now."""
-        text = self._held + self._detokenizer.push(token)
         if not self._stops:
             return text
-        text, self.stop, self._held = split_at(text, self._stops if may_stop else [])
-        return text
-
-    def flush(self) -> str:
-        """Returns the text that was held back, once the choice has ended."""
-        return "" if self.stop else self._held + self._detokenizer.flush()
-
-
-def split_at(text: str, markers: list[str], last: bool = False) -> tuple[str, str | None, str]:
-    """Returns the text before the first marker, that marker, and the rest.
-
-    With no marker, the rest is the suffix that could begin one, or is empty for the `last` text.
-    """
-    if found := [(index, marker) for marker in markers if (index := text.find(marker)) >= 0]:
-        index, marker = min(found)
-        return text[:index], marker, text[index + len(marker) :]
-    for index in range(len(text)) if markers and not last else ():
-        if any(marker.startswith(text[index:]) for marker in markers):
-            return text[:index], None, text[index:]
-    return text, None, ""
+        text, stops = self._held + text, self._stops if may_stop else []
+        end = len(text)
+        if found := [(index, stop) for stop in stops if (index := text.find(stop)) >= 0]:
+            end, self.stop = min(found)
+        elif not last:
+            starts = (i for i in range(end) if any(stop.startswith(text[i:]) for stop in stops))
+            end = next(starts, end)
+        self._held = text[end:]
+        return text[:end]

@@ -1,13 +1,15 @@
 """Wraps a tokenizer with the few operations that the engine needs."""
 
+import json
 import re
-from functools import cache, lru_cache
+from collections.abc import Container, Iterable
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from tokenizers.decoders import ByteLevel
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from engine_proc.protocol import RequestError
+from engine_proc.protocol import Answered, Detokenize, RequestError, Tokenize, TokenizerRequest
 from engine_proc.text.pieces import InPieces
 from engine_proc.text.special_tokens import SpecialTokens
 from engine_proc.text.tokenizing import WINDOW, tokenize
@@ -18,6 +20,16 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 COUNT_LIMIT = 1 << 20
 """The most tokens in a text that is only counted, and so may be longer than the context."""
+
+
+def check_ids(param: str, ids: Iterable[int], count: int) -> None:
+    for token in ids:
+        if not 0 <= token < count:
+            raise RequestError(
+                f"{param} holds the token id {token}, but this model's ids run from 0 to "
+                f"{count - 1}.",
+                param=param,
+            )
 
 
 class Vocabulary:
@@ -59,6 +71,34 @@ class Vocabulary:
         if len(ids) == 1:
             return self._decode_one(ids[0], skip_special_tokens)
         return self._decode(ids, skip_special_tokens)
+
+    def decode_without(self, hidden: Container[int], ids: list[int]) -> str:
+        return self.decode(
+            [token for token in ids if token not in hidden], skip_special_tokens=False
+        )
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added = self.tokenizer.added_tokens_decoder
+        return {id: token.content for id, token in added.items() if token.special}
+
+    def answer(self, ticket: int, request: TokenizerRequest) -> InPieces[Answered]:
+        """Answers a request about plain text. Raises `RequestError`."""
+        if isinstance(request, Tokenize):
+            assert isinstance(request.prompt, str)
+            adds = request.add_special_tokens
+            ids = yield from self.encode_within(
+                request.prompt, COUNT_LIMIT, add_special_tokens=adds
+            )
+            return Answered(ticket, len(ids), ids=ids)
+        if isinstance(request, Detokenize):
+            check_ids("tokens", request.ids, len(self.tokenizer))
+            text = self.decode(request.ids, skip_special_tokens=False)
+            return Answered(ticket, len(request.ids), text=text)
+        names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
+        fields = {name: getattr(self.tokenizer, name) for name in names}
+        fields["tokenizer_class"] = type(self.tokenizer).__name__
+        return Answered(ticket, 0, text=json.dumps(fields, default=str))
 
     def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         text: str = self._decoder.decode(ids, skip_special_tokens=skip_special_tokens)

@@ -121,6 +121,12 @@ class Checkpoint:
         """Returns sentence-transformers' options for preparing a text."""
         return self.read_json("sentence_bert_config.json") or {}
 
+    @property
+    def has_chat_template(self) -> bool:
+        stated = (self.read_json("tokenizer_config.json") or {}).get("chat_template")
+        has_file = any(name.startswith("chat_template.") for name in self.spec.snapshot.stamps)
+        return bool(self.spec.chat_template or stated or has_file)
+
     def load_tokenizer(self) -> Any:
         with refusing("the tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(

@@ -7,10 +7,11 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
-from engine_proc.protocol import Delta, Relayed, Request
+from engine_proc.protocol import Delta, Generate, Relayed, Request, RequestError, Validate
 from router.actor.actor import Actor
 from router.policy.messages import Abort, Submit
 from router.policy.record import RequestGroup, RequestRecord
+from router.policy.requests import is_plainly_acceptable
 from router.schemas.results import Usage
 
 REQUEST_ID = ContextVar("REQUEST_ID", default="")
@@ -26,13 +27,17 @@ class Cursor:
     Its waits raise the `RequestError` of the first request that fails.
     """
 
-    def __init__(self, actor: Actor, id: str, requests: Sequence[Request]) -> None:
+    def __init__(
+        self, actor: Actor, id: str, requests: Sequence[Request], priority: int = 0
+    ) -> None:
         self.id = id
         self._actor = actor
         self._changed = asyncio.Event()  # set for each token, and unlike anyio's it can be reused
+        self._was_nudged = False
+        self._validated: set[RequestRecord] = set()
         names = [id] if len(requests) == 1 else [f"{id}-{i}" for i in range(len(requests))]
         group = RequestGroup(
-            CLIENT.get(), REQUEST_ID.get(), partial(actor.wake_client, self._changed)
+            CLIENT.get(), REQUEST_ID.get(), partial(actor.wake_client, self._changed), priority
         )
         self.entries = [RequestRecord(*pair, group) for pair in zip(names, requests, strict=True)]
 
@@ -47,11 +52,12 @@ class Cursor:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        for record in self.entries:
-            self._actor.state.stats.count(record, self._actor.now())
         if not all(record.ended for record in self.entries):
             self._actor.post(Abort(self.entries))
-        self._log_end()
+        if not any(isinstance(record.request, Validate) for record in self.entries):
+            for record in self.entries:
+                self._actor.state.stats.count(record, self._actor.now())
+            self._log_end()
 
     def usage(self) -> Usage:
         outputs = [record.output for record in self.entries]
@@ -70,6 +76,32 @@ class Cursor:
         while not all(record.accepted for record in self.entries):
             await self._change()
 
+    async def is_acceptable(self) -> bool:
+        """Whether the requests that still wait are known to be right, although none has begun.
+
+        Raises the `RequestError` that one of them would get later.
+        """
+        for record in self.entries:
+            if record.accepted or record in self._validated:
+                continue
+            if record.stage == "submitted" or not isinstance(record.request, Generate):
+                return False
+            try:
+                with Cursor(self._actor, record.id, [Validate(record.request)]) as validation:
+                    await validation.finished()
+            except RequestError as error:
+                if error.status < 500:
+                    raise
+                if not is_plainly_acceptable(record.request, self._actor.state):
+                    return False
+            self._validated.add(record)
+        return True
+
+    def nudge(self) -> None:
+        """Makes `batches` and `relayed` yield soon, even if they have nothing."""
+        self._was_nudged = True
+        self._changed.set()
+
     async def finished(self) -> None:
         while not self.is_complete():
             await self._change()
@@ -82,7 +114,8 @@ class Cursor:
             for index, record in enumerate(self.entries):
                 batch += ((index, delta) for delta in record.deltas[read[index] :])
                 read[index] = len(record.deltas)
-            if batch:
+            if batch or self._was_nudged:
+                self._was_nudged = False
                 yield batch
             elif self.is_complete():
                 return
@@ -93,8 +126,8 @@ class Cursor:
         """Yields the new parts of the one request that went to another server."""
         (record,), read = self.entries, 0
         while read < len(record.relayed) or not self.is_complete():
-            if batch := record.relayed[read:]:
-                read += len(batch)
+            if (batch := record.relayed[read:]) or self._was_nudged:
+                read, self._was_nudged = read + len(batch), False
                 yield batch
             else:
                 await self._change()

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from engine_proc.protocol import ToolParser
 from gpu_share.sizes import MIB
 
 _LARGEST_SIZE = 1 << 60
@@ -102,6 +103,14 @@ def _host(value: str) -> str:
     return value
 
 
+def _origin(value: str) -> str:
+    """Returns it as a browser sends it."""
+    origin = value.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:]+\])(:\d+)?", origin):
+        raise ValueError(f'must be like http://localhost:3000, with no path, or "*": {value!r}')
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -143,6 +152,23 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
+class SamplingDefaults(_Section):
+    """Each has the meaning and the limits of the request field of that name."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    max_tokens: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | None = None
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=64), Listed
+    ] = []
+
+
 class Defaults(_Section):
     """The keys that may be set for one model, or under `defaults` for all."""
 
@@ -170,6 +196,12 @@ class Defaults(_Section):
     """Runs Python code that comes with the checkpoint."""
     chat_template: Text | None = None
     """A Jinja template, or a file that holds one."""
+    tool_parser: Annotated[ToolParser, BeforeValidator(_lower)] | None = None
+    """The form in which the model writes tool calls. By default it is found from the template."""
+    sampling: SamplingDefaults = SamplingDefaults()
+    """Defaults for what a request leaves unset, over the checkpoint's generation_config.json."""
+    truncate: bool = False
+    """Cuts inputs and lowers max_tokens to fit the context, where the default is an error."""
     env: dict[Variable, Value] = {}
     """Environment variables for the engine."""
     max_queue: Annotated[int, Field(ge=0)] = 1024
@@ -198,12 +230,12 @@ class Defaults(_Section):
 
 _ROUTER_KEYS = {
     *("aliases", "max_queue", "queue_timeout", "watchdog_timeout", "startup_timeout"),
-    *("drain_timeout", "ttl", "record_prompts"),
+    *("drain_timeout", "ttl", "record_prompts", "sampling", "truncate"),
 }
 
 OWN_ENGINE_KEYS = (
     *("revision", "dtype", "quantization", "max_model_len", "max_num_batched_tokens"),
-    *("trust_remote_code", "chat_template"),
+    *("trust_remote_code", "chat_template", "tool_parser", "sampling", "truncate"),
 )
 """The keys that only Bulkhead's own engine reads, and that a `command` may not set."""
 
@@ -226,6 +258,9 @@ class ModelConfig(Defaults):
         if self.command:
             inherited -= set(OWN_ENGINE_KEYS)
         update = {key: getattr(defaults, key) for key in inherited}
+        if not self.command:
+            own = self.sampling.model_dump(exclude_unset=True)
+            update["sampling"] = defaults.sampling.model_copy(update=own)
         return self.model_copy(update=update | {"env": defaults.env | self.env})
 
     def changed_keys(self, other: "ModelConfig") -> list[str]:
@@ -263,6 +298,8 @@ class Config(_Section):
     """If set, /v1 needs one of these."""
     admin_keys: Keys = []
     """If set, /admin and /metrics need one of these. If not, they answer only on loopback."""
+    allowed_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], Listed] = []
+    """The origins of the web pages that may call the server, or "*" for any."""
     allowed_media_domains: Annotated[list[Host], Listed] = []
     """The hosts from which image URLs are fetched: host, host:port or *.domain."""
     state_dir: Path = Field(default_factory=default_state_dir)

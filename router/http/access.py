@@ -12,6 +12,9 @@ from engine_proc.protocol import RequestError
 from router.actor.cursor import CLIENT
 from router.http.wire import ROUTER
 
+KEY = web.RequestKey("key", SecretStr)
+"""The API key of a request, if the server has any."""
+
 
 @web.middleware
 async def check_access(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -26,6 +29,7 @@ async def check_access(request: web.Request, handler: Handler) -> web.StreamResp
             raise RequestError(message, status=403, code="admin_not_allowed")
     elif config.api_keys and route != "/" and not route.startswith(("/health", "/dashboard")):
         key_number = _require_key(request, config.api_keys)
+        request[KEY] = config.api_keys[key_number - 1]
     CLIENT.set(f"key {key_number} at {request.remote}")
     return await handler(request)
 

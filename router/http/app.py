@@ -5,11 +5,13 @@ import socket
 import anyio
 from aiohttp import web
 
-from router.http import admin, catalog, completions, monitoring, pooling
+from router.http import admin, catalog, completions, monitoring, pooling, tokenizer
 from router.http.access import check_access
 from router.http.bodies import BUDGET, read_body
 from router.http.connections import Connections, track_connection
 from router.http.dialects import anthropic, responses
+from router.http.dialects.response_store import STORE, ResponseStore
+from router.http.origins import allow_origin, check_origin
 from router.http.relay import relay_to_servers
 from router.http.tracing import answer_with_id, assign_id
 from router.http.wire import ROUTER, errors_as_json
@@ -19,11 +21,20 @@ from router.schemas.budget import Budget
 
 async def serve_http(router: Router, listener: socket.socket) -> None:
     """Runs until it is cancelled, and then gives open answers two seconds to be sent."""
-    checks = (track_connection, assign_id, errors_as_json, check_access, read_body)
+    checks = (track_connection, assign_id, errors_as_json, check_origin, check_access, read_body)
     app = web.Application(middlewares=[*checks, relay_to_servers])
-    app[ROUTER], app[BUDGET] = router, Budget()
-    app.on_response_prepare.append(answer_with_id)
-    for module in (completions, pooling, responses, anthropic, catalog, admin, monitoring):
+    app[ROUTER], app[BUDGET], app[STORE] = router, Budget(), ResponseStore()
+    app.on_response_prepare.extend((answer_with_id, allow_origin))
+    for module in (
+        completions,
+        pooling,
+        tokenizer,
+        responses,
+        anthropic,
+        catalog,
+        admin,
+        monitoring,
+    ):
         app.add_routes(module.routes)
     # Cancelling the handler of a client that has left is what stops its generation.
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=2)

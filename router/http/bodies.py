@@ -3,7 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import orjson
 from aiohttp import web
@@ -25,7 +25,7 @@ _HEAVY_BYTES = 512 << 10  # of that memory; a lighter body is checked within a f
 BUDGET = web.AppKey("budget", Budget)
 FIELDS = web.RequestKey("fields", object)
 """The parsed body. Only a request to a model has one."""
-_IS_HEAVY = web.RequestKey("is_heavy", bool)
+_UPLOAD: web.RequestKey["_Upload"] = web.RequestKey("upload")
 
 T = TypeVar("T")
 
@@ -39,11 +39,13 @@ async def read_body(request: web.Request, handler: Handler) -> web.StreamRespons
     hold = Hold(request.app[BUDGET])
     HOLD.set(hold)
     try:
-        await _Upload(request, hold).parse()
+        request[_UPLOAD] = _Upload(request, hold)
+        await request[_UPLOAD].parse()
         return await handler(request)
     finally:
         hold.release()
-        request.pop(FIELDS, None)  # aiohttp keeps the request until the connection's next one
+        for key in (FIELDS, _UPLOAD):  # aiohttp keeps the request until the connection's next one
+            request.pop(key, None)
 
 
 async def checked(request: web.Request, schema: type[Body]) -> Body:
@@ -53,7 +55,17 @@ async def checked(request: web.Request, schema: type[Body]) -> Body:
 
 async def work_on_body(request: web.Request, work: Callable[[], T]) -> T:
     """Runs work whose time grows with the body, off the event loop if the body is heavy."""
-    return await in_thread(work) if request[_IS_HEAVY] else work()
+    return await in_thread(work) if request[_UPLOAD].is_heavy else work()
+
+
+async def parse_as_body(request: web.Request, text: bytes) -> Any:
+    """Parses stored JSON that a body refers to, which counts towards the body's limits."""
+    upload = request[_UPLOAD]
+    for start in range(0, len(text), PIECE_BYTES):
+        upload.count(text[start : start + PIECE_BYTES])
+        if upload.is_heavy:
+            await take_turn()
+    return orjson.loads(text)
 
 
 class _Upload:
@@ -62,13 +74,26 @@ class _Upload:
         self._hold = hold
         self._text = bytearray()
         self._shape = Shape()
-        self._memory = 0
+        self._size = self._memory = 0
         self._was_dropped = False
         encoding = request.headers.get("Content-Encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             message = f"Content-Encoding may be gzip or deflate, not {encoding[:40]!r}."
             raise RequestError(message, status=415)
         self._inflater = None if encoding == "identity" else zlib.decompressobj(32 + zlib.MAX_WBITS)
+
+    @property
+    def is_heavy(self) -> bool:
+        return self._memory > _HEAVY_BYTES
+
+    def count(self, piece: bytes) -> None:
+        """Raises `RequestError` if one more piece of JSON is past a limit."""
+        shape, self._size = self._shape, self._size + len(piece)
+        _check_size(self._size)
+        shape.feed(piece)
+        memory = self._size + _VALUE_BYTES * shape.values + _CONTAINER_BYTES * shape.containers
+        self._hold.grow(memory - self._memory)
+        self._memory = memory
 
     async def parse(self) -> None:
         request = self._request
@@ -79,8 +104,7 @@ class _Upload:
             else:
                 await self._receive()
             connection_of(request).occupy()
-            request[_IS_HEAVY] = self._memory > _HEAVY_BYTES
-            if self._memory > _HEAVY_BYTES:
+            if self.is_heavy:
                 await take_turn()
             request[FIELDS] = orjson.loads(self._text)
         except (orjson.JSONDecodeError, web.RequestPayloadError) as error:
@@ -102,7 +126,7 @@ class _Upload:
                     _check_size(content.total_bytes)
                     for piece in self._inflated(chunk):
                         self._add(piece)
-                        if self._inflater or self._memory > _HEAVY_BYTES:
+                        if self._inflater or self.is_heavy:
                             await asyncio.sleep(0)
                     due = min(due + len(chunk) / _SLOWEST_BYTES_PER_SECOND, now() + UPLOAD_SECONDS)
                     if not self._was_dropped:
@@ -129,12 +153,7 @@ class _Upload:
     def _add(self, piece: bytes) -> None:
         if self._was_dropped:
             raise out_of_room()
-        shape, size = self._shape, len(self._text) + len(piece)
-        _check_size(size)
-        shape.feed(piece)
-        memory = size + _VALUE_BYTES * shape.values + _CONTAINER_BYTES * shape.containers
-        self._hold.grow(memory - self._memory)
-        self._memory = memory
+        self.count(piece)
         self._text += piece
 
     def _drop(self, timeout: asyncio.Timeout) -> None:

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from engine_proc.protocol import Candidate, Delta, Logprob
+from engine_proc.protocol import CallPiece, Candidate, Delta, Generate, Logprob
 from router.policy.record import RequestRecord
-from router.schemas.results import Choice
+from router.schemas.results import Assembler
 
 _FEW_TOKENS = 16
 
@@ -17,25 +17,26 @@ class ChatChoice:
     prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, entry: RequestRecord, index: int, wants_logprobs: bool) -> None:
-        self._id = entry.id
+        self._assembler = Assembler(entry.id)
         self._index = index
         self._wants_logprobs = wants_logprobs
         self._begun = False
-        self._calls = itertools.count()
 
     def render(self, deltas: Sequence[Delta], *, streamed: bool) -> dict[str, Any]:
         """Returns what the choice's next `deltas` add to the answer."""
-        part = Choice.of(self._id, deltas)
+        if streamed:
+            part, pieces = self._assembler.stream(deltas)
+            calls = [_call_chunk(*piece) for piece in pieces if piece[2].name or piece[2].arguments]
+        else:
+            part = self._assembler.add(deltas)
+            calls = [_call(each.id, each.name, each.arguments) for each in part.tool_calls]
         message: dict[str, Any] = {} if self._begun else {"role": "assistant"}
         self._begun = True
-        message["content"] = part.text or (None if part.tool_calls else "")
+        message["content"] = part.text or (None if calls else "")
         if part.reasoning:  # some clients read one name, and some the other
             message["reasoning"] = message["reasoning_content"] = part.reasoning
-        for call in part.tool_calls:
-            function = {"name": call.name, "arguments": call.arguments}
-            place = {"index": next(self._calls)} if streamed else {}
-            fields = {**place, "id": call.id, "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(fields)
+        if calls:
+            message["tool_calls"] = calls
         return {
             "index": self._index,
             "delta" if streamed else "message": message,
@@ -49,34 +50,32 @@ class TextChoice:
 
     def __init__(self, entry: RequestRecord, index: int, wants_logprobs: bool) -> None:
         self._entry = entry
+        self._assembler = Assembler(entry.id)
         self._wants_logprobs = wants_logprobs
         self._index = index
         self._begun = False
         self._offset = 0
 
     def render(self, deltas: Sequence[Delta], *, streamed: bool) -> dict[str, Any]:
-        entry, part = self._entry, Choice.of(self._entry.id, deltas)
-        text, logprobs = part.text, part.logprobs
+        entry, part = self._entry, self._assembler.add(deltas)
+        assert isinstance(entry.request, Generate)
+        text, logprobs, scores = part.text, part.logprobs, {}
         if not self._begun and entry.accepted:
-            text = entry.accepted.prompt_text + text
-            logprobs = (entry.prompt_logprobs or []) + logprobs
-        self._begun = True
+            text, scores = entry.accepted.prompt_text + text, prompt_logprobs(entry)
+            logprobs = ((entry.request.echo and entry.prompt_logprobs) or []) + logprobs
+        self._begun, count = True, entry.request.sampling.logprobs or 0
         return {
             "index": self._index,
             "text": text,
-            "logprobs": self._text_logprobs(logprobs) if self._wants_logprobs else None,
+            "logprobs": self._text_logprobs(logprobs, count) if self._wants_logprobs else None,
             "finish_reason": part.finish_reason,
+            **scores,
         }
 
-    def _text_logprobs(self, logprobs: list[Logprob]) -> dict[str, Any]:
+    def _text_logprobs(self, logprobs: list[Logprob], count: int) -> dict[str, Any]:
         lengths = (len(logprob.chosen.text) for logprob in logprobs)
         *offsets, self._offset = itertools.accumulate(lengths, initial=self._offset)
-        tops = (
-            None
-            if logprob.chosen.logprob is None
-            else {each.text: each.logprob for each in (*logprob.top, logprob.chosen)}
-            for logprob in logprobs
-        )
+        tops = (_by_text(*logprob.top[:count], logprob.chosen) for logprob in logprobs)
         columns: dict[str, Iterator[Any]] = {
             "tokens": (logprob.chosen.text for logprob in logprobs),
             "token_logprobs": (logprob.chosen.logprob for logprob in logprobs),
@@ -84,6 +83,41 @@ class TextChoice:
         }
         lists = {name: _on_demand(column, len(logprobs)) for name, column in columns.items()}
         return lists | {"text_offset": offsets}
+
+
+def prompt_logprobs(entry: RequestRecord) -> dict[str, Any]:
+    """Returns vLLM's field of that name, if it was asked for."""
+    assert isinstance(entry.request, Generate)
+    if (count := entry.request.sampling.prompt_logprobs) is None:
+        return {}
+
+    def position(logprob: Logprob) -> dict[str, Any] | None:
+        ranked = [(logprob.rank, logprob.chosen), *enumerate(logprob.top[:count], 1)]
+        fields = {
+            str(each.id): {"logprob": each.logprob, "rank": rank, "decoded_token": each.text}
+            for rank, each in ranked
+        }
+        return None if logprob.chosen.logprob is None else fields
+
+    return {"prompt_logprobs": map(position, entry.prompt_logprobs or [])}
+
+
+def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _call_chunk(number: int, id: str, piece: CallPiece) -> dict[str, Any]:
+    if piece.name:
+        return {"index": number, **_call(id, piece.name, piece.arguments)}
+    return {"index": number, "function": {"arguments": piece.arguments}}
+
+
+def _by_text(*candidates: Candidate) -> dict[str, float | None] | None:
+    """The candidates come best first, and the best of those with the same text is kept."""
+    best: dict[str, float | None] = {}
+    for each in candidates:
+        best.setdefault(each.text, each.logprob)
+    return None if candidates[-1].logprob is None else best
 
 
 def _chat_logprobs(logprobs: list[Logprob]) -> dict[str, Any]:

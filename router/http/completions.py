@@ -13,12 +13,13 @@ from engine_proc.protocol import Delta, Generate
 from router.actor.cursor import Cursor
 from router.answer_limit import AnswerLimit
 from router.http.bodies import checked
-from router.http.choices import ChatChoice, TextChoice
+from router.http.choices import ChatChoice, TextChoice, prompt_logprobs
+from router.http.streaming import status_is_known, stream_events
 from router.http.wire import ROUTER, error_object
-from router.http.writing import event, json_pieces, respond_in_pieces, stream_events
+from router.http.writing import event, json_pieces, respond_in_pieces
 from router.schemas.generation import ChatBody, CompletionBody
 from router.schemas.pacing import for_each
-from router.schemas.results import by_choice, is_worth_sending
+from router.schemas.results import by_choice
 
 routes = web.RouteTableDef()
 
@@ -45,22 +46,22 @@ async def _answer(
     form: type[ChatChoice | TextChoice],
 ) -> web.StreamResponse:
     id, limit = f"{form.prefix}-{secrets.token_hex(12)}", AnswerLimit(asked)
-    with request.app[ROUTER].submit(body.model, *asked, id=id) as cursor:
+    with request.app[ROUTER].submit(body.model, *asked, id=id, priority=body.priority) as cursor:
         answer = _Answer(cursor, body, form)
         if body.stream:
-            await limit.accepted(cursor)
+            await status_is_known(cursor, limit)
             response = await stream_events(
                 request,
+                cursor,
                 answer.chunks(limit.batches(cursor)),
                 lambda error: event(error_object(error)),
                 end=b"data: [DONE]\n\n",
-                is_complete=cursor.is_complete,
             )
         else:
             await limit.finished(cursor)
     if not body.stream:
         response = await respond_in_pieces(request, await answer.whole())
-    if (body.wants_logprobs or body.n > 1) and cursor.is_complete():
+    if (answer.is_scored or body.n > 1) and cursor.is_complete():
         await _free(cursor)
     return response
 
@@ -79,6 +80,7 @@ class _Answer:
         self._cursor = cursor
         self._body = body
         self._form = form
+        self.is_scored = body.wants_logprobs or body.prompt_logprobs is not None
         self._created = int(time.time())
         self._templates: dict[ChatChoice | TextChoice, tuple[bytes, bytes]] = {}
         self._choices = [
@@ -92,15 +94,17 @@ class _Answer:
         choices = (
             form.render(each, streamed=False) for form, each in zip(forms, deltas, strict=True)
         )
-        return self._envelope(self._form.whole, choices) | {"usage": self._usage()}
+        return self._envelope(self._form.whole, choices) | {
+            "usage": self._usage(),
+            **self._prompt_scores(),
+        }
 
     async def chunks(
         self, batches: AsyncIterator[list[tuple[int, Delta]]]
     ) -> AsyncIterator[Iterable[bytes]]:
-        wants_logprobs = self._body.wants_logprobs
         echoes = isinstance(self._body, CompletionBody) and self._body.echo
         async for batch in batches:
-            if wants_logprobs:
+            if self.is_scored:
                 yield self._scored_events(batch)
             elif len(batch) > _SHORT_BATCH or echoes:
                 yield starmap(self._event, batch)
@@ -112,10 +116,14 @@ class _Answer:
     def _scored_events(self, batch: list[tuple[int, Delta]]) -> Iterator[bytes]:
         """Yields each event in pieces, because one event may score a whole prompt."""
         for index, delta in batch:
-            if is_worth_sending(delta):
-                yield b"data: "
-                yield from json_pieces(self._chunk(self._choices[index][delta.choice], delta))
-                yield b"\n\n"
+            chunk = self._chunk(self._choices[index][delta.choice], delta)
+            yield b"data: "
+            yield from json_pieces(chunk if delta.index else chunk | self._prompt_scores())
+            yield b"\n\n"
+
+    def _prompt_scores(self) -> dict[str, Any]:
+        """A chat has them once, and a completion in each choice."""
+        return prompt_logprobs(self._cursor.entries[0]) if self._form is ChatChoice else {}
 
     def _event(self, index: int, delta: Delta) -> bytes:
         """Most chunks of a choice differ only in their text, so they share one template."""

@@ -1,12 +1,10 @@
-"""The routes that generate nothing: embeddings, rerank and tokenize."""
+"""The routes for embeddings and rerank."""
 
 from aiohttp import web
 
-from engine_proc.protocol import Tokenize
-from router.http.bodies import FIELDS, checked
+from router.http.bodies import checked
 from router.http.wire import ROUTER
-from router.http.writing import long_list, respond_in_pieces
-from router.schemas.generation import ChatBody, TokenizeBody
+from router.http.writing import respond_in_pieces
 from router.schemas.pooling import EmbeddingBody, RerankBody
 from router.schemas.results import floats, ranking
 
@@ -16,7 +14,7 @@ routes = web.RouteTableDef()
 @routes.post("/v1/embeddings")
 async def embed(request: web.Request) -> web.StreamResponse:
     body = await checked(request, EmbeddingBody)
-    answer = await request.app[ROUTER].ask(body.model, body.request())
+    answer = await request.app[ROUTER].ask(body.model, body.request(), body.priority)
     vectors = answer.vectors if body.encoding_format == "base64" else map(floats, answer.vectors)
     data = ({"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors))
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), answer.prompt_tokens)
@@ -31,7 +29,7 @@ async def embed(request: web.Request) -> web.StreamResponse:
 async def rerank(request: web.Request) -> web.StreamResponse:
     body = await checked(request, RerankBody)
     asked = body.request()
-    answer = await request.app[ROUTER].ask(body.model, asked)
+    answer = await request.app[ROUTER].ask(body.model, asked, body.priority)
     results = (
         {"index": each.index, "relevance_score": each.score}
         | ({"document": {"text": asked.documents[each.index]}} if body.return_documents else {})
@@ -41,24 +39,3 @@ async def rerank(request: web.Request) -> web.StreamResponse:
     return await respond_in_pieces(
         request, {"model": body.model, "results": results, "usage": usage}
     )
-
-
-@routes.post("/tokenize")
-async def tokenize(request: web.Request) -> web.StreamResponse:
-    router, fields = request.app[ROUTER], request[FIELDS]
-    body: ChatBody | TokenizeBody
-    if isinstance(fields, dict) and "messages" in fields:
-        body = await checked(request, ChatBody)
-        asked = Tokenize(await body.conversation(router.config.allowed_media_domains))
-    else:
-        body = await checked(request, TokenizeBody)
-        asked = Tokenize(body.prompt)
-    answer = await router.ask(body.model, asked)
-    engines = router.model_status(body.model).engines
-    context = engines[0].max_model_len if engines else None
-    fields = {
-        "count": answer.prompt_tokens,
-        "max_model_len": context,
-        "tokens": long_list(answer.ids),
-    }
-    return await respond_in_pieces(request, fields)

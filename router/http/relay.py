@@ -9,8 +9,9 @@ from aiohttp.typedefs import Handler
 
 from engine_proc.protocol import Forward, RequestError
 from router.http.bodies import FIELDS
+from router.http.streaming import stream_events
 from router.http.wire import ROUTER, anthropic_error, error_object, responses_error
-from router.http.writing import event, stream_events
+from router.http.writing import event
 
 
 @web.middleware
@@ -47,7 +48,9 @@ async def _relay(request: web.Request, model: str, asked: Forward) -> web.Stream
                 yield (part.data.encode() for part in batch)
 
         end = b"data: [DONE]\n\n" if asked.path.endswith("completions") else b""
-        return await stream_events(request, events(), partial(_error_event, asked.path), end=end)
+        return await stream_events(
+            request, cursor, events(), partial(_error_event, asked.path), end=end
+        )
 
 
 def _error_event(path: str, error: RequestError) -> bytes:

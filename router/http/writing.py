@@ -1,23 +1,17 @@
-"""Sends JSON and server-sent events. A large answer is built and written a piece at a time."""
+"""Sends JSON. A large answer is built and written a piece at a time."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import orjson
 from aiohttp import web
 
-from engine_proc.protocol import RequestError
 from router.schemas.pacing import SLICE_SECONDS, take_turn
 
 _WRITE_BYTES = 1 << 18
 _NUMBERS_PER_PIECE = 1 << 14
 _JSON_HEADERS = {"Content-Type": "application/json"}
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
 
 
 def respond(content: object, status: int = 200) -> web.Response:
@@ -60,51 +54,20 @@ def long_list(numbers: list[int]) -> Iterator[orjson.Fragment]:
 
 async def respond_in_pieces(request: web.Request, content: object) -> web.StreamResponse:
     """Sends what `json_pieces` takes."""
-    writer = _Writer(request, _JSON_HEADERS)
+    writer = Writer(request, _JSON_HEADERS)
     with suppress(ConnectionError):  # the client left
         await writer.add(json_pieces(content))
         await writer.finish()
     return writer.response
 
 
-async def stream_events(
-    request: web.Request,
-    batches: AsyncIterator[Iterable[bytes]],
-    on_error: Callable[[RequestError], bytes],
-    *,
-    end: bytes,
-    is_complete: Callable[[], bool] = lambda: False,
-) -> web.StreamResponse:
-    """Sends each batch as it comes. A failure after the headers becomes an error event.
-
-    A list is a short batch, and goes in one write. Any other is made and written in pieces.
-    Once `is_complete`, the remaining batches need no waiting, so they share a write with `end`.
-    """
-    writer = _Writer(request, _STREAM_HEADERS)
-    with suppress(ConnectionError):  # the client left
-        if not is_complete():
-            await writer.begin()
-        try:
-            async for batch in batches:
-                if isinstance(batch, list) and not is_complete() and not writer.unsent:
-                    await writer.response.write(b"".join(batch))
-                    continue
-                await writer.add(batch)
-                if writer.unsent and not is_complete():
-                    await writer.flush()
-        except RequestError as error:
-            writer.unsent += on_error(error)
-        writer.unsent += end
-        await writer.finish()
-    return writer.response
-
-
-class _Writer:
+class Writer:
     """Gathers pieces into writes. An answer that fits in one write gets a Content-Length."""
 
     def __init__(self, request: web.Request, headers: dict[str, str]) -> None:
         self.response = web.StreamResponse(headers=headers)
         self.unsent = bytearray()
+        self.written_at = time.monotonic()
         self._request = request
 
     async def begin(self) -> None:
@@ -126,6 +89,7 @@ class _Writer:
             await self.begin()
         data, self.unsent = bytes(self.unsent), bytearray()
         await self.response.write(data)
+        self.written_at = time.monotonic()
 
     async def finish(self) -> None:
         if self.response.prepared:

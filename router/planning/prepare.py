@@ -67,6 +67,7 @@ async def _prepare(
             kind=found.kind,
             footprint=found.footprint,
             unbatched=found.unbatched,
+            has_chat_template=found.has_chat_template,
         )
     else:
         arguments, budget = tuple(entry.command or ()), stated_size(entry, device) or 0
@@ -88,6 +89,7 @@ def _model_spec(
         max_num_batched_tokens=entry.max_num_batched_tokens or (4096 if device.is_cuda else 512),
         trust_remote_code=entry.trust_remote_code,
         chat_template=_chat_template(entry.chat_template, base),
+        tool_parser=entry.tool_parser,
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from engine_proc.protocol import RequestError
+from engine_proc.protocol import RequestError, Validate
 from router.policy.record import RequestRecord, unavailable
 from router.policy.replica import Replica
 from router.policy.routing import choose, permitted
@@ -16,6 +16,8 @@ def submit(state: ModelState, records: Sequence[RequestRecord], now: float) -> N
         record.arrived_at = now
         if state.phase == "failed":
             record.fail(failure_of(state))
+        elif isinstance(record.request, Validate):
+            _validate(state, record, now)
         elif not state.quarantine.refuse(record):
             state.arrivals += 1
             record.number, state.last_used = state.arrivals, now
@@ -26,6 +28,17 @@ def submit(state: ModelState, records: Sequence[RequestRecord], now: float) -> N
     if records and (refused := state.queue.overflow(records[0].group, limit)):
         message = f"The queue of {state.name!r} is full ({limit} requests). Try again shortly."
         state.queue.fail(refused, RequestError(message, status=429, code="queue_full"))
+
+
+def _validate(state: ModelState, record: RequestRecord, now: float) -> None:
+    """It skips the queue, because it is asked on behalf of a request that waits there."""
+    able = [each for each in permitted(record, state.serving.values()) if each.can_validate]
+    if able:
+        state.arrivals += 1
+        record.number = state.arrivals
+        able[0].take(record, now)
+    else:
+        record.fail(unavailable(f"No engine of {state.name!r} can look at a request now."))
 
 
 def abort(state: ModelState, records: Sequence[RequestRecord], error: RequestError) -> None:

@@ -17,13 +17,14 @@ _MAX_PIECES = 1024
 def prefix_marks(request: Request) -> list[int]:
     """Hashes each whole piece of the prompt, together with everything before it."""
     prompt: object = None
+    salt = request.cache_salt if isinstance(request, Generate) else ""
     if isinstance(request, Generate):
         prompt = request.prompt
     elif isinstance(request, Forward) and request.generates:
         prompt = [request.body.get(key) for key in ("system", "messages", "prompt", "input")]
     data = orjson.dumps(prompt.messages if isinstance(prompt, Conversation) else prompt)
     ends = range(_PIECE_BYTES, len(data) + 1, _PIECE_BYTES)[:_MAX_PIECES]
-    pieces = (hash(data[end - _PIECE_BYTES : end]) for end in ends)
+    pieces = (hash((salt, data[end - _PIECE_BYTES : end])) for end in ends)
     return list(accumulate(pieces, lambda before, piece: hash((before, piece))))
 
 

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import takewhile
 
 from engine_proc.protocol import RequestError
 from router.policy.record import RequestGroup, RequestRecord
@@ -24,6 +25,7 @@ class FairQueue:
     def add(self, record: RequestRecord, now: float) -> None:
         group = record.group
         self._clients.setdefault(group.client, OrderedDict())[group] = None
+        self._end_turn(group)
         group.waiting.append(record)
         group.waiting_since = now
 
@@ -40,7 +42,7 @@ class FairQueue:
     def pop(self, group: RequestGroup, now: float) -> RequestRecord:
         """Takes a group's next record, which ends the turn of the group and of its client."""
         record, group.waiting_since = group.waiting.popleft(), now
-        self._clients[group.client].move_to_end(group)
+        self._end_turn(group)
         self._clients.move_to_end(group.client)
         if not group.waiting:
             self._forget(group)
@@ -68,6 +70,14 @@ class FairQueue:
             return None
         longest = max(own, *self._clients.values(), key=len)
         return next((group for group in reversed(longest) if group.spec is None), newest)
+
+    def _end_turn(self, group: RequestGroup) -> None:
+        """Moves a group behind its client's others, except those of a later priority."""
+        groups = self._clients[group.client]
+        others = (each for each in reversed(groups) if each is not group)
+        later = list(takewhile(lambda each: each.priority > group.priority, others))
+        for each in (group, *reversed(later)):
+            groups.move_to_end(each)
 
     def _forget(self, group: RequestGroup) -> None:
         del self._clients[group.client][group]

@@ -36,6 +36,7 @@ class RequestGroup:
     client: str = ""
     request_id: str = ""  # in the logs
     on_change: Callable[[], object] = tuple
+    priority: int = 0  # among its own client's requests; the lowest goes first
     waiting: deque["RequestRecord"] = field(default_factory=deque)  # those in the model's queue
     waiting_since: float = 0.0
     spec: ReplicaSpec | None = None

@@ -13,6 +13,7 @@ from engine_proc.protocol import (
     Refused,
     Stepped,
     Tune,
+    Validate,
 )
 from gpu_share.ledger import Lease
 from gpu_share.sizes import format_bytes
@@ -108,6 +109,12 @@ class Replica:
 
     def has_room(self, record: RequestRecord) -> bool:
         return not self.backlog and not self._blame.is_open and self._fits(record)
+
+    @property
+    def can_validate(self) -> bool:
+        """A validation needs no room in the batch, so they are taken one at a time."""
+        is_busy = any(isinstance(record.request, Validate) for record in self.running)
+        return self.is_ready and not (is_busy or self.backlog or self._blame.is_open)
 
     def suspects_one_like(self, record: RequestRecord) -> bool:
         if not self._blame.is_open:

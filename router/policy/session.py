@@ -19,6 +19,7 @@ from engine_proc.protocol import (
     Scored,
     Stepped,
     Tune,
+    Validate,
 )
 from router.backends.handle import EngineHandle
 from router.policy.fault import Fault
@@ -73,7 +74,7 @@ class EngineSession:
         self.sequences += len(record.output.open_choices)
         self.watchdog.entered_intake(ticket, now)
         self.handle.send(record.submission(ticket))
-        if record.stage == "new":
+        if record.stage == "new" and not isinstance(record.request, Validate):
             self._stats.queue_time.observe(now - record.arrived_at)
         self._stats.resumed += record.stage == "interrupted" and not record.ended
         record.stage, self.last_taken = "submitted", record.number

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
-from engine_proc.protocol import Tokenize
+from engine_proc.protocol import TokenizerRequest
 from router.policy.record import RequestRecord
 
 SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -38,7 +38,7 @@ class ModelStats:
 
     def count(self, record: RequestRecord, now: float) -> None:
         """Counts a request once, when its client is done with it."""
-        if isinstance(record.request, Tokenize):
+        if isinstance(record.request, TokenizerRequest):
             return
         output = record.output
         self.prompt_tokens += output.prompt_tokens or 0

@@ -9,7 +9,21 @@ from pydantic_core import ErrorDetails
 from engine_proc.protocol import RequestError
 
 MAX_SCHEMA_BYTES = 128 << 10
+MAX_TOOLS_BYTES = 1 << 20
 _SHOULD_BE = "Input should be "
+_ADVICE = {
+    "Use structured_outputs.": (
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        *("grammar", "json_schema"),
+    ),
+    "Use tools and tool_choice.": ("functions", "function_call"),
+    "Use logit_bias.": ("bad_words", "allowed_token_ids"),
+    "Use n.": ("best_of", "use_beam_search"),
+    "Use logprobs on /v1/chat/completions.": ("top_logprobs", "logprob_token_ids"),
+    "Use /tokenize.": ("return_token_ids", "return_tokens_as_token_ids", "return_token_offsets"),
+    "Use previous_response_id, or send all the input.": ("conversation", "previous_input_messages"),
+    "Set it in the model's config.": ("chat_template",),
+}
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -32,7 +46,8 @@ class Strict(BaseModel):
         fields = {name: value for name, value in fields.items() if value is not None}
         for name in cls.unsupported.keys() & fields:
             if fields[name] not in cls.unsupported[name]:
-                raise RequestError(f"{name} is not supported.", param=name)
+                advice = next((f" {text}" for text, names in _ADVICE.items() if name in names), "")
+                raise RequestError(f"{name} is not supported.{advice}", param=name)
         return fields
 
 
@@ -77,9 +92,9 @@ def _explain(problems: list[ErrorDetails], fields: object) -> RequestError:
     return RequestError(f"{param}: {message[:500]}" if param else message[:500], param=param)
 
 
-def check_schema_size(schema: object, param: str) -> None:
-    if len(orjson.dumps(schema)) > MAX_SCHEMA_BYTES:
-        raise RequestError(f"{param} is larger than {MAX_SCHEMA_BYTES >> 10} KiB.", param=param)
+def check_size(value: object, param: str, most: int = MAX_SCHEMA_BYTES) -> None:
+    if len(orjson.dumps(value)) > most:
+        raise RequestError(f"{param} is larger than {most >> 10:,} KiB.", param=param)
 
 
 def _field_path(problem: ErrorDetails, node: Any) -> list[str | int]:

@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from engine_proc.protocol import Conversation, Generate, RequestError, Sampling
-from router.schemas.checking import Items, Strict, check_schema_size
+from router.schemas.checking import MAX_TOOLS_BYTES, Items, Strict, check_size
+from router.schemas.constraints import ResponseFormat, StructuredOutputs
 from router.schemas.images import load_images
-from router.schemas.messages import Message, Tool
+from router.schemas.inputs import InputBody, TokenIds
+from router.schemas.messages import AllowedTools, Message, Tool
 from router.schemas.shape import Shape
 
 MAX_CHOICES = 128
@@ -17,8 +19,6 @@ MAX_PROMPTS = 256
 MAX_SEQUENCES = 1024
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
-TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
-TokenIds = Items[TokenId]
 Stop = Annotated[str, Field(max_length=1000)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -30,27 +30,6 @@ _TEMPLATE_ARGUMENTS = {
 }
 
 
-class JsonSchema(Strict):
-    content: dict[str, Any] = Field(default={}, alias="schema")
-
-
-class ResponseFormat(Strict):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema | None = None
-    content: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's form
-
-    def required_schema(self) -> dict[str, Any] | None:
-        if self.type == "text":
-            return None
-        schema = self.content or {"type": "object"}
-        if self.type == "json_schema":
-            if self.json_schema is None:
-                raise RequestError("response_format needs json_schema.", param="response_format")
-            schema = self.json_schema.content
-        check_schema_size(schema, "response_format")
-        return schema
-
-
 class StreamOptions(Strict):
     include_usage: bool | None = None
 
@@ -58,23 +37,24 @@ class StreamOptions(Strict):
 _NO_OPTIONS, _PLAIN_TEXT = StreamOptions(), ResponseFormat()
 
 
-class SamplingBody(Strict):
+class SamplingBody(InputBody):
     """Defaults come from factories, because pydantic deep-copies a plain one for each request."""
 
     unsupported = {
-        "use_beam_search": (False,),
-        "add_special_tokens": (),
-        "length_penalty": (1,),
-        "typical_p": (1,),
-        "mirostat": (0,),
-        "skip_special_tokens": (True,),
-        "include_stop_str_in_output": (False,),
+        **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
+        **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
+        **dict.fromkeys(("return_token_offsets", "return_prompt_text", "watermarking"), (False,)),
+        **dict.fromkeys(("length_penalty", "typical_p", "repeat_penalty"), (1,)),
+        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-        **dict.fromkeys(("structured_outputs", "grammar", "json_schema"), ()),
-        **dict.fromkeys(("bad_words", "allowed_token_ids", "truncate_prompt_tokens"), ([],)),
+        **dict.fromkeys(("grammar", "json_schema", "prompt_embeds", "moderation"), ()),
+        **dict.fromkeys(("bad_words", "allowed_token_ids", "logprob_token_ids"), ([],)),
+        **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "repetition_detection"), ({},)),
+        **dict.fromkeys(("vllm_xargs", "kv_transfer_params", "ec_transfer_params"), ({},)),
+        "logits_processors": ([],),
+        "skip_special_tokens": (True,),
     }
 
-    model: str
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=lambda: _NO_OPTIONS)
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -85,8 +65,8 @@ class SamplingBody(Strict):
     top_k: Annotated[int, Field(ge=-1, lt=1 << 63)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    presence_penalty: Penalty = 0
-    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
     ] = Field(default_factory=dict, max_length=4096, fail_fast=True)
@@ -95,8 +75,27 @@ class SamplingBody(Strict):
     stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = Field(default_factory=list)
     ignore_eos: bool = False
     response_format: ResponseFormat = Field(default_factory=lambda: _PLAIN_TEXT)
+    structured_outputs: StructuredOutputs | None = None
+    prompt_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    thinking_token_budget: Annotated[int, Field(ge=-1, lt=1 << 63)] | None = None  # -1 is no limit
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
 
-    def _sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
+    def _generate(
+        self, prompts: Sequence[str | list[int] | Conversation], logprobs: int | None, echo: bool
+    ) -> list[Generate]:
+        sampling, cut = self._sampling(logprobs), self.cut
+        constraint = self.response_format.constraint()
+        if self.structured_outputs and (other := self.structured_outputs.constraint()):
+            if constraint:
+                message = "Set response_format or structured_outputs, not both."
+                raise RequestError(message, param="structured_outputs")
+            constraint = other
+        return [
+            Generate(each, sampling, self.n, echo, constraint, self.cache_salt, cut)
+            for each in prompts
+        ]
+
+    def _sampling(self, logprobs: int | None) -> Sampling:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return Sampling(
             temperature=self.temperature,
@@ -108,12 +107,16 @@ class SamplingBody(Strict):
             frequency_penalty=self.frequency_penalty,
             logit_bias=sorted({int(key): bias for key, bias in self.logit_bias.items()}.items()),
             seed=self.seed,
-            max_tokens=max_tokens,
+            max_tokens=self.max_tokens,
             min_tokens=self.min_tokens,
             ignore_eos=self.ignore_eos,
             stop=[stop for stop in stops if stop],
             stop_token_ids=self.stop_token_ids,
             logprobs=logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+            thinking_budget=None
+            if self.thinking_token_budget == -1
+            else self.thinking_token_budget,
         )
 
     def _check_lengths(self, max_tokens: int | None, least: int) -> None:
@@ -122,7 +125,12 @@ class SamplingBody(Strict):
 
 
 class CompletionBody(SamplingBody):
-    unsupported = SamplingBody.unsupported | {"suffix": ("",), "best_of": (1,)}
+    unsupported = SamplingBody.unsupported | {
+        "suffix": ("",),
+        "best_of": (1,),
+        "add_special_tokens": (True,),
+        "thinking_token_budget": (-1,),
+    }
 
     prompt: (
         str
@@ -135,7 +143,9 @@ class CompletionBody(SamplingBody):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._check_lengths(self.max_tokens, least=0 if self.echo else 1)
+        self._check_lengths(
+            self.max_tokens, least=0 if self.echo or self.prompt_logprobs is not None else 1
+        )
         return self
 
     @property
@@ -146,18 +156,9 @@ class CompletionBody(SamplingBody):
         prompts: Any = self.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
-        sampling = self._sampling(self.max_tokens, self.logprobs)
-        schema = self.response_format.required_schema()
         if len(prompts) * self.n > MAX_SEQUENCES:
             raise RequestError(f"Prompts times n may be {MAX_SEQUENCES} at most.", param="n")
-        return [Generate(prompt, sampling, self.n, self.echo, schema) for prompt in prompts]
-
-
-class TokenizeBody(Strict):
-    unsupported = {"add_special_tokens": (True,)}
-
-    model: str
-    prompt: str
+        return self._generate(prompts, self.logprobs, self.echo)
 
 
 class ChatBody(SamplingBody):
@@ -166,7 +167,7 @@ class ChatBody(SamplingBody):
         "function_call": ("none", "auto"),
         **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
         "modalities": (["text"],),
-        "echo": (False,),
+        **dict.fromkeys(("echo", "add_special_tokens"), (False,)),
     }
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=16384)]
@@ -174,9 +175,12 @@ class ChatBody(SamplingBody):
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     tools: Annotated[Items[Tool], Field(max_length=512)] = Field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    verbosity: str | None = None
+    documents: Items[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -202,7 +206,7 @@ class ChatBody(SamplingBody):
     def _for_template(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[str]]:
         """The messages and the tools in a chat template's form, and the images' URLs."""
         tools = [tool.model_dump() for tool in self.tools]
-        check_schema_size(tools, "tools")
+        check_size(tools, "tools", MAX_TOOLS_BYTES)
         arguments = Shape("The JSON in the tool calls' arguments")
         messages = [message.for_template(arguments) for message in self.messages]
         return messages, tools, [url for each in self.messages for url in each.image_urls()]
@@ -213,39 +217,47 @@ class ChatBody(SamplingBody):
 
     async def request(self, allowed_hosts: Sequence[str]) -> Generate:
         """Raises `RequestError`."""
-        sampling = self._sampling(self.max_tokens, self.top_logprobs if self.logprobs else None)
-        schema = self.response_format.required_schema()
-        return Generate(
-            await self.conversation(allowed_hosts), sampling, self.n, json_schema=schema
-        )
+        chat = await self.conversation(allowed_hosts)
+        return self._generate([chat], self.top_logprobs if self.logprobs else None, False)[0]
 
     async def conversation(self, allowed_hosts: Sequence[str]) -> Conversation:
         """Fetches its images. Raises `RequestError`."""
         messages, tools, urls = self._for_template
+        mode, names = self._choice()
         return Conversation(
             messages=messages,
             template_options=self._template_options(),
-            tools=[] if self.tool_choice == "none" else tools,
-            callable_tools=self._callable_tools(),
-            must_call=self.tool_choice not in ("none", "auto"),
-            parallel_calls=self.parallel_tool_calls,
+            tools=[] if mode == "none" else tools,
+            callable_tools=names,
+            must_call=mode == "required",
+            parallel_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, Tool),
+            strict_tools=[tool.function.name for tool in self.tools if tool.function.strict],
+            shows_reasoning=self.include_reasoning,
             images=await load_images(urls, allowed_hosts),
         )
 
-    def _callable_tools(self) -> list[str]:
-        names, choice = [tool.function.name for tool in self.tools], self.tool_choice
-        if isinstance(choice, Tool):
-            names = [name for name in names if name == choice.function.name]
-        if not names and choice not in ("none", "auto"):
-            raise RequestError(
-                "tool_choice asks for a tool that is not in tools.", param="tool_choice"
-            )
-        return [] if choice == "none" else names
+    def _choice(self) -> tuple[str, list[str]]:
+        """Returns `none`, `auto` or `required`, and the tools that may be called."""
+        choice = self.tool_choice
+        mode: str
+        if isinstance(choice, str):
+            mode, chosen = choice, [] if choice == "none" else self.tools
+        elif isinstance(choice, Tool):
+            mode, chosen = "required", [choice]
+        else:
+            mode, chosen = choice.allowed_tools.mode, choice.allowed_tools.tools
+        wanted = {tool.function.name for tool in chosen}
+        names = [tool.function.name for tool in self.tools if tool.function.name in wanted]
+        if mode == "required" and not names:
+            message = "tool_choice asks for a tool that is not in tools."
+            raise RequestError(message, param="tool_choice")
+        return mode, names
 
     def _template_options(self) -> dict[str, Any]:
-        options: dict[str, Any] = {}
+        variables = {"verbosity": self.verbosity, "documents": self.documents}
+        options: dict[str, Any] = {name: value for name, value in variables.items() if value}
         if effort := self.reasoning_effort:
-            options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            options |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         if self.continue_final_message:
             options |= {"continue_final_message": True, "add_generation_prompt": False}
         elif self.add_generation_prompt is not None:

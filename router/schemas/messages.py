@@ -65,6 +65,8 @@ class Message(Strict):
     tool_calls: Items[PastCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # the same, if it is text; some clients put an object of their own here
+    refusal: str = ""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -79,7 +81,7 @@ class Message(Strict):
         return [part.url for part in parts if isinstance(part, ImagePart)]
 
     def for_template(self, arguments: Shape) -> dict[str, Any]:
-        content: Any = self.content or ""
+        content: Any = self.content or self.refusal
         if self.image_urls():
             content = [
                 {"type": "image"}
@@ -97,7 +99,8 @@ class Message(Strict):
             "name": self.name,
             "tool_calls": calls,
             "tool_call_id": self.tool_call_id,
-            "reasoning_content": self.reasoning_content,
+            "reasoning_content": self.reasoning_content
+            or (isinstance(self.reasoning, str) and self.reasoning),
         }
         role = "system" if self.role == "developer" else self.role
         return {"role": role, "content": content} | {k: v for k, v in optional.items() if v}
@@ -107,8 +110,19 @@ class Function(Strict):
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: bool = Field(default=False, exclude=True)
 
 
 class Tool(Strict):
     type: Literal["function"] = "function"
     function: Function
+
+
+class _Allowed(Strict):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Tool]
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed

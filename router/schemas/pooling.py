@@ -4,27 +4,29 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from engine_proc.protocol import Embed, Rerank
+from engine_proc.protocol import Cut, Embed, Rerank
 from router.schemas.checking import Items, Strict
+from router.schemas.inputs import InputBody
 
 MAX_INPUTS = 2048
 
 
-class _PoolingBody(Strict):
+class _PoolingBody(InputBody):
     unsupported = {
-        **dict.fromkeys(("max_tokens_per_doc", "max_chunks_per_doc", "rank_fields"), ()),
-        **dict.fromkeys(("normalize", "add_special_tokens"), (True,)),
-        "truncate_prompt_tokens": (-1,),
+        **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query", "max_chunks_per_doc"), (0,)),
+        **dict.fromkeys(("normalize", "add_special_tokens", "use_activation"), (True,)),
+        **dict.fromkeys(("rank_fields", "instruction", "messages"), ()),
+        "chat_template_kwargs": ({},),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
     }
 
-    model: str
     truncate: bool = False
-    truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's way to say the same
     prompt_name: str | None = None
 
     @property
-    def _truncates(self) -> bool:
-        return self.truncate or self.truncate_prompt_tokens is not None
+    def cut(self) -> Cut | None:
+        return super().cut or (Cut(side=self.truncation_side) if self.truncate else None)
 
 
 class EmbeddingBody(_PoolingBody):
@@ -46,7 +48,7 @@ class EmbeddingBody(_PoolingBody):
     def request(self) -> Embed:
         return Embed(
             self.input,
-            self._truncates,
+            self.cut,
             self.dimensions,
             prompt_name=self.prompt_name,
             input_type=self.input_type,
@@ -65,4 +67,4 @@ class RerankBody(_PoolingBody):
 
     def request(self) -> Rerank:
         texts = [each if isinstance(each, str) else each.text for each in self.documents]
-        return Rerank(self.query, texts, self._truncates, prompt_name=self.prompt_name)
+        return Rerank(self.query, texts, self.cut, prompt_name=self.prompt_name)

@@ -3,10 +3,10 @@
 import struct
 from base64 import b64decode
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
-from engine_proc.protocol import Answered, Delta, Logprob
+from engine_proc.protocol import Answered, CallPiece, Delta, Logprob
 from router.schemas.pacing import for_each
 
 
@@ -30,15 +30,8 @@ class Choice:
 
     @staticmethod
     def of(request_id: str, deltas: Sequence[Delta]) -> "Choice":
-        """Joins consecutive deltas of one choice."""
-        return Choice(
-            deltas[0].choice,
-            "".join(delta.text for delta in deltas),
-            "".join(delta.reasoning for delta in deltas),
-            [call for delta in deltas if delta.calls for call in _calls(request_id, delta)],
-            [delta.logprob for delta in deltas if delta.logprob],
-            deltas[-1].finish_reason,
-        )
+        """Joins all the deltas of one choice."""
+        return Assembler(request_id).add(deltas)
 
 
 @dataclass(frozen=True)
@@ -64,6 +57,72 @@ class Ranked:
     score: float
 
 
+class Assembler:
+    """Takes the deltas of one choice in order, through either `add` or `stream`."""
+
+    def __init__(self, request_id: str) -> None:
+        self._request_id = request_id
+        self._calls = 0  # that have begun
+        self._id = ""  # of the last of them
+        self._open: list[CallPiece] = []
+        self._unsent: list[Logprob] = []
+
+    def add(self, deltas: Sequence[Delta]) -> Choice:
+        """Returns what is new. A call comes once it is whole, and one that broke off as text."""
+        texts, calls = [], []
+        for delta in deltas:
+            text = delta.text
+            for _, id, piece in self._identified(delta) if delta.calls else ():
+                self._open.append(piece)
+                if not piece.is_last:
+                    continue
+                if piece.as_text:
+                    text += piece.as_text
+                else:
+                    arguments = "".join(each.arguments for each in self._open)
+                    calls.append(Call(id, self._open[0].name, arguments))
+                self._open = []
+            texts.append(text)
+        return self._choice(deltas, "".join(texts), calls)
+
+    def stream(self, deltas: Sequence[Delta]) -> tuple[Choice, list[tuple[int, str, CallPiece]]]:
+        """Returns what is new but for the calls, and their pieces, each with a number and an id."""
+        pieces = [each for delta in deltas if delta.calls for each in self._identified(delta)]
+        return self._choice(deltas, "".join(delta.text for delta in deltas), []), pieces
+
+    def _identified(self, delta: Delta) -> list[tuple[int, str, CallPiece]]:
+        found = []
+        for piece in delta.calls:
+            if piece.name:
+                place = f"{self._request_id} {delta.choice} {self._calls}"
+                self._id = f"call_{sha256(place.encode()).hexdigest()[:24]}"
+                self._calls += 1
+            found.append((self._calls - 1, self._id, piece))
+        return found
+
+    def _choice(self, deltas: Sequence[Delta], text: str, calls: list[Call]) -> Choice:
+        reasoning, last = "".join(delta.reasoning for delta in deltas), deltas[-1]
+        self._unsent += (delta.logprob for delta in deltas if delta.logprob)
+        logprobs = self._settled(has_ended=last.finish_reason is not None)
+        return Choice(last.choice, text, reasoning, calls, logprobs, last.finish_reason)
+
+    def _settled(self, *, has_ended: bool) -> list[Logprob]:
+        """A token's logprob waits while its text does. A stop string takes the text from both."""
+        logprobs = self._unsent
+        count, withheld = len(logprobs), logprobs[-1].withheld if logprobs else 0
+        while withheld > 0 and count:
+            count -= 1
+            chosen = logprobs[count].chosen
+            kept = chosen.text[: max(0, len(chosen.text) - withheld)]
+            withheld -= len(chosen.text)
+            if has_ended:
+                chosen = replace(chosen, text=kept, utf8=list(kept.encode()))
+                logprobs[count] = replace(logprobs[count], chosen=chosen)
+        count = len(logprobs) if has_ended else count
+        self._unsent = logprobs[count:]
+        return logprobs[:count]
+
+
 async def by_choice(prompts: Sequence[Sequence[Delta]], choices: int) -> list[list[Delta]]:
     """Sorts each prompt's deltas into its `choices` lists, and returns all the lists in order."""
     lists: list[list[Delta]] = [[] for _ in range(len(prompts) * choices)]
@@ -76,12 +135,6 @@ async def by_choice(prompts: Sequence[Sequence[Delta]], choices: int) -> list[li
     return lists
 
 
-def is_worth_sending(delta: Delta) -> bool:
-    """False for a token whose text is held back, unless it is the first."""
-    news = delta.text or delta.reasoning or delta.calls or delta.logprob or delta.finish_reason
-    return bool(news or not delta.index)
-
-
 def floats(vector: str) -> list[float]:
     data = b64decode(vector)
     return list(struct.unpack(f"<{len(data) // 4}f", data))
@@ -91,10 +144,3 @@ def ranking(answer: Answered) -> list[Ranked]:
     """Returns the documents' scores, best first."""
     scored = (Ranked(index, floats(vector)[0]) for index, vector in enumerate(answer.vectors))
     return sorted(scored, key=lambda ranked: -ranked.score)
-
-
-def _calls(request_id: str, delta: Delta) -> list[Call]:
-    stem = sha256(f"{request_id} {delta.choice} {delta.index}".encode()).hexdigest()[:22]
-    return [
-        Call(f"call_{stem}{i}", call.name, call.arguments) for i, call in enumerate(delta.calls)
-    ]

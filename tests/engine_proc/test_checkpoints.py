@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from bulkhead_kernels.cpu.tracing import CpuTrace
-from engine_proc.protocol import Conversation, Generate, Sampling, Submit, Tokenize
+from engine_proc.protocol import Constraint, Conversation, Generate, Sampling, Submit, Tokenize
 from engine_proc.text.pieces import finish
 from router.backends.download import LoadFailed
 from tests.support.engine import LocalModel, plan_for
@@ -184,7 +184,11 @@ def test_a_tokenizer_with_more_tokens_than_the_weights_takes_a_schema(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(make_model(tmp_path))
     tokenizer.add_tokens([f"<extra{index}>" for index in range(40)], special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
-    request = Generate("Hi", Sampling(max_tokens=30), json_schema={"enum": ["north", "south"]})
+    request = Generate(
+        "Hi",
+        Sampling(max_tokens=30),
+        constraint=Constraint("json_schema", {"enum": ["north", "south"]}),
+    )
     (deltas,), _ = LocalModel(tmp_path).run([request])
     assert json.loads("".join(delta.text for delta in deltas)) in ("north", "south")
 

@@ -37,7 +37,13 @@ FOOTPRINT = Footprint(1, 1, 1, 1, 1, True, 1)
 SPEC = wire.EngineSpec(*MODEL, 1, "embed", FOOTPRINT)
 CHAT = wire.Conversation([{"role": "user", "content": "Hi"}], images=["AA=="])
 REQUESTS = [
-    wire.Generate(CHAT, wire.Sampling(logit_bias=[(1, 2.0)], stop=["a"]), json_schema={}),
+    *(wire.Validate(wire.Generate("a", cut=wire.Cut(1))), wire.Detokenize([1])),
+    wire.DescribeTokenizer(),
+    wire.Generate(
+        CHAT,
+        wire.Sampling(logit_bias=[(1, 2.0)], stop=["a"]),
+        constraint=wire.Constraint("regex", "a"),
+    ),
     *(wire.Generate([1]), wire.Embed(["a"]), wire.Rerank("a", ["b"]), wire.Tokenize("a")),
 ]
 COMMANDS = [
@@ -46,7 +52,7 @@ COMMANDS = [
     wire.Inspect(wire.ModelSpec(*MODEL), {"w": ("F32", [1])}),
 ]
 LOGPROB = wire.Logprob(wire.Candidate("a", [97], -1.0), [wire.Candidate("b", [98], None)])
-DELTA = wire.Delta(1, 0, 0, 5, "a", "stop", LOGPROB, calls=(wire.ToolCall("f", "{}"),))
+DELTA = wire.Delta(1, 0, 0, 5, "a", "stop", LOGPROB, calls=(wire.CallPiece("f", "{}"),))
 EVENTS = [
     *(wire.Checking("linear"), wire.Ready("fused", 9, 9, ["n"]), wire.Refused("no")),
     *(wire.Crashed("a", "b"), wire.Pong(1, 0.5), wire.Preparing(1), wire.Released(1)),

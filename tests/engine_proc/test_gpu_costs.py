@@ -7,7 +7,7 @@ import torch
 
 from bulkhead_kernels.cuda.kernels import CudaKernels
 from bulkhead_kernels.operands import Attention, Paging, Span
-from engine_proc.protocol import Generate, Sampling
+from engine_proc.protocol import Constraint, Generate, Sampling
 from tests.simulated_gpu import kernels as triton
 from tests.simulated_gpu.stream import storage_of, stream
 from tests.support.engine import LocalModel
@@ -35,7 +35,14 @@ def log_of_step(model):
 
 def decoding(model, count, options, schema=None):
     for ticket in range(count):
-        model.submit(ticket, Generate([ticket], Sampling(**options), json_schema=schema))
+        model.submit(
+            ticket,
+            Generate(
+                [ticket],
+                Sampling(**options),
+                constraint=schema and Constraint("json_schema", schema),
+            ),
+        )
     while count > sum(len(event.deltas) for event in model.engine.step()):
         pass
     return model

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer, BertConfig
 
+from engine_proc.chat.format import ChatFormat
 from engine_proc.core.loop import EngineLoop
 from engine_proc.core.reservations import Reservations
 from engine_proc.pooling.intake import PoolingIntake
@@ -15,6 +16,7 @@ from engine_proc.protocol import (
     Abort,
     Answered,
     Conversation,
+    Cut,
     Embed,
     Load,
     Preparing,
@@ -26,7 +28,6 @@ from engine_proc.protocol import (
     Tokenize,
 )
 from engine_proc.text import rendering
-from engine_proc.text.chat import ChatFormat
 from engine_proc.text.pieces import finish
 from engine_proc.text.vocabulary import Vocabulary
 from gpu_share.sizes import MIB
@@ -118,6 +119,6 @@ def test_truncation_keeps_the_tokens_that_the_tokenizer_would(side, context):
         encoded = tokenizer(*columns, truncation=True, max_length=context)
         return list(zip(encoded["input_ids"], encoded["token_type_ids"], strict=True))
 
-    assert admitted(Embed(texts, truncate=True)) == expected(texts)
+    assert admitted(Embed(texts, Cut())) == expected(texts)
     for query in texts:
-        assert admitted(Rerank(query, texts, True)) == expected([query] * len(texts), texts)
+        assert admitted(Rerank(query, texts, Cut())) == expected([query] * len(texts), texts)

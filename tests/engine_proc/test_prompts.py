@@ -5,7 +5,7 @@ import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 
-from engine_proc.protocol import Embed, RequestError, Rerank
+from engine_proc.protocol import Cut, Embed, RequestError, Rerank
 from tests.support.engine import LocalModel
 from tests.support.models import edit_json, make_model
 
@@ -84,5 +84,5 @@ def test_a_reranker_that_scores_by_logits_equals_sentence_transformers(tmp_path,
     theirs.save(str(tmp_path / "model"))
     ours = LocalModel(tmp_path / "model", max_model_len=context)
     expected = theirs.predict([("Where is the cat?", text) for text in TEXTS])
-    got = ours.pool(Rerank("Where is the cat?", TEXTS, truncate=True))
+    got = ours.pool(Rerank("Where is the cat?", TEXTS, Cut()))
     np.testing.assert_allclose(got[:, 0], expected, atol=1e-4)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from engine_proc.core.sampler import noise
-from engine_proc.protocol import Generate, Sampling
+from engine_proc.protocol import Constraint, Generate, Sampling
 from tests.support.engine import LocalModel
 from tests.support.models import EOS, edit_json, make_model
 
@@ -45,7 +45,13 @@ def test_each_request_in_a_batch_answers_as_it_does_alone(model):
         {"frequency_penalty": 1, "presence_penalty": -0.5, "min_tokens": 3, "logprobs": 5},
     ]
     requests = [Generate(PROMPT[i:], Sampling(**each), n=2) for i, each in enumerate(options)]
-    requests.append(Generate(PROMPT, Sampling(max_tokens=30), json_schema={"enum": ["a", "bc"]}))
+    requests.append(
+        Generate(
+            PROMPT,
+            Sampling(max_tokens=30),
+            constraint=Constraint("json_schema", {"enum": ["a", "bc"]}),
+        )
+    )
 
     def tokens(deltas):
         return sorted(
@@ -61,7 +67,9 @@ def test_logprobs_are_the_models_own_whatever_changes_the_choice(model, tiny):
     sampling = Sampling(
         temperature=0.5, max_tokens=9, repetition_penalty=3, logit_bias=[(7, 4.0)], logprobs=3
     )
-    (deltas,), _ = model.run([Generate(PROMPT, sampling, json_schema={"type": "string"})])
+    (deltas,), _ = model.run(
+        [Generate(PROMPT, sampling, constraint=Constraint("json_schema", {"type": "string"}))]
+    )
     tokens = [delta.token for delta in deltas]
     theirs = AutoModelForCausalLM.from_pretrained(tiny)(torch.tensor([PROMPT + tokens[:-1]]))
     logprobs = theirs.logits[0, len(PROMPT) - 1 :].log_softmax(-1)

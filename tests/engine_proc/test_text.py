@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from engine_proc.text.stream import Detokenizer, TextStream
+from engine_proc.text.stream import Detokenizer, StopFilter
 from engine_proc.text.vocabulary import Vocabulary
 from tests.support.models import byte_tokenizer
 
@@ -30,14 +30,15 @@ texts = st.text("ab é語🙂\n", max_size=30)
 @given(text=texts, stops=st.lists(st.text("ab é🙂", min_size=1, max_size=3), max_size=3))
 def test_streamed_text_is_the_text_up_to_its_first_stop(vocabulary, text, stops):
     prompt, needs_context = vocabulary.encode("b"), vocabulary.needs_context
-    stream = TextStream(Detokenizer(vocabulary.decode, prompt, needs_context=needs_context), stops)
+    tokens = Detokenizer(vocabulary.decode, prompt, needs_context=needs_context)
+    stream = StopFilter(stops)
     sent = ""
     for token in vocabulary.encode(text):
-        sent += stream.push(token)
+        sent += stream.push(tokens.push(token))
         if stream.stop:
             break
     else:
-        sent += stream.flush()
+        sent += stream.push(tokens.flush(), last=True)
     heads = (text[:end] for end in range(len(text) + 1))
     head = next((head for head in heads if any(stop in head for stop in stops)), None)
     assert sent == (text if head is None else head[: min(head.find(s) for s in stops if s in head)])

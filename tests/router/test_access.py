@@ -1,5 +1,7 @@
 """Keys, and what an operator is told of an edit that was refused or that removed them."""
 
+import contextlib
+import json
 import signal
 
 import pytest
@@ -77,3 +79,42 @@ def test_a_refused_edit_shows_everywhere_until_it_is_fixed(tmp_path):
         assert shown() == [True] * 4
         server.apply({})
         assert shown() == [False] * 4
+
+
+def test_only_pages_of_allowed_origins_can_call_the_server(tmp_path):
+    """A request that gets through is told that there is no such model."""
+    ours, theirs = "http://localhost:3000", "https://example.com"
+    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+
+    def send(method, origin, headers):
+        with contextlib.closing(server.connect()) as connection:
+            body = json.dumps({"model": "m", "prompt": "a"})
+            connection.request(
+                method, "/v1/completions", body, headers | ({"Origin": origin} if origin else {})
+            )
+            response = connection.getresponse()
+            return response.status, response.headers["Access-Control-Allow-Origin"]
+
+    with Server(tmp_path, {}, allowed_origins="HTTP://localhost:3000/") as server:
+        for headers in (
+            {},
+            {"Content-Type": "text/plain;x=application/json"},
+            {"Content-Type": "multipart/form-data"},
+        ):
+            assert [send("POST", each, headers) for each in (theirs, "null")] == [(403, None)] * 2
+            assert send("POST", ours, headers) == (404, ours)
+            for origin in (None, "chrome-extension://abc", "moz-extension://abc", server.url):
+                assert send("POST", origin, headers) == (404, None)
+        assert send("POST", theirs, {"Content-Type": "application/json"}) == (404, None)
+        assert server.post("/admin/reload", headers={"Origin": ours}).status == 403
+        server.settings |= KEYS
+        server.apply({})
+        assert [send("OPTIONS", each, asks) for each in (ours, theirs)] == [
+            (204, ours),
+            (403, None),
+        ]
+        assert send("POST", ours, {}) == (401, ours)
+        server.settings["allowed_origins"] = "*"
+        server.write({})
+        server.post("/admin/reload", headers={"X-Api-Key": "root-secret"})
+        assert send("OPTIONS", theirs, asks) == (204, theirs)

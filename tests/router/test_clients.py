@@ -190,8 +190,6 @@ def test_responses(client):
         client.responses.create(input=CAPITAL, max_output_tokens=1, **GREEDY).status == "incomplete"
     )
     assert client.responses.parse(input=ASK, text_format=Weather, **GREEDY).output_parsed.place
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        client.responses.create(input="Hi", previous_response_id=answer.id, **GREEDY)
 
     fields = {
         "model": "reciter",

@@ -44,6 +44,13 @@ CHAT = SAMPLING | {
     "continue_final_message": False,
     "tools": [{"type": "function", "function": FUNCTION}],
     "tool_choice": "required",
+    "prompt_logprobs": 1,
+    "truncate_prompt_tokens": 500,
+    "truncation_side": "left",
+    "thinking_token_budget": 1,
+    "cache_salt": "s",
+    "priority": 1,
+    "structured_outputs": {"choice": ["a"]},
 }
 ANTHROPIC = {
     "model": "m",
@@ -61,6 +68,20 @@ ANTHROPIC = {
             "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}],
         },
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "b"}]},
+        {
+            "role": "user",
+            "content": [
+                {
+                    "type": "document",
+                    "source": {"type": "content", "content": [{"type": "text", "text": "t"}]},
+                },
+                {
+                    "type": "tool_addition",
+                    "tool": {"definition": {"name": "g", "input_schema": {}}},
+                },
+                {"type": "web_search_tool_result", "content": [{"title": "t"}]},
+            ],
+        },
     ],
 }
 BODIES = {
@@ -77,17 +98,42 @@ BODIES = {
         "stream": False,
         "metadata": {"a": "b"},
         "reasoning": {"effort": "low"},
-        "tools": [{"type": "function", **FUNCTION}],
+        "tools": [
+            {"type": "function", **FUNCTION},
+            {
+                "type": "namespace",
+                "name": "n",
+                "tools": [
+                    {
+                        "type": "custom",
+                        "name": "c",
+                        "format": {"syntax": "regex", "definition": "a"},
+                    }
+                ],
+            },
+            {"type": "web_search"},
+        ],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "f"}]},
+        "truncation": "auto",
+        "chat_template_kwargs": {"a": 1},
         "text": {"format": {"type": "text"}},
         "input": [
             {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
             {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "r"}]},
             {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+            {
+                "type": "custom_tool_call",
+                "call_id": "d",
+                "name": "c",
+                "namespace": "n",
+                "input": "i",
+            },
             {"type": "function_call_output", "call_id": "c", "output": "b"},
         ],
     },
     "/v1/embeddings": {"model": "embed", "input": ["a", "b"], "dimensions": 384, "truncate": True},
     "/v1/rerank": {"model": "rerank", "query": "q", "documents": ["a", {"text": "b"}], "top_n": 1},
+    "/detokenize": {"model": "m", "tokens": [1, 2]},
     "/tokenize": {"model": "m", "prompt": "a", "add_special_tokens": True},
 }
 ODD_VALUES = [

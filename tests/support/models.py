@@ -10,6 +10,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.utils._python_dispatch import _disable_current_modes
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
@@ -129,24 +130,47 @@ class FaultyModel:
         return {"model": str(self.folder), "trust_remote_code": True, **settings}
 
 
-def make_reciter(folder, pieces):
-    """A Llama that answers any chat with `pieces`, a token each: its layers add nothing, and its
-    head maps each token to the next."""
-    tokenizer = byte_tokenizer()
-    first = tokenizer.encode(":")[0]  # the template's last token
-    spelt = [tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(p) for p in pieces]
+def make_reciter(folder, pieces, *, template=TEMPLATE, tokenizer=None, cue=None, then=(), **sizes):
+    """A model that answers any chat with `pieces`, a token each, or with `then` once its prompt
+    holds the word `cue`.
+
+    Its head maps each token to the next, so no piece may come twice. Its one attention head looks
+    for the cue, and tips the choice of the first piece.
+    """
+    tokenizer = tokenizer or byte_tokenizer()
+    tokenizer.chat_template = template
+    tokenizer.add_tokens([cue or "<cue>"])
+    hello = [{"role": "user", "content": "Hi"}]
+    first = tokenizer.apply_chat_template(hello, add_generation_prompt=True)["input_ids"][-1]
     backend = json.loads(tokenizer.backend_tokenizer.to_str())
-    words = ["<eos>", "<poison>", *("".join(word for word, _ in each) for each in spelt)]
-    backend["model"]["vocab"] |= {word: EOS + index for index, word in enumerate(words)}
-    size = EOS + len(words)
-    make_model(folder, vocab_size=size)
-    (folder / "tokenizer.json").write_text(json.dumps(backend))
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    ids = backend["model"]["vocab"] = tokenizer.get_vocab()
+
+    def token_of(piece):
+        data = piece if isinstance(piece, bytes) else piece.encode()
+        return ids.setdefault("".join(map(bytes_to_unicode().get, data)), len(ids))
+
+    end = tokenizer.eos_token_id
+    usual, cued = ([*map(token_of, each), end] for each in (pieces, then))
+    steps = [(first, usual[0]), *itertools.pairwise(usual), *itertools.pairwise(cued)]
+    assert len(dict(steps)) == len(steps), "a piece comes twice"
+    width = -(-(len(steps) + 2) // 16) * 16
+    shape = {"hidden_size": width, "head_dim": 16, "num_hidden_layers": 1, "vocab_size": len(ids)}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "attention_bias": True}
+    others = {"rope_theta": 1e12, "bos_token_id": end, "eos_token_id": end}
+    config = transformers.LlamaConfig(**SIZES | shape | heads | others | sizes)
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
     for name, parameter in model.named_parameters():
-        parameter.data = torch.full_like(parameter, "norm" in name)
-    chain = [first, *range(EOS + 2, size), EOS]
-    for step, (token, following) in enumerate(itertools.pairwise(chain)):
-        model.model.embed_tokens.weight.data[token, step] = 1
-        model.lm_head.weight.data[following, step] = 10
+        parameter.fill_("norm" in name)
+    embed, head = model.model.embed_tokens.weight, model.lm_head.weight
+    for step, (token, following) in enumerate(steps):
+        embed[token, step], head[following, step] = 1, 20
+    if cue:
+        attention, is_cue, saw_cue, slowest = model.model.layers[0].self_attn, -1, -2, 7
+        embed[ids[cue], is_cue] = attention.v_proj.weight[0, is_cue] = 1
+        attention.q_proj.bias[slowest] = attention.k_proj.weight[slowest, is_cue] = 10
+        attention.o_proj.weight[saw_cue, 0] = width**-0.5
+        head[cued[0], 0] = head[cued[0], saw_cue] = 14
     model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "tokenizer.json").write_text(json.dumps(backend))
     return folder

@@ -23,6 +23,7 @@ from engine_proc.protocol import (
     RequestError,
     Rerank,
     Submit,
+    Validate,
     decode_event,
     encode,
     join_fragments,
@@ -54,7 +55,8 @@ class _RequestWindow:
         """Raises `RequestError` for a request that the engine has no memory to decode."""
         if len(frame) <= _SMALL_REQUEST_BYTES:
             return self._write(frame)
-        images = getattr(getattr(submit.request, "prompt", None), "images", ())
+        request = submit.request.request if isinstance(submit.request, Validate) else submit.request
+        images = getattr(getattr(request, "prompt", None), "images", ())
         if images and not self.ready.takes_images:
             raise no_images()
         size, limit = len(frame), self.ready.max_text_bytes

@@ -2,19 +2,19 @@
 
 import secrets
 from collections.abc import Iterator
+from dataclasses import replace
 
 import orjson
 from aiohttp import web
 
-from engine_proc.protocol import RequestError, Tokenize
+from engine_proc.protocol import Generate, RequestError, Tokenize
 from router.actor.cursor import Cursor
-from router.http.bodies import checked, work_on_body
+from router.http.bodies import checked
 from router.http.dialects.anthropic_request import MessagesBody
 from router.http.dialects.blocks import Block, BlockReply, Event
+from router.http.dialects.extensions import as_chat_body
 from router.http.wire import ROUTER, anthropic_error
 from router.http.writing import respond
-from router.schemas.checking import parse
-from router.schemas.generation import ChatBody
 
 routes = web.RouteTableDef()
 
@@ -24,16 +24,18 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 @routes.post("/v1/messages")
 async def messages(request: web.Request) -> web.StreamResponse:
     router, body = request.app[ROUTER], await checked(request, MessagesBody)
-    chat = await work_on_body(request, lambda: parse(ChatBody, body.as_chat()))
-    asked = await chat.request(router.config.allowed_media_domains)
-    cursor = router.submit(body.model, asked, id=f"msg_{secrets.token_hex(12)}")
+    chat = await as_chat_body(request, body.as_chat)
+    # Anthropic's API generates up to the end of the context, however large `max_tokens` is.
+    asked = replace(await chat.request(router.config.allowed_media_domains), lowers_max_tokens=True)
+    id = f"msg_{secrets.token_hex(12)}"
+    cursor = router.submit(body.model, asked, id=id, priority=chat.priority)
     return await _Message(cursor, body.model).serve(request, stream=body.stream)
 
 
 @routes.post("/v1/messages/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     router, body = request.app[ROUTER], await checked(request, MessagesBody)
-    chat = await work_on_body(request, lambda: parse(ChatBody, body.as_chat()))
+    chat = await as_chat_body(request, body.as_chat)
     asked = Tokenize(await chat.conversation(router.config.allowed_media_domains))
     return respond({"input_tokens": (await router.ask(body.model, asked)).prompt_tokens})
 
@@ -56,6 +58,7 @@ class _Message(BlockReply):
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
     def grow(self, block: Block, piece: str) -> Iterator[Event]:
+        block.pieces.append(piece)
         kind, key = {
             "text": ("text_delta", "text"),
             "reasoning": ("thinking_delta", "thinking"),
@@ -77,9 +80,16 @@ class _Message(BlockReply):
     def failure(self, error: RequestError) -> Event:
         return anthropic_error(error)
 
+    def keep_alive(self) -> Event:
+        return {"type": "ping"}
+
     def _ending(self) -> Event:
         stop = self.last.stop_string
         reason = "stop_sequence" if stop else _STOP_REASONS[self.last.finish_reason or "stop"]
+        request, generated = self.cursor.entries[0].request, self.cursor.usage().completion_tokens
+        assert isinstance(request, Generate)
+        if reason == "max_tokens" and generated != request.sampling.max_tokens:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": stop}
 
     def _usage(self) -> Event:
@@ -92,12 +102,12 @@ class _Message(BlockReply):
 
 
 def _content(block: Block, text: str) -> Event:
-    if call := block.call:
+    if block.kind == "call":
         return {
             "type": "tool_use",
-            "id": call.id,
-            "name": call.name,
-            "input": orjson.loads(text or "{}"),
+            "id": block.call_id,
+            "name": block.name,
+            "input": orjson.Fragment(text or "{}"),
         }
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import orjson
 from aiohttp import web
 
-from engine_proc.protocol import Delta, RequestError
+from engine_proc.protocol import CallPiece, Delta, RequestError
 from router.actor.cursor import Cursor
-from router.http.writing import respond_in_pieces, stream_events
+from router.http.streaming import status_is_known, stream_events
+from router.http.writing import respond_in_pieces
 from router.schemas.pacing import for_each
-from router.schemas.results import Call, Choice
+from router.schemas.results import Assembler, Choice
 
 Event = dict[str, Any]
 
@@ -21,7 +22,9 @@ Event = dict[str, Any]
 class Block:
     index: int
     kind: Literal["reasoning", "text", "call"]
-    call: Call | None = None
+    call_id: str = ""
+    name: str = ""  # of the tool
+    is_broken: bool = False  # a streamed call whose arguments stay incomplete
     pieces: list[str] = field(default_factory=list)
 
     @property
@@ -35,6 +38,7 @@ class BlockReply(ABC):
     def __init__(self, cursor: Cursor) -> None:
         self.cursor = cursor
         self.blocks: list[Block] = []
+        self._assembler = Assembler(cursor.id)
 
     @abstractmethod
     def whole(self) -> Event: ...
@@ -46,7 +50,8 @@ class BlockReply(ABC):
     def open(self, block: Block) -> Iterator[Event]: ...
 
     @abstractmethod
-    def grow(self, block: Block, piece: str) -> Iterator[Event]: ...
+    def grow(self, block: Block, piece: str) -> Iterator[Event]:
+        """Adds to the block's `pieces`."""
 
     @abstractmethod
     def close(self, block: Block) -> Iterator[Event]: ...
@@ -56,6 +61,10 @@ class BlockReply(ABC):
 
     @abstractmethod
     def failure(self, error: RequestError) -> Event: ...
+
+    @abstractmethod
+    def keep_alive(self) -> Event:
+        """An event and not a comment, because some clients time only the gaps between events."""
 
     def frame(self, event: Event) -> bytes:
         return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event))
@@ -67,36 +76,62 @@ class BlockReply(ABC):
     async def serve(self, request: web.Request, *, stream: bool) -> web.StreamResponse:
         with self.cursor:
             if stream:
-                await self.cursor.accepted()
+                await status_is_known(self.cursor)
                 return await stream_events(
-                    request, self._frames(), lambda error: self.frame(self.failure(error)), end=b""
+                    request,
+                    self.cursor,
+                    self._frames(),
+                    lambda error: self.frame(self.failure(error)),
+                    end=b"",
+                    keep_alive=lambda: self.frame(self.keep_alive()),
                 )
             await self.cursor.finished()
-        await for_each(self.cursor.entries[0].deltas, lambda delta: list(self._add(delta)))
+        await for_each(self.cursor.entries[0].deltas, self._add)
         return await respond_in_pieces(request, self.whole())
 
     async def _frames(self) -> AsyncIterator[Iterator[bytes]]:
         yield map(self.frame, self.begin())
         async for batch in self.cursor.batches():
-            yield (self.frame(event) for _, delta in batch for event in self._add(delta))
+            yield (self.frame(event) for _, delta in batch for event in self._stream(delta))
         yield map(self.frame, self.end())
 
-    def _add(self, delta: Delta) -> Iterator[Event]:
-        part = Choice.of(self.cursor.id, [delta])
-        if part.reasoning:
-            yield from self._write(Block(len(self.blocks), "reasoning"), part.reasoning)
-        if part.text:
-            yield from self._write(Block(len(self.blocks), "text"), part.text)
-        for call in part.tool_calls:
-            yield from self._write(Block(len(self.blocks), "call", call), call.arguments)
+    def _add(self, delta: Delta) -> None:
+        part = self._assembler.add([delta])
+        # A call that began earlier comes before the text of the token that ends it.
+        ended = int(bool(part.tool_calls) and not delta.calls[0].name)
+        calls = [(Block(0, "call", each.id, each.name), each.arguments) for each in part.tool_calls]
+        for block, piece in (*calls[:ended], *_prose(part), *calls[ended:]):
+            list(self._write(block, piece))
+
+    def _stream(self, delta: Delta) -> Iterator[Event]:
+        part, pieces = self._assembler.stream([delta])
+        continued = int(bool(pieces) and not pieces[0][2].name)
+        for _, id, piece in pieces[:continued]:
+            yield from self._write_call(id, piece)
+        for block, text in _prose(part):
+            yield from self._write(block, text)
+        for _, id, piece in pieces[continued:]:
+            yield from self._write_call(id, piece)
         if part.finish_reason and self.blocks:
             yield from self.close(self.blocks[-1])
 
+    def _write_call(self, id: str, piece: CallPiece) -> Iterator[Event]:
+        yield from self._write(Block(0, "call", id, piece.name), piece.arguments)
+        self.blocks[-1].is_broken = bool(piece.as_text)
+
     def _write(self, new: Block, piece: str) -> Iterator[Event]:
-        if not self.blocks or new.call or self.blocks[-1].kind != new.kind:
-            if self.blocks:
-                yield from self.close(self.blocks[-1])
-            self.blocks.append(new)
+        """Adds to the last block if `new` only continues it."""
+        last = self.blocks[-1] if self.blocks else None
+        if last is None or (last.kind, last.call_id) != (new.kind, new.call_id):
+            if last:
+                yield from self.close(last)
+            new.index = len(self.blocks)
+            self.blocks.append(last := new)
             yield from self.open(new)
-        self.blocks[-1].pieces.append(piece)
-        yield from self.grow(self.blocks[-1], piece)
+        if piece:
+            yield from self.grow(last, piece)
+
+
+def _prose(part: Choice) -> list[tuple[Block, str]]:
+    blocks = ((Block(0, "reasoning"), part.reasoning), (Block(0, "text"), part.text))
+    return [(block, text) for block, text in blocks if text]

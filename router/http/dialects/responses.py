@@ -1,125 +1,134 @@
-"""POST /v1/responses, as OpenAI's. Nothing is stored."""
+"""The routes of OpenAI's Responses API."""
 
-import itertools
 import secrets
-import time
-from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
+import orjson
 from aiohttp import web
 
-from engine_proc.protocol import RequestError
-from router.actor.cursor import Cursor
-from router.http.bodies import checked, work_on_body
-from router.http.dialects.blocks import Block, BlockReply, Event
-from router.http.dialects.responses_request import ResponsesBody
-from router.http.wire import ROUTER, responses_error
+from engine_proc.protocol import Conversation, RequestError, Tokenize
+from router.http.access import KEY
+from router.http.bodies import FIELDS, checked, parse_as_body, work_on_body
+from router.http.dialects.blocks import Event
+from router.http.dialects.extensions import as_chat_body
+from router.http.dialects.response_store import LARGEST_BYTES, STORE, Stored
+from router.http.dialects.responses_reply import ResponseReply, response_of_item
+from router.http.dialects.responses_request import History, Reference, ResponsesBody
+from router.http.dialects.responses_tools import Offered, aliases
+from router.http.wire import ROUTER
+from router.http.writing import respond
 from router.schemas.checking import parse
 from router.schemas.generation import ChatBody
 
 routes = web.RouteTableDef()
 
-_STEMS = {
-    "text": "response.output_text",
-    "reasoning": "response.reasoning_text",
-    "call": "response.function_call_arguments",
-}
+_WHY_GONE = (
+    "Responses are kept in memory, for the key that made them, until the server restarts or needs "
+    "the room. Send the whole conversation as input."
+)
 
 
 @routes.post("/v1/responses")
-async def responses(request: web.Request) -> web.StreamResponse:
+async def create(request: web.Request) -> web.StreamResponse:
     router, body = request.app[ROUTER], await checked(request, ResponsesBody)
-    chat = await work_on_body(request, lambda: parse(ChatBody, body.as_chat()))
+    own_items = await _own_items(request, body)
+    chat, tools = await _as_chat(request, body, own_items)
     asked = await chat.request(router.config.allowed_media_domains)
-    settings = await work_on_body(request, lambda: body.model_dump(exclude={"input", "stream"}))
-    cursor = router.submit(body.model, asked, id=f"resp_{secrets.token_hex(12)}")
-    return await _Response(cursor, settings).serve(request, stream=body.stream)
+    assert isinstance(asked.prompt, Conversation)
+    prompt, truncates = (
+        replace(asked.prompt, tool_aliases=aliases(tools)),
+        body.truncation == "auto",
+    )
+    asked = replace(asked, prompt=prompt, truncate=truncates, lowers_max_tokens=truncates)
+    settings = await work_on_body(request, lambda: _settings(body, request[FIELDS]))
+    input_json = orjson.dumps(own_items) if body.store else b""
+    settings["store"] = is_stored = body.store and len(input_json) <= LARGEST_BYTES
+
+    def keep(response: Event) -> None:
+        output, rest = orjson.dumps(response["output"]), orjson.dumps(response | {"output": None})
+        stored = Stored(body.previous_response_id, input_json, output, rest)
+        request.app[STORE].add(request.get(KEY), response["id"], stored)
+
+    id = f"resp_{secrets.token_hex(12)}"
+    cursor = router.submit(body.model, asked, id=id, priority=chat.priority)
+    reply = ResponseReply(cursor, settings, tools, keep if is_stored else None)
+    return await reply.serve(request, stream=body.stream)
 
 
-class _Response(BlockReply):
-    def __init__(self, cursor: Cursor, settings: Event) -> None:
-        """`settings` are the request's own fields, which each response repeats."""
-        super().__init__(cursor)
-        self._numbers = itertools.count()
-        self._head: Event = {
-            "id": cursor.id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "status": "in_progress",
-            "store": False,
-            "output": [],
-            **dict.fromkeys(("error", "incomplete_details", "usage")),
-            **settings,
-        }
-
-    def whole(self) -> Event:
-        usage, cut = self.cursor.usage(), self.last.finish_reason == "length"
-        reasoning = sum(bool(delta.reasoning) for delta in self.cursor.entries[0].deltas)
-        return self._head | {
-            "status": "incomplete" if cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._item(block) for block in self.blocks],
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens},
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": reasoning},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            },
-        }
-
-    def begin(self) -> Iterator[Event]:
-        for kind in ("response.created", "response.in_progress"):
-            yield {"type": kind, "response": self._head}
-
-    def open(self, block: Block) -> Iterator[Event]:
-        item = self._item(block) | {"status": "in_progress"}
-        if not block.call:
-            item["content"] = []
-        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
-        if not block.call:
-            yield self._event("response.content_part.added", block, part=_part(block))
-
-    def grow(self, block: Block, piece: str) -> Iterator[Event]:
-        yield self._event(f"{_STEMS[block.kind]}.delta", block, delta=piece, logprobs=[])
-
-    def close(self, block: Block) -> Iterator[Event]:
-        done = f"{_STEMS[block.kind]}.done"
-        if block.call:
-            yield self._event(done, block, name=block.call.name, arguments=block.text)
-        else:
-            yield self._event(done, block, text=block.text, logprobs=[])
-            yield self._event("response.content_part.done", block, part=_part(block))
-        item = self._item(block)
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
-
-    def end(self) -> Iterator[Event]:
-        response = self.whole()
-        yield {"type": f"response.{response['status']}", "response": response}
-
-    def failure(self, error: RequestError) -> Event:
-        return responses_error(error)
-
-    def frame(self, event: Event) -> bytes:
-        return super().frame(event | {"sequence_number": next(self._numbers)})
-
-    def _event(self, kind: str, block: Block, **fields: object) -> Event:
-        place = {"item_id": self._id(block), "output_index": block.index, "content_index": 0}
-        return {"type": kind, **place, **fields}
-
-    def _id(self, block: Block) -> str:
-        return f"item_{self.cursor.id.removeprefix('resp_')}_{block.index}"
-
-    def _item(self, block: Block) -> Event:
-        item: Event = {"id": self._id(block), "status": "completed"}
-        if call := block.call:
-            fields = {"call_id": call.id, "name": call.name, "arguments": block.text}
-            return item | {"type": "function_call", **fields}
-        if block.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
-        return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+@routes.post("/v1/responses/input_tokens")
+async def count_tokens(request: web.Request) -> web.Response:
+    router, body = request.app[ROUTER], await checked(request, ResponsesBody)
+    chat, _ = await _as_chat(request, body, await _own_items(request, body))
+    asked = Tokenize(await chat.conversation(router.config.allowed_media_domains))
+    count = (await router.ask(body.model, asked)).prompt_tokens
+    return respond({"object": "response.input_tokens", "input_tokens": count})
 
 
-def _part(block: Block) -> Event:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": []}
+@routes.get("/v1/responses/{id}")
+async def retrieve(request: web.Request) -> web.Response:
+    stored = _stored(request)
+    return respond(orjson.loads(stored.settings) | {"output": orjson.Fragment(stored.output)})
+
+
+@routes.delete("/v1/responses/{id}")
+async def delete(request: web.Request) -> web.Response:
+    _stored(request)
+    request.app[STORE].remove(request.get(KEY), request.match_info["id"])
+    return respond({"id": request.match_info["id"], "object": "response", "deleted": True})
+
+
+def _stored(request: web.Request) -> Stored:
+    id = request.match_info["id"]
+    if (stored := request.app[STORE].get(request.get(KEY), id)) is None:
+        raise RequestError(f"The response {id[:64]!r} was not found. {_WHY_GONE}", status=404)
+    return stored
+
+
+async def _own_items(request: web.Request, body: ResponsesBody) -> list[Any]:
+    """Returns the input as it was sent, but with each reference replaced by its item."""
+    if isinstance(body.input, str):
+        return [{"role": "user", "content": body.input}]
+    fields = request[FIELDS]
+    assert isinstance(fields, dict)
+    items, unused = list(fields.get("input") or ()), dict[str, Any]()
+    for index, item in enumerate(body.input):
+        if not isinstance(item, Reference):
+            continue
+        # An item that is referred to twice is parsed twice, so that it counts towards the limits.
+        stored = request.app[STORE].get(request.get(KEY), response_of_item(item.id))
+        if stored and item.id not in unused:
+            unused |= {each["id"]: each for each in await parse_as_body(request, stored.output)}
+        if item.id not in unused:
+            message = f"The item {item.id[:64]!r} was not found. {_WHY_GONE}"
+            raise RequestError(message, status=404, code="item_not_found", param=f"input.{index}")
+        items[index] = unused.pop(item.id)
+    return items
+
+
+async def _as_chat(
+    request: web.Request, body: ResponsesBody, own_items: list[Any]
+) -> tuple[ChatBody, dict[str, Offered]]:
+    chain = request.app[STORE].chain(request.get(KEY), body.previous_response_id)
+    if chain is None:
+        raise RequestError(
+            f"The previous response {str(body.previous_response_id)[:64]!r}, or one before it, was "
+            f"not found. {_WHY_GONE}",
+            code="previous_response_not_found",
+            param="previous_response_id",
+        )
+    items: list[Any] = []
+    for text in (text for stored in chain for text in (stored.input, stored.output)):
+        items += await parse_as_body(request, text)
+    history = await work_on_body(request, lambda: parse(History, {"input": items + own_items}))
+    tools = await work_on_body(request, lambda: body.offered_tools(history))
+    return await as_chat_body(request, lambda: body.as_chat(history, tools)), tools
+
+
+def _settings(body: ResponsesBody, fields: Any) -> Event:
+    """Returns the request's own fields, which each response repeats."""
+    as_sent = {
+        "tools": fields.get("tools") or [],
+        "tool_choice": fields.get("tool_choice") or "auto",
+    }
+    return body.model_dump(exclude={"input", "stream", "include", *as_sent}) | as_sent

@@ -1,0 +1,163 @@
+"""A model's chat format: how its prompts are rendered, and how its replies are marked up."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from engine_proc.chat import probing
+from engine_proc.chat.forms import FALLBACKS, FORMS, HERMES, LAYOUTS, THINK
+from engine_proc.chat.markup import Form, Layout
+from engine_proc.chat.repairs import Chat, Repair, content_as_parts, repaired
+from engine_proc.chat.response_template import layout_of
+from engine_proc.protocol import Conversation, RequestError, ToolParser
+from engine_proc.text.pieces import InPieces
+from engine_proc.text.rendering import render_in_time
+from engine_proc.text.vocabulary import Vocabulary
+
+_TAG = re.compile(r"<[^<>]+>|\[[^][]+\]")
+_PROMPT_END = 64  # tokens, in which a template may open or close the reasoning
+
+
+@dataclass(frozen=True)
+class Markup:
+    """What a model's replies look like."""
+
+    form: Form  # the one to write, and to enforce
+    forms: tuple[Form, ...]  # all that are read
+    is_native: bool  # false if the model learns the form only from its prompt
+    layout: Layout
+    can_think: bool
+    response_template: dict[str, Any] | None  # the checkpoint's own, if no form fits it
+    hidden: frozenset[int]  # the special tokens that are no part of any marker
+
+    def is_in(self, text: str) -> bool:
+        """Whether `text` holds a tag of the markup, such as `</think>`."""
+        markers = (*self.layout.markers, *(each for form in self.forms for each in form.markers))
+        return any(tag in marker for tag in _TAG.findall(text) for marker in markers)
+
+
+@dataclass(frozen=True)
+class ReplyStart:
+    """Where a prompt leaves its reply."""
+
+    is_thinking: bool
+    may_think: bool
+    continues: bool  # in the middle of an answer
+
+
+class ChatFormat:
+    """It probes the template at the first request that needs it, which keeps a restart short."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        parts_template: Any = None,
+        tool_parser: ToolParser | None = None,
+    ) -> None:
+        """A vision model's `parts_template` takes each content as a list of parts."""
+        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer = vocabulary.tokenizer
+        self._takes_parts = bool(parts_template)
+        tokenizer.chat_template = parts_template or tokenizer.chat_template
+        self._source = str(tokenizer.chat_template)
+        self._tool_parser = tool_parser
+        self._markup: Markup | None = None
+        self._repairs: dict[bool, frozenset[Repair]] = {}  # by whether there are tools
+        self._efforts: list[str] | None = None
+
+    def markup(self) -> InPieces[Markup]:
+        if self._markup is None:
+            self._markup = yield from render_in_time(self._recognize)
+        return self._markup
+
+    def render(self, conversation: Conversation) -> InPieces[str]:
+        """Returns the prompt's text. Raises `RequestError`."""
+        if not self._tokenizer.chat_template:
+            raise RequestError(
+                "This model has no chat template. Use /v1/completions, or set chat_template.",
+                param="messages",
+            )
+        form, has_tools = (yield from self.markup()).form, bool(conversation.tools)
+        if has_tools not in self._repairs:
+            probe = partial(probing.needed_repairs, self._apply, self._source, form)
+            self._repairs[has_tools] = yield from render_in_time(partial(probe, tools=has_tools))
+        repairs = self._repairs[has_tools]
+        options = yield from self._options(conversation, form, repairs)
+        chat = Chat(conversation.messages, conversation.tools, form)
+
+        def render() -> str:
+            try:
+                return self._apply(repaired(chat, repairs), **options)
+            except Exception:  # an order of messages, or a tool's schema, that no probe foresaw
+                return self._apply(repaired(chat, repairs | probing.LAST_RESORT), **options)
+
+        return (yield from render_in_time(render))
+
+    def reply_start(self, markup: Markup, chat: Conversation, prompt: list[int]) -> ReplyStart:
+        think, end_think = markup.layout.think.strip(), markup.layout.end_think
+        if chat.template_options.get("continue_final_message"):
+            begun = str(chat.messages[-1]["content"])
+            return ReplyStart(begun.rfind(think) > begun.rfind(end_think), False, True)
+        end = self._vocabulary.decode(prompt[-_PROMPT_END:], skip_special_tokens=False).rstrip()
+        may_think = markup.can_think and not end.endswith((think, end_think))
+        return ReplyStart(end.endswith(think), may_think, False)
+
+    def _apply(self, chat: Chat, **options: Any) -> str:
+        chat = content_as_parts(chat) if self._takes_parts else chat
+        text: str = self._tokenizer.apply_chat_template(
+            chat.messages,
+            tools=chat.tools or None,
+            tokenize=False,
+            **{"add_generation_prompt": True, **options},
+        )
+        return text
+
+    def _options(
+        self, conversation: Conversation, form: Form, repairs: frozenset[Repair]
+    ) -> InPieces[dict[str, Any]]:
+        """Puts the request's template variables in the words that this template knows."""
+        options = dict(conversation.template_options)
+        if options.get("documents") and "documents" not in self._source:
+            message = "This model's chat template takes no documents. Put them in a message."
+            raise RequestError(message, param="documents")
+        if "enable_thinking" in options:
+            options.setdefault("thinking", options["enable_thinking"])
+        effort, scale = options.get("reasoning_effort"), probing.EFFORTS
+        if effort in scale and "reasoning_effort" in self._source:
+            if self._efforts is None:
+                probe = partial(probing.accepted_efforts, self._apply, form, repairs)
+                self._efforts = yield from render_in_time(probe)
+            # The nearest one that the template takes, but "none" only for "none".
+            usable = [each for each in self._efforts if each != "none" or each == effort]
+            distances = {each: abs(scale.index(each) - scale.index(effort)) for each in usable}
+            options["reasoning_effort"] = min(distances, key=distances.__getitem__, default=None)
+        return {name: value for name, value in options.items() if value is not None}
+
+    def _recognize(self) -> Markup:
+        own_template = getattr(self._tokenizer, "response_template", None)
+        named = [form for form in FORMS if form.name == self._tool_parser]
+        rendered = probing.rendered_form(self._apply) if self._tokenizer.chat_template else None
+        hinted = (form for form in FORMS if form.hint and form.hint in self._source)
+        found = rendered or next(hinted, None)
+        form = (found if found in named or not named else named[0]) or HERMES
+        siblings = (each for each in FORMS if each.name == form.name)
+        forms = tuple(dict.fromkeys((form, *siblings, *(() if named else FALLBACKS))))
+
+        known = self._source + " ".join(self._tokenizer.get_added_vocab())
+        layout = (
+            form.layout
+            or (found and found.layout)
+            or (own_template and layout_of(own_template))
+            or next((each for each in LAYOUTS if each.think in self._source), None)
+            or next((each for each in LAYOUTS if each.think in known), None)
+        )
+        markers = [*(layout or THINK).markers, *(m for each in forms for m in each.markers)]
+        is_native = bool(named or found) or "<tool_call>" in self._source
+        markup = Markup(form, forms, is_native, layout or THINK, bool(layout), None, frozenset())
+        if own_template and not (named or rendered):
+            markup = replace(markup, response_template=own_template)
+            markers.append(str(own_template).replace("\\", ""))
+        special = self._vocabulary.special_tokens.items()
+        hidden = (id for id, text in special if not any(text in marker for marker in markers))
+        return replace(markup, hidden=frozenset(hidden))

@@ -1,0 +1,167 @@
+"""Learns what a chat template does by rendering short conversations with it.
+
+A checkpoint's name says little, because fine-tunes mix templates, and a template's source is too
+free to analyse.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from engine_proc.chat import repairs as r
+from engine_proc.chat.forms import FORMS, HERMES
+from engine_proc.chat.markup import Form
+from engine_proc.chat.repairs import Chat, Message, Repair, repaired
+
+Render = Callable[..., str]
+"""Takes a `Chat` and the template's options. It raises whatever the template raises."""
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+_NAME, _KEY, _DESCRIPTION = "probe", "word", "TOOLMARK"
+_PARAMETERS = {_KEY: {"type": "string", "description": "A word."}}
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": _NAME,
+        "description": _DESCRIPTION,
+        "parameters": {"type": "object", "properties": _PARAMETERS, "required": [_KEY]},
+    },
+}
+
+_Remedies = list[set[Repair]]
+_ALWAYS: frozenset[Repair] = frozenset({r.arguments_as_objects, r.ids_of_the_form})
+_CALLS_AS_TEXT: _Remedies = [
+    {r.calls_as_text},
+    {r.results_as_user},
+    {r.calls_as_text, r.results_as_user},
+]
+_SPELLINGS: _Remedies = [{r.arguments_as_json}, {r.short_ids}, {r.arguments_as_json, r.short_ids}]
+
+# A letter stands for a message: system, user, assistant, or tool result; or for an assistant that
+# calls a tool, calls two in parallel, calls one with text, or calls one after reasoning. With a
+# leading +, the tool must be listed too. With a leading ?, only a silent loss counts, because the
+# remedy would change every conversation and `LAST_RESORT` changes only those that are refused.
+# Each probe has its remedies, the mildest first.
+_PROBES: tuple[tuple[str, _Remedies], ...] = (
+    ("uau", [{r.content_as_parts}]),
+    ("uu uaau", [{r.alternating}]),
+    ("su suau", [{r.system_as_user, r.alternating}]),
+    ("au sau", [{r.user_first}]),
+    ("ssu", [{r.one_system}]),
+    ("suasu sus", [{r.later_systems_as_user}]),
+    ("+u +su", [{r.tools_as_text}]),
+    ("uct", [*_SPELLINGS, *_CALLS_AS_TEXT]),
+    ("+suct", [{r.tools_as_text}, {r.system_as_user, r.alternating}]),
+    ("uptt", [{r.one_call_a_turn}]),
+    ("uwt uwtau", [{r.text_before_calls}, {r.text_into_result}]),
+    ("uctu", [{r.user_into_result}]),
+    ("?uptt ?uwt ?uctct ?uctauct ?uctwt ?uwtwt ?uwtuwt", _CALLS_AS_TEXT),
+    ("ctu sctu", [{r.user_first}]),
+    ("urt", [{r.reasoning_as_thinking}]),
+)
+
+LAST_RESORT = frozenset(
+    {r.later_systems_as_user, r.one_system, r.user_first, r.alternating}
+    | {r.calls_as_text, r.results_as_user, r.tools_as_text}
+)
+"""These leave a template one system message, and a user and an assistant who take turns."""
+
+
+def needed_repairs(render: Render, source: str, form: Form, *, tools: bool) -> frozenset[Repair]:
+    """A template may take other messages with `tools` than without."""
+    chosen = _ALWAYS
+    # Such a template may print any role as it is, but its model has never seen `tool`.
+    if not re.search(r"\{[{%][^}]*\btool(s|_calls)?\b", source):
+        chosen |= {r.results_as_user}
+
+    def loss(probes: str, repairs: frozenset[Repair]) -> int:
+        return sum(_lost(render, each, form, tools, repairs) for each in probes.split())
+
+    for probes, remedies in _PROBES:
+        least, before = loss(probes, chosen), chosen
+        for remedy in remedies:
+            if least and (lost := loss(probes, before | remedy)) < least:
+                least, chosen = lost, before | remedy
+    return chosen
+
+
+def rendered_form(render: Render, forms: Sequence[Form] = FORMS) -> Form | None:
+    """Returns the form in which the template writes a past call."""
+    messages, marks = _conversation("uct")
+    for spelling in (set(), *_SPELLINGS, {r.content_as_parts}):
+        for named in dict.fromkeys(form if form.call_id else HERMES for form in forms):
+            chat = repaired(Chat(messages, [TOOL], named), _ALWAYS | spelling)
+            text = (_try(render, chat) or "").partition(marks[0])[2]
+            matches = {form: _likeness(form, marks[1], text) for form in forms}
+            if any(matches.values()):
+                return max(matches, key=matches.__getitem__)
+    return None
+
+
+def _likeness(form: Form, value: str, text: str) -> int:
+    """The longest match is the best, and whitespace only breaks a tie."""
+    calls = (replace(form, heads=(head,)).write([(_NAME, {_KEY: value})]) for head in form.heads)
+    candidates = (each for call in calls for each in (call, call.partition(value)[0]))
+    found = (each for each in candidates if _squeezed(each) in _squeezed(text))
+    return max((2 * len(_squeezed(each)) + (each in text) for each in found), default=0)
+
+
+def _squeezed(text: str) -> str:
+    """Leaves out what differs among the templates of one form: whitespace, quotes and ids."""
+    return re.sub(r"(?<=\[CALL_ID\])\w+|[\s\"']", "", text)
+
+
+def accepted_efforts(render: Render, form: Form, repairs: frozenset[Repair]) -> list[str]:
+    known = form.efforts or EFFORTS
+    chat = repaired(Chat(_conversation("u")[0], [], form), repairs)
+    return [each for each in known if _try(render, chat, reasoning_effort=each) is not None]
+
+
+def _lost(render: Render, probe: str, form: Form, tools: bool, repairs: frozenset[Repair]) -> int:
+    """Counts the marks that are missing. A refusal is worse than losing them all."""
+    letters = probe.lstrip("+?")
+    messages, marks = _conversation(letters)
+    text = _try(render, repaired(Chat(messages, [TOOL] * tools, form), repairs))
+    if text is None:
+        return 0 if probe.startswith("?") else len(marks) + 2
+    lost = sum(mark not in text for mark in marks)
+    if "s" in letters[1:]:  # moving a later system message up would spoil the cached prefix
+        lost += sorted(marks[1:], key=text.find) != marks[1:]
+    return lost + (tools and probe.startswith("+") and _DESCRIPTION not in text)
+
+
+def _conversation(letters: str) -> tuple[list[Message], list[str]]:
+    """Returns the messages, and the marks in them in order."""
+    marks: list[str] = []
+    unanswered: list[str] = []
+
+    def mark() -> str:
+        marks.append(f"MARK{len(marks)}X")
+        return marks[-1]
+
+    def call() -> Message:
+        unanswered.append(f"call_{len(marks):024}")
+        function = {"name": _NAME, "arguments": {_KEY: mark()}}
+        return {"id": unanswered[-1], "type": "function", "function": function}
+
+    messages: list[Message] = []
+    for letter in letters:
+        role = {"s": "system", "u": "user", "t": "tool"}.get(letter, "assistant")
+        message: Message = {"role": role, "content": "" if letter in "cpr" else mark()}
+        if letter == "r":
+            message["reasoning_content"] = mark()
+        if letter in "cpwr":
+            message["tool_calls"] = [call() for _ in range(1 + (letter == "p"))]
+        if letter == "t":
+            message["tool_call_id"] = unanswered.pop(0)
+        messages.append(message)
+    return messages, marks
+
+
+def _try(render: Render, chat: Chat, **options: Any) -> str | None:
+    try:
+        return render(chat, **options)
+    except Exception:  # a template can raise anything
+        return None

@@ -1,0 +1,256 @@
+"""Splits a reply into reasoning, answer and tool calls, by a layout and some forms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import orjson
+
+from engine_proc.chat.arguments import ArgumentReader, Malformed
+from engine_proc.chat.markup import (
+    JSON,
+    SPACE,
+    WILDCARDS,
+    Form,
+    Layout,
+    Literals,
+    Tags,
+    escape,
+    pattern,
+)
+from engine_proc.chat.scanner import END, Pattern, Scan, Scanner, compiled
+from engine_proc.chat.schema import Schema
+from engine_proc.protocol import CallPiece, Conversation
+from engine_proc.text.reading import Reading
+
+_WILDCARDS = WILDCARDS | {"any": rf"[^\n{END}]{{0,64}}?"}
+_NAME_LETTERS = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-")
+
+
+@dataclass(frozen=True)
+class _Patterns:
+    """A form's markers, compiled. The lists of heads include what comes before a head."""
+
+    form: Form
+    first_heads: list[Pattern]
+    later_heads: list[Pattern]
+    first_object: Pattern  # up to the brace of a call whose head is not one of those
+    later_object: Pattern
+    tails: list[Pattern]
+    closing: Pattern
+
+
+@lru_cache(maxsize=64)
+def _compile(form: Form, name_letters: str) -> _Patterns:
+    name = rf"(?P<name>[\w{escape(name_letters)}]{{1,256}}?)(?![\w.-])"
+    inner = form.arguments
+    starts = (
+        (inner.key.partition("$")[0], inner.close) if isinstance(inner, Tags) else inner.brackets[0]
+    )
+    before_arguments = f"(?={'|'.join(map(pattern, starts))})"
+    heads = [pattern(head, _WILDCARDS | {"name": name}) + before_arguments for head in form.heads]
+    first, later = pattern(form.opening), f"(?:{pattern(form.separator)}|{SPACE}[,;]?)"
+    return _Patterns(
+        form,
+        [compiled(first + head) for head in heads],
+        [compiled(later + head) for head in heads],
+        compiled(rf"{first}{SPACE}(?=\{{)"),
+        compiled(rf"{later}{SPACE}(?=\{{)"),
+        [compiled(pattern(tail)) for tail in form.tails],
+        compiled(pattern(form.closing)),
+    )
+
+
+class ReplySyntax:
+    """What the readers of one request look for.
+
+    In a `guided` reply, only what the grammar has checked may count as a call. With
+    `calls_in_text` false, a call must start a message.
+    """
+
+    def __init__(
+        self,
+        conversation: Conversation,
+        layout: Layout,
+        forms: Sequence[Form],
+        *,
+        may_think: bool = True,
+        guided: bool = False,
+        calls_in_text: bool = True,
+    ) -> None:
+        callable_tools = set(conversation.callable_tools)
+        functions = (tool["function"] for tool in conversation.tools)
+        self.schemas = {
+            each["name"]: each.get("parameters")
+            for each in functions
+            if each["name"] in callable_tools
+        }
+        aliases = {} if guided else conversation.tool_aliases
+        self.names = {alias: name for alias, name in aliases.items() if name in self.schemas}
+        self.names |= {name: name for name in self.schemas}
+        letters = "".join(sorted(_NAME_LETTERS.union(*self.names)))
+        self.forms = [_compile(form, letters) for form in forms if self.names]
+        self.guided = guided
+
+        self.think = [compiled(pattern(layout.think))] if may_think else []
+        self.end_think = compiled(rf"\n?{escape(layout.end_think)}")
+        self.framing = [compiled(pattern(each)) for each in (layout.between, *layout.ends) if each]
+        self.headers = [compiled(pattern(each, _WILDCARDS)) for each in layout.answers]
+        marked = (each.form for each in self.forms if calls_in_text and not each.form.is_bare)
+        stops = [f"(?P<end>{escape(end)})" for end in layout.ends]
+        stops += dict.fromkeys(pattern(form.opening) for form in marked)
+        self.answer_stop = compiled("|".join(stops)) if stops else None
+
+
+class MarkupReader:
+    """A call is passed on from the moment that it names a tool. Until then, it may be text."""
+
+    def __init__(self, syntax: ReplySyntax, *, is_thinking: bool) -> None:
+        self.is_thinking = is_thinking
+        self._syntax = syntax
+        self._scanner = Scanner()
+        self._reading = Reading()
+        self._scan: Scan[None] | None = self._reply()
+
+    @property
+    def withheld(self) -> int:
+        return len(self._scanner.held)
+
+    def feed(self, text: str, *, last: bool) -> Reading:
+        if self._scan is None:
+            return Reading(text)
+        self._reading = Reading()
+        self._scanner.held += text + END if last else text
+        try:
+            next(self._scan)
+        except StopIteration:  # whatever else comes is the answer
+            self._reading.text += self._scanner.take(self.withheld).removesuffix(END)
+            self._scan = None
+        return self._reading
+
+    def _reply(self) -> Scan[None]:
+        if self.is_thinking:
+            yield from self._thought()
+        yield from self._up_to_answer()
+        while (yield from self._answer()):
+            yield from self._up_to_answer()
+
+    def _up_to_answer(self) -> Scan[None]:
+        scanner, syntax = self._scanner, self._syntax
+        while True:
+            if (yield from scanner.accept_any(syntax.think)):
+                yield from self._thought()
+            elif not (yield from scanner.accept_any(syntax.framing)) and not (
+                yield from self._calls(syntax.forms)
+            ):
+                break
+        yield from scanner.accept_any(syntax.headers)
+
+    def _thought(self) -> Scan[None]:
+        scanner, end = self._scanner, self._syntax.end_think
+        self.is_thinking = True
+        yield from scanner.skip_whitespace()
+        yield from scanner.until(end, self._add_reasoning)
+        yield from scanner.accept(end)
+        self.is_thinking = False
+        yield from scanner.skip_whitespace()
+
+    def _answer(self) -> Scan[bool]:
+        """Returns whether the answer gave way to something else, and more markup may follow."""
+        scanner, stop = self._scanner, self._syntax.answer_stop
+        while stop and (match := (yield from scanner.until(stop, self._add_text))):
+            if match.lastgroup == "end":
+                return True
+            if (yield from self._calls([p for p in self._syntax.forms if not p.form.is_bare])):
+                return True
+            self._add_text(scanner.take(len(match[0])))
+        return False
+
+    def _calls(self, forms: list[_Patterns]) -> Scan[bool]:
+        """Reads a run of calls in any one of the forms. If there is none, it takes nothing."""
+        scanner = self._scanner
+        for each in forms:
+            try:
+                if (yield from self._call(each, each.first_heads, each.first_object)):
+                    while (yield from self._call(each, each.later_heads, each.later_object)):
+                        pass
+                    yield from scanner.accept(each.closing)
+                    yield from scanner.skip_whitespace()
+                    return True
+            except Malformed:
+                return True
+        return False
+
+    def _call(self, patterns: _Patterns, heads: list[Pattern], brace: Pattern) -> Scan[bool]:
+        """Raises `Malformed` if the call breaks off after it has been announced."""
+        scanner, syntax = self._scanner, self._syntax
+        for head in heads:
+            if (match := (yield from scanner.peek(head))) and match["name"] in syntax.names:
+                break
+        else:
+            is_possible = patterns.form.is_object and not syntax.guided
+            return is_possible and (yield from self._whole_object(brace))
+        name, head_text = syntax.names[match["name"]], scanner.take(match.end())
+        yield from self._stream_call(name, head_text, scanner, patterns.form.arguments)
+        yield from scanner.accept_any(patterns.tails)
+        return True
+
+    def _stream_call(
+        self, name: str, head: str, scanner: Scanner, notation: Literals | Tags
+    ) -> Scan[None]:
+        scanner.taken = written = [head]
+        self._reading.calls.append(CallPiece(name, "", is_last=False))
+        schema = Schema(self._syntax.schemas[name])
+        try:
+            yield from ArgumentReader(scanner, self._add_arguments).read(notation, schema)
+        except Malformed:
+            scanner.take(len(scanner.held.removesuffix(END)))  # or it would come before the call
+            self._add_arguments("", is_last=True, as_text="".join(written))
+            raise
+        finally:
+            scanner.taken = None
+        self._add_arguments("", is_last=True)
+
+    def _whole_object(self, brace: Pattern) -> Scan[bool]:
+        """Reads a call whose members are in an unusual order, and so cannot be streamed."""
+        scanner, pieces, call = self._scanner, list[str](), None
+        scanner.taken = written = list[str]()
+        try:
+            if (yield from scanner.accept(brace)):
+                yield from ArgumentReader(scanner, pieces.append).read(JSON, Schema(None))
+                call = as_call(orjson.loads("".join(pieces)))
+        except (Malformed, orjson.JSONDecodeError):
+            pass
+        scanner.taken = None
+        if call is None or (name := self._syntax.names.get(call.name)) is None:
+            scanner.held = "".join(written) + scanner.held
+            return False
+        yield from self._stream_call(name, "".join(written), Scanner(call.arguments + END), JSON)
+        return True
+
+    def _add_text(self, text: str) -> None:
+        self._reading.text += text
+
+    def _add_reasoning(self, text: str) -> None:
+        self._reading.reasoning += text
+
+    def _add_arguments(self, text: str, *, is_last: bool = False, as_text: str = "") -> None:
+        calls = self._reading.calls
+        so_far = calls.pop() if calls else CallPiece("", "")
+        calls.append(CallPiece(so_far.name, so_far.arguments + text, is_last, as_text))
+
+
+def as_call(value: Any) -> CallPiece | None:
+    """Returns the whole call that a parsed object stands for, if it is one."""
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):
+        value = value["function"]
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        return None
+    arguments = value.get("arguments", value.get("parameters", {}))
+    try:
+        arguments = orjson.loads(arguments) if isinstance(arguments, str) else arguments
+        name, encoded = value["name"].encode().decode(), orjson.dumps(arguments).decode()
+    except (ValueError, TypeError):  # not JSON, or half of a surrogate pair
+        return None
+    return CallPiece(name, encoded) if isinstance(arguments, dict) else None

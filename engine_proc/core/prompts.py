@@ -1,0 +1,101 @@
+"""Turns a request's text or conversation into token ids, and cuts it if the request allows that."""
+
+from base64 import b64decode
+from collections.abc import Callable
+from itertools import takewhile
+
+from engine_proc.chat.format import ChatFormat
+from engine_proc.chat.truncation import fit, prompt_room
+from engine_proc.media.image_encoder import ImageEncoder, TokenizedPrompt
+from engine_proc.protocol import Conversation, Cut, Generate, RequestError, no_images
+from engine_proc.text.pieces import InPieces
+from engine_proc.text.vocabulary import COUNT_LIMIT, Vocabulary, check_ids
+
+
+class Prompts:
+    """Its methods raise `RequestError`."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        chat: ChatFormat,
+        image_encoder: ImageEncoder | None,
+        vocab_size: int,
+        context: int,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._chat = chat
+        self._image_encoder = image_encoder
+        self._vocab_size = vocab_size
+        self._context = context
+
+    def of(
+        self, request: Generate, known: list[int] | None, on_progress: Callable[[], None]
+    ) -> InPieces[TokenizedPrompt]:
+        """`known` holds the prompt's ids if an earlier engine has already accepted the request."""
+        prompt, cut, max_tokens = request.prompt, request.cut, request.sampling.max_tokens
+        has_images = isinstance(prompt, Conversation) and bool(prompt.images)
+        if known and not has_images:
+            return TokenizedPrompt(known)
+        if cut and has_images:
+            message = (
+                "truncate_prompt_tokens cannot cut a prompt with images. Set truncate instead."
+            )
+            raise RequestError(message, param="truncate_prompt_tokens")
+        if cut:
+            room = self._context - (1 if max_tokens is None else max_tokens)
+            cut = Cut(min(self._context, cut.tokens or max(1, room)), cut.side)
+        elif request.truncate and isinstance(prompt, Conversation):
+            prompt = yield from fit(
+                prompt, lambda chat: self._length(chat, on_progress), self._context, max_tokens
+            )
+        elif request.truncate:
+            cut = Cut(prompt_room(self._context, max_tokens))
+        limit = COUNT_LIMIT if cut else self._context
+        tokenized = yield from self.tokenize(prompt, known, limit, on_progress)
+        return TokenizedPrompt(self._cut(tokenized.ids, cut)) if cut else tokenized
+
+    def tokenize(
+        self,
+        prompt: str | list[int] | Conversation,
+        known: list[int] | None,
+        limit: int,
+        on_progress: Callable[[], None],
+    ) -> InPieces[TokenizedPrompt]:
+        if isinstance(prompt, Conversation) and prompt.images:
+            if (encoder := self._image_encoder) is None:
+                raise no_images()
+            text = "" if known else (yield from self._chat.render(prompt))
+            # This refuses a text that is far too long, before any image is decoded.
+            yield from self._vocabulary.encode_within(text, limit, add_special_tokens=False)
+            files = [b64decode(each) for each in prompt.images]
+            tokenized = yield from encoder.tokenize(text, files, known, limit, on_progress)
+            check_ids("prompt", set(tokenized.ids) - {encoder.image_token}, self._vocab_size)
+            return tokenized
+        if isinstance(prompt, list):
+            ids = prompt
+        elif isinstance(prompt, str):
+            ids = yield from self._vocabulary.encode_within(prompt, limit)
+        else:  # a template writes its own special tokens
+            text = yield from self._chat.render(prompt)
+            ids = yield from self._vocabulary.encode_within(text, limit, add_special_tokens=False)
+        check_ids("prompt", ids, self._vocab_size)
+        return TokenizedPrompt(ids)
+
+    def _length(self, chat: Conversation, on_progress: Callable[[], None]) -> InPieces[int]:
+        yield
+        try:
+            return len((yield from self.tokenize(chat, None, self._context, on_progress)).ids)
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return self._context
+
+    def _cut(self, ids: list[int], cut: Cut) -> list[int]:
+        """The token that begins every text stays, because many models are lost without it."""
+        count = cut.tokens or len(ids)
+        if len(ids) <= count or cut.side == "right":
+            return ids[:count]
+        start = list(takewhile(lambda id: id == self._vocabulary.tokenizer.bos_token_id, ids[:1]))
+        start = start[: count - 1]
+        return start + ids[len(ids) - count + len(start) :]

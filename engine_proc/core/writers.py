@@ -1,0 +1,129 @@
+"""Sets up what follows a request's tokens: its grammar, readers, stop strings and penalties."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+
+from engine_proc.chat.format import ChatFormat, Markup, ReplyStart
+from engine_proc.chat.lark import ReplyGrammar
+from engine_proc.chat.reader import MarkupReader, ReplySyntax
+from engine_proc.chat.response_template import TemplateReader
+from engine_proc.protocol import Conversation, Generate
+from engine_proc.text.grammar import Grammars, Matcher
+from engine_proc.text.penalties import Penalties
+from engine_proc.text.pieces import InPieces
+from engine_proc.text.reading import Reader
+from engine_proc.text.stream import Detokenizer, StopFilter
+from engine_proc.text.vocabulary import Vocabulary
+from engine_proc.text.writer import ThinkingBudget, Writer
+
+
+class Writers:
+    def __init__(
+        self, vocabulary: Vocabulary, chat: ChatFormat, vocab_size: int, eos: frozenset[int]
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._chat = chat
+        self._vocab_size = vocab_size
+        self._eos = eos
+        self._grammars = Grammars(vocabulary.tokenizer, vocab_size, eos)
+
+    def prepare(
+        self, request: Generate, prompt: list[int], max_tokens: int, on_progress: Callable[[], None]
+    ) -> InPieces[Callable[[int], Writer]]:
+        """Does the work that the choices share, and returns a function that makes one's writer.
+
+        Raises `RequestError`.
+        """
+        vocabulary, sampling = self._vocabulary, request.sampling
+        chat = request.prompt if isinstance(request.prompt, Conversation) else None
+        hidden: Collection[int] = vocabulary.special_tokens
+        stops, answer_stops = sampling.stop, list[str]()
+        grammar = new_reader = budget = None
+        if chat:
+            markup = yield from self._chat.markup()
+            start = self._chat.reply_start(markup, chat, prompt)
+            grammar = yield from self._reply_grammar(request, chat, markup, start, on_progress)
+            new_reader = self._readers(request, chat, markup, start, prompt, grammar is not None)
+            hidden = markup.hidden
+            answer_stops = [stop for stop in stops if not markup.is_in(stop)]
+            if sampling.thinking_budget is not None:
+                closing = vocabulary.encode(markup.layout.end_think, add_special_tokens=False)
+                budget = (sampling.thinking_budget, closing, self._grammars.mask_bytes)
+        elif request.constraint:
+            hidden = (yield from self._chat.markup()).hidden
+            grammar = yield from self._grammars.compile(
+                request.constraint, None, hidden, on_progress
+            )
+        # A stop string can match a special token only if that token has a text.
+        if all_stops := "\0".join(stops):
+            hidden = {id for id in hidden if vocabulary.special_tokens[id] not in all_stops}
+        stops = [stop for stop in stops if stop not in answer_stops]
+        decode = partial(vocabulary.decode_without, hidden)
+        stop_ids = frozenset(sampling.stop_token_ids).union(
+            () if sampling.ignore_eos else self._eos
+        )
+        penalties = None
+        if Penalties.apply_to(sampling):
+            seen = (token for token in prompt if token < self._vocab_size)  # an image has no logit
+            penalties = Penalties(sampling, seen, stop_ids)
+        return lambda choice: Writer(
+            Detokenizer(decode, prompt, needs_context=vocabulary.needs_context),
+            StopFilter(stops),
+            max_tokens,
+            sampling.min_tokens,
+            stop_ids,
+            reader=new_reader() if new_reader else None,
+            answer_stops=StopFilter(answer_stops) if answer_stops else None,
+            grammar=grammar and replace(grammar, choice=choice),
+            penalties=penalties and penalties.fork(),
+            budget=ThinkingBudget(*budget) if budget else None,
+            one_call=chat is not None and not chat.parallel_calls,
+            shows_reasoning=chat is None or chat.shows_reasoning,
+        )
+
+    def _reply_grammar(
+        self,
+        request: Generate,
+        chat: Conversation,
+        markup: Markup,
+        start: ReplyStart,
+        on_progress: Callable[[], None],
+    ) -> InPieces[Matcher | None]:
+        constraint = None if chat.must_call else request.constraint
+        if not (constraint or chat.must_call or set(chat.strict_tools) & set(chat.callable_tools)):
+            return None
+        has_markup = start.is_thinking or start.may_think or markup.layout.answers
+        reply = None
+        if has_markup or chat.callable_tools:
+            reply = ReplyGrammar(markup, start, chat, constraint is not None).lark()
+        return (
+            yield from self._grammars.compile(
+                constraint, reply, markup.hidden, on_progress, ends_freely=chat.must_call
+            )
+        )
+
+    def _readers(
+        self,
+        request: Generate,
+        chat: Conversation,
+        markup: Markup,
+        start: ReplyStart,
+        prompt: list[int],
+        guided: bool,
+    ) -> Callable[[], Reader]:
+        if markup.response_template and not guided:
+            prefix = self._vocabulary.decode(prompt, skip_special_tokens=False)
+            parser = partial(
+                self._vocabulary.tokenizer.get_response_parser, tools=chat.tools or None
+            )
+            return lambda: TemplateReader(parser(prefix=prefix))
+        syntax = ReplySyntax(
+            chat,
+            markup.layout,
+            [markup.form] if guided else markup.forms,
+            may_think=start.may_think or request.constraint is None,
+            guided=guided,
+            calls_in_text=request.constraint is None,
+        )
+        return partial(MarkupReader, syntax, is_thinking=start.is_thinking)

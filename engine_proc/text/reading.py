@@ -1,0 +1,24 @@
+"""What a chat model's text is split into. The readers themselves are in `engine_proc.chat`."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from engine_proc.protocol import CallPiece
+
+
+@dataclass(slots=True)
+class Reading:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[CallPiece] = field(default_factory=list)
+
+
+class Reader(Protocol):
+    is_thinking: bool
+
+    @property
+    def withheld(self) -> int:
+        """How many characters it has been fed and cannot classify yet."""
+
+    def feed(self, text: str, *, last: bool) -> Reading:
+        """Returns what can be classified so far. After the `last` text, nothing is held back."""

@@ -1,0 +1,64 @@
+"""Keeps recent responses in memory, for `previous_response_id` and `item_reference`."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from aiohttp import web
+
+STORE_BYTES = 64 << 20
+LARGEST_BYTES = STORE_BYTES // 4
+_ENTRY_BYTES = 512  # about what an entry takes besides its JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """It is JSON, so that its size is known and the garbage collector has little to walk."""
+
+    previous_id: str | None
+    input: bytes  # the request's own items, without those of earlier responses
+    output: bytes
+    settings: bytes  # the other fields of the response
+
+    @property
+    def size(self) -> int:
+        return _ENTRY_BYTES + len(self.input) + len(self.output) + len(self.settings)
+
+
+class ResponseStore:
+    """An owner sees only its own responses. When it is full, the owner with the most gives way."""
+
+    def __init__(self, capacity: int = STORE_BYTES) -> None:
+        self._capacity = capacity
+        self._owners: dict[Hashable, OrderedDict[str, Stored]] = {}  # least recently used first
+        self._sizes: Counter[Hashable] = Counter()
+
+    def add(self, owner: Hashable, id: str, stored: Stored) -> None:
+        self._owners.setdefault(owner, OrderedDict())[id] = stored
+        self._sizes[owner] += stored.size
+        while self._sizes.total() > self._capacity:
+            ((largest, _),) = self._sizes.most_common(1)
+            self.remove(largest, next(iter(self._owners[largest])))
+
+    def get(self, owner: Hashable, id: str) -> Stored | None:
+        if stored := self._owners.get(owner, OrderedDict()).get(id):
+            self._owners[owner].move_to_end(id)
+        return stored
+
+    def chain(self, owner: Hashable, id: str | None) -> list[Stored] | None:
+        """Returns a response and all before it, oldest first, or None if any of them is gone."""
+        found: list[Stored] = []
+        while id is not None:
+            if (stored := self.get(owner, id)) is None:
+                return None
+            found.append(stored)
+            id = stored.previous_id
+        return found[::-1]
+
+    def remove(self, owner: Hashable, id: str) -> None:
+        self._sizes[owner] -= self._owners[owner].pop(id).size
+        if not self._owners[owner]:
+            del self._owners[owner], self._sizes[owner]
+
+
+STORE = web.AppKey("store", ResponseStore)

@@ -1,0 +1,171 @@
+"""A response of OpenAI's Responses API, whole or as events."""
+
+import itertools
+import re
+import time
+from collections.abc import Callable, Iterator
+
+import orjson
+
+from engine_proc.protocol import RequestError
+from router.actor.cursor import Cursor
+from router.http.dialects.blocks import Block, BlockReply, Event
+from router.http.dialects.responses_tools import Offered
+from router.http.wire import responses_error
+
+_STEMS = {
+    "text": "response.output_text",
+    "reasoning": "response.reasoning_text",
+    "call": "response.function_call_arguments",
+}
+_CUSTOM_STEM = "response.custom_tool_call_input"
+_FIRST_STRING = re.compile(r'\{"[^"]*":"')
+_STRING_CONTENT = re.compile(r'(?:[^"\\]+|\\.)*+')
+
+
+def response_of_item(id: str) -> str:
+    return "resp_" + id.removeprefix("item_").partition("_")[0]
+
+
+class _CustomInput:
+    """Takes a custom tool's text out of the pieces of `{"input":"..."}`."""
+
+    def __init__(self) -> None:
+        self._before: str | None = ""  # until the string opens
+        self._has_closed = False
+
+    def feed(self, piece: str) -> str:
+        if self._before is not None:
+            self._before += piece
+            if not (opening := _FIRST_STRING.match(self._before)):
+                return ""
+            piece, self._before = self._before[opening.end() :], None
+        if self._has_closed or not (content := _STRING_CONTENT.match(piece)):
+            return ""
+        self._has_closed = content.end() < len(piece)
+        text: str = orjson.loads(f'"{content[0]}"')  # an engine never cuts an escape
+        return text
+
+
+class ResponseReply(BlockReply):
+    def __init__(
+        self,
+        cursor: Cursor,
+        settings: Event,
+        tools: dict[str, Offered],
+        keep: Callable[[Event], None] | None,
+    ) -> None:
+        """`keep` gets the finished response before the client does."""
+        super().__init__(cursor)
+        self._tools = tools
+        self._keep = keep
+        self._custom_input = _CustomInput()  # of the open block
+        self._numbers = itertools.count()
+        self._head: Event = {
+            "id": cursor.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **settings,
+        }
+
+    def whole(self) -> Event:
+        usage, cut = self.cursor.usage(), self.last.finish_reason == "length"
+        reasoning = sum(bool(delta.reasoning) for delta in self.cursor.entries[0].deltas)
+        response = self._head | {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [self._item(block) for block in self.blocks],
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": usage.prompt_tokens - usage.cached_tokens,
+                },
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": reasoning},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        }
+        if self._keep:
+            self._keep(response)
+        return response
+
+    def begin(self) -> Iterator[Event]:
+        for kind in ("response.created", "response.in_progress"):
+            yield {"type": kind, "response": self._head}
+
+    def open(self, block: Block) -> Iterator[Event]:
+        self._custom_input = _CustomInput()
+        item = self._item(block) | {"status": "in_progress"}
+        if block.kind != "call":
+            item["content"] = []
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if block.kind != "call":
+            yield self._event("response.content_part.added", block, part=_part(block))
+
+    def grow(self, block: Block, piece: str) -> Iterator[Event]:
+        if piece := self._custom_input.feed(piece) if self._is_custom(block) else piece:
+            block.pieces.append(piece)
+            yield self._event(f"{self._stem(block)}.delta", block, delta=piece, logprobs=[])
+
+    def close(self, block: Block) -> Iterator[Event]:
+        done, item = f"{self._stem(block)}.done", self._item(block)
+        if self._is_custom(block):
+            yield self._event(done, block, input=block.text)
+        elif block.kind == "call":
+            yield self._event(done, block, name=item["name"], arguments=block.text)
+        else:
+            yield self._event(done, block, text=block.text, logprobs=[])
+            yield self._event("response.content_part.done", block, part=_part(block))
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+
+    def end(self) -> Iterator[Event]:
+        response = self.whole()
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def failure(self, error: RequestError) -> Event:
+        return responses_error(error)
+
+    def keep_alive(self) -> Event:
+        return {"type": "response.in_progress", "response": self._head}
+
+    def frame(self, event: Event) -> bytes:
+        return super().frame(event | {"sequence_number": next(self._numbers)})
+
+    def _event(self, kind: str, block: Block, **fields: object) -> Event:
+        place = {"item_id": self._id(block), "output_index": block.index, "content_index": 0}
+        return {"type": kind, **place, **fields}
+
+    def _id(self, block: Block) -> str:
+        return f"item_{self.cursor.id.removeprefix('resp_')}_{block.index}"
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name].is_custom
+
+    def _stem(self, block: Block) -> str:
+        return _CUSTOM_STEM if self._is_custom(block) else _STEMS[block.kind]
+
+    def _item(self, block: Block) -> Event:
+        item: Event = {
+            "id": self._id(block),
+            "status": "incomplete" if block.is_broken else "completed",
+        }
+        if block.kind == "call":
+            item |= {"call_id": block.call_id, "name": block.name}
+            if (tool := self._tools.get(block.name)) and tool.namespace:
+                item |= {"namespace": tool.namespace, "name": tool.name}
+            if self._is_custom(block):
+                return item | {"type": "custom_tool_call", "input": block.text}
+            return item | {"type": "function_call", "arguments": block.text}
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+
+
+def _part(block: Block) -> Event:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": []}

@@ -1,0 +1,57 @@
+"""Lets the web pages of `allowed_origins` call the server (CORS), and keeps other pages out."""
+
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+
+from engine_proc.protocol import RequestError
+from router.http.wire import ROUTER
+
+# A browser sends these types, or none, without a preflight.
+_SIMPLE_TYPES = ("text/plain", "multipart/form-data", "application/x-www-form-urlencoded")
+_PREFLIGHT_SECONDS = 600
+
+
+@web.middleware
+async def check_origin(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Answers a preflight, which carries no key. Refuses a foreign page's POST that needs none."""
+    headers = request.headers
+    if hdrs.ORIGIN not in headers:
+        return await handler(request)
+    is_preflight = request.method == "OPTIONS" and hdrs.ACCESS_CONTROL_REQUEST_METHOD in headers
+    if not _is_allowed(request):
+        if is_preflight or (request.method == "POST" and _is_unchecked(request)):
+            message = "Pages of this origin may not call the server. Add it to allowed_origins."
+            raise RequestError(message, status=403, code="origin_not_allowed")
+    elif is_preflight:
+        granted = {
+            "Access-Control-Allow-Methods": "GET, POST, DELETE",
+            "Access-Control-Allow-Headers": headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, ""),
+            "Access-Control-Allow-Private-Network": "true",
+            "Access-Control-Max-Age": str(_PREFLIGHT_SECONDS),
+        }
+        return web.Response(status=204, headers=granted)
+    return await handler(request)
+
+
+async def allow_origin(request: web.Request, response: web.StreamResponse) -> None:
+    if hdrs.ORIGIN in request.headers and _is_allowed(request):
+        response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = request.headers[hdrs.ORIGIN]
+        response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = "X-Request-Id, Retry-After"
+        response.headers.add(hdrs.VARY, "Origin")
+
+
+def _is_allowed(request: web.Request) -> bool:
+    allowed, origin = request.app[ROUTER].config.allowed_origins, request.headers[hdrs.ORIGIN]
+    return origin.isascii() and ("*" in allowed or origin.lower() in allowed)
+
+
+def _is_unchecked(request: web.Request) -> bool:
+    """Whether another site's page could have sent it. An extension has a scheme of its own."""
+    headers = request.headers
+    scheme, _, host = headers[hdrs.ORIGIN].lower().partition("://")
+    is_own = host == request.host.lower() or headers.get("Sec-Fetch-Site") == "same-origin"
+    if is_own or scheme not in ("http", "https", "null"):
+        return False
+    has_key = "X-Api-Key" in headers or headers.get(hdrs.AUTHORIZATION, "").startswith("Bearer")
+    media_type = headers.get(hdrs.CONTENT_TYPE, "").partition(";")[0].strip().lower()
+    return not has_key and (not media_type or media_type in _SIMPLE_TYPES)

@@ -1,0 +1,85 @@
+"""Sends server-sent events, and keeps a stream alive while it has nothing to say."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
+
+from aiohttp import web
+
+from engine_proc.protocol import RequestError
+from router.actor.cursor import Cursor
+from router.answer_limit import AnswerLimit
+from router.http.writing import Writer
+
+QUIET_SECONDS = 2.0
+"""A stream is looked at this often, and gets a keep-alive if it has been quiet for as long."""
+
+_RETRY_SECONDS = 0.5
+_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+async def status_is_known(cursor: Cursor, limit: AnswerLimit | None = None) -> None:
+    """Waits until a stream may send its headers. Raises the `RequestError` of a bad request.
+
+    Keep-alives can only follow a 200. So a request that waits long is checked ahead of its turn.
+    """
+    delay = None if limit and limit.counts_prompts else QUIET_SECONDS
+    while True:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(delay):
+                return await (limit.accepted(cursor) if limit else cursor.accepted())
+        if await cursor.is_acceptable():
+            return None
+        delay = _RETRY_SECONDS
+
+
+async def stream_events(
+    request: web.Request,
+    cursor: Cursor,
+    batches: AsyncIterator[Iterable[bytes]],
+    on_error: Callable[[RequestError], bytes],
+    *,
+    end: bytes,
+    keep_alive: Callable[[], bytes] = lambda: b": keep-alive\n\n",
+) -> web.StreamResponse:
+    """Sends each batch that is made from `cursor`. A failure becomes an error event.
+
+    A list is a short batch, and goes in one write. Any other is made and written in pieces. Once
+    the cursor is complete, the remaining batches need no waiting, so they share a write with `end`.
+    """
+    writer, loop = Writer(request, _HEADERS), asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def tick() -> None:
+        nonlocal timer
+        timer = loop.call_later(QUIET_SECONDS, tick)
+        if time.monotonic() - writer.written_at >= QUIET_SECONDS:
+            cursor.nudge()
+
+    timer = loop.call_later(QUIET_SECONDS, tick)
+    try:
+        with suppress(ConnectionError):  # the client left
+            if not cursor.is_complete():
+                await writer.begin()
+            try:
+                async for batch in batches:
+                    if isinstance(batch, list):
+                        writer.unsent += b"".join(batch)
+                    else:
+                        await writer.add(batch)
+                    if not writer.unsent and time.monotonic() - writer.written_at >= QUIET_SECONDS:
+                        writer.unsent += keep_alive()
+                    if writer.unsent and not cursor.is_complete():
+                        await writer.flush()
+            except RequestError as error:
+                writer.unsent += on_error(error)
+            writer.unsent += end
+            await writer.finish()
+    finally:
+        timer.cancel()
+    return writer.response

@@ -1,0 +1,68 @@
+"""The routes of a model's tokenizer, as vLLM's. Like there, a request need not name its model."""
+
+from typing import Any
+
+from aiohttp import web
+
+from engine_proc.protocol import DescribeTokenizer, Detokenize, RequestError, Tokenize
+from router.http.bodies import FIELDS, checked
+from router.http.wire import ROUTER
+from router.http.writing import long_list, respond_in_pieces
+from router.schemas.generation import ChatBody
+from router.schemas.inputs import DetokenizeBody, TokenizeBody
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/tokenize")
+async def tokenize(request: web.Request) -> web.StreamResponse:
+    router = request.app[ROUTER]
+    body: ChatBody | TokenizeBody
+    if "messages" in _with_model(request, request[FIELDS]):
+        body = await checked(request, ChatBody)
+        asked = Tokenize(await body.conversation(router.config.allowed_media_domains))
+    else:
+        body = await checked(request, TokenizeBody)
+        asked = Tokenize(body.prompt, body.add_special_tokens)
+    answer = await router.ask(body.model, asked)
+    engines = router.model_status(body.model).engines
+    fields = {
+        "count": answer.prompt_tokens,
+        "max_model_len": engines[0].max_model_len if engines else None,
+        "tokens": long_list(answer.ids),
+    }
+    return await respond_in_pieces(request, fields)
+
+
+@routes.post("/detokenize")
+async def detokenize(request: web.Request) -> web.StreamResponse:
+    _with_model(request, request[FIELDS])
+    body = await checked(request, DetokenizeBody)
+    answer = await request.app[ROUTER].ask(body.model, Detokenize(body.tokens))
+    return await respond_in_pieces(request, {"prompt": answer.text})
+
+
+@routes.get("/tokenizer_info")
+async def tokenizer_info(request: web.Request) -> web.Response:
+    model = _with_model(request, dict(request.query))["model"]
+    answer = await request.app[ROUTER].ask(model, DescribeTokenizer())
+    return web.Response(text=answer.text, content_type="application/json")
+
+
+def _with_model(request: web.Request, fields: object) -> dict[str, Any]:
+    """Puts the server's only model into `fields`, if they name none."""
+    if not isinstance(fields, dict):
+        return {}
+    router = request.app[ROUTER]
+    if fields.get("model") is None:
+        names = [model.name for model in router.status()]
+        if len(names) != 1:
+            message = f"model is required, because this server has {len(names)} models."
+            raise RequestError(message, param="model")
+        fields["model"] = names[0]
+    if isinstance(fields["model"], str) and router.relays(fields["model"]):
+        message = (
+            "This model's tokenizer is in another server, which only a POST that names it reaches."
+        )
+        raise RequestError(message, param="model")
+    return fields

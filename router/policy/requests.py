@@ -1,0 +1,65 @@
+"""What a model's settings and plan mean for a request, before any engine has seen it."""
+
+from dataclasses import replace
+
+import orjson
+
+from engine_proc.protocol import Conversation, Cut, Embed, EngineSpec, Generate, Request, Rerank
+from router.config.schema import ModelConfig
+from router.policy.state import ModelState
+
+_TEMPLATE_TOKENS, _TOKENS_PER_MESSAGE = 1024, 32  # more than a chat template adds
+_SAFE_OPTIONS = {"reasoning_effort", "enable_thinking", "verbosity"}
+
+
+def with_settings(request: Request, settings: ModelConfig) -> Request:
+    """Applies the keys `sampling` and `truncate`."""
+    if settings.truncate and isinstance(request, Embed | Rerank):
+        return replace(request, cut=request.cut or Cut())
+    if not isinstance(request, Generate):
+        return request
+    if settings.truncate:
+        request = replace(request, truncate=True, lowers_max_tokens=True)
+    if not settings.sampling.model_fields_set:
+        return request
+    asked = request.sampling
+    defaults = {
+        name: value
+        for name, value in settings.sampling.model_dump(exclude_defaults=True).items()
+        if getattr(asked, name) in (None, [])
+    }
+    if "top_k" in defaults:
+        defaults["top_k"] = max(0, defaults["top_k"])
+    if "max_tokens" in defaults:  # the client did not ask for it, so it must not cause an error
+        defaults["max_tokens"] = max(defaults["max_tokens"], asked.min_tokens)
+        request = replace(request, lowers_max_tokens=True)
+    return replace(request, sampling=replace(asked, **defaults))
+
+
+def is_plainly_acceptable(request: Generate, state: ModelState) -> bool:
+    """Whether it is sure without a tokenizer that an engine would accept the request.
+
+    That takes plain text that would fit even if each of its bytes were a token.
+    """
+    spec = state.target.specs[0] if state.target else None
+    if spec is None or not isinstance(spec.engine, EngineSpec) or spec.engine.kind != "generate":
+        return False
+    prompt, sampling = request.prompt, request.sampling
+    has_ids = isinstance(prompt, list) or sampling.logit_bias or sampling.stop_token_ids
+    if has_ids or request.constraint or not prompt:
+        return False
+    tokens = len(orjson.dumps(prompt))
+    if isinstance(prompt, Conversation):
+        needs_engine = prompt.images or prompt.must_call or prompt.strict_tools
+        if (
+            needs_engine
+            or not spec.engine.has_chat_template
+            or set(prompt.template_options) - _SAFE_OPTIONS
+        ):
+            return False
+        tokens += _TEMPLATE_TOKENS + _TOKENS_PER_MESSAGE * len(prompt.messages)
+    tokens += max(
+        1, sampling.min_tokens, 0 if request.lowers_max_tokens else sampling.max_tokens or 0
+    )
+    planned = spec.engine.footprint.fit(spec.engine.budget).context
+    return tokens <= ((spec.ready and spec.ready.max_model_len) or planned)
