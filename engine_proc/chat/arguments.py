@@ -3,8 +3,18 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 
-from engine_proc.chat.markup import JSON, SPACE, WILDCARDS, Literals, Tags, escape, pattern
+from engine_proc.chat.markup import (
+    JSON,
+    SPACE,
+    WILDCARDS,
+    Literals,
+    Tags,
+    escape,
+    exact_pattern,
+    pattern,
+)
 from engine_proc.chat.scanner import END, Pattern, Scan, Scanner, compiled
 from engine_proc.chat.schema import Schema
 
@@ -31,8 +41,9 @@ _ESCAPE = compiled(
     rf"|x{_HEX}{{2}}|[\\/'\"bfnrt])"
 )
 _TAG_WILDCARDS = WILDCARDS | {
-    "key": rf'(?P<key>[^<>"\n{END}]{{1,256}})',
-    "is_string": "(?P<is_string>true|false)",
+    "key": rf'(?!/)(?P<key>[^<>"\n{END}]{{1,256}})',
+    "is_string": "(?:(?P<string>true)|false)",
+    "type": "(?:(?P<string>string)|[a-z]{4,7})",
 }
 
 
@@ -55,29 +66,44 @@ class ArgumentReader:
 
     def read(self, notation: Literals | Tags, schema: Schema) -> Scan[None]:
         if isinstance(notation, Tags):
-            yield from self._tags(notation, schema)
+            yield from self._tags(notation, schema, depth=1)
+            yield from self._expect(compiled(pattern(notation.close)))
+            self._emit("}")
         else:
             self._notation = notation
             yield from self._expect(compiled(pattern(notation.brackets[0])))
             yield from self._container("{}", notation.brackets[1], schema, depth=1)
 
-    def _tags(self, tags: Tags, schema: Schema) -> Scan[None]:
-        key, close = compiled(pattern(tags.key, _TAG_WILDCARDS)), pattern(tags.close)
-        # The end tag counts only before what can follow it, because a value may quote it.
-        following = f"(?={pattern(tags.key.partition('$')[0])}|{close})"
-        end = compiled(r"\n?" * tags.end.startswith("\n") + escape(tags.end.strip()) + following)
-        self._emit("{")
-        comma = ""
+    def _tags(self, tags: Tags, schema: Schema, depth: int, *, is_list: bool = False) -> Scan[None]:
+        """Emits an object or a list, up to its closing bracket."""
+        (key, end), comma = _tag_patterns(tags), ""
+        self._emit("[" if is_list else "{")
         while match := (yield from self._scanner.accept(key)):
             name = match["key"].strip()
-            self._emit(f"{comma}{_quoted(name)}:")
+            inner = schema.item if is_list else schema.member(name)
+            self._emit(comma if is_list else f"{comma}{_quoted(name)}:")
             comma = ","
             if tags.key.endswith("\n"):
                 yield from self._scanner.accept(_NEWLINE)
-            says_string = match.groupdict().get("is_string") == "true"
-            yield from self._tagged_value(end, schema.member(name), says_string)
-        yield from self._expect(compiled(close))
-        self._emit("}")
+            if not (tags.item and (yield from self._nested_tags(tags, inner, depth + 1))):
+                yield from self._tagged_value(end, inner, bool(match.groupdict().get("string")))
+
+    def _nested_tags(self, tags: Tags, schema: Schema, depth: int) -> Scan[bool]:
+        """Returns false, having taken nothing, if the value is not an object or a list of tags."""
+        (key, end), types = _tag_patterns(tags), schema.types
+        first = yield from self._scanner.peek(key)
+        if not first:
+            may_be_empty = types & {"array", "object"} and "string" not in types
+            if not (may_be_empty and (yield from self._scanner.peek(end))):
+                return False
+        if depth > _DEEPEST:
+            raise Malformed
+        has_items = not first or first["key"] == tags.item
+        is_list = has_items and "array" in types if types else has_items
+        yield from self._tags(tags, schema, depth, is_list=is_list)
+        yield from self._expect(compiled(SPACE + end.pattern))
+        self._emit("]" if is_list else "}")
+        return True
 
     def _tagged_value(self, end: Pattern, schema: Schema, says_string: bool) -> Scan[None]:
         """Only the schema can tell the string "3" from the number 3 here."""
@@ -192,6 +218,14 @@ class ArgumentReader:
             raise Malformed
         text: str = match[0]
         return text
+
+
+@cache
+def _tag_patterns(tags: Tags) -> tuple[Pattern, Pattern]:
+    """The end of a value counts only before what can follow it, because a value may quote it."""
+    following = f"(?={pattern(tags.key.partition('$')[0])}|{pattern(tags.close)})"
+    end = r"\n?" * tags.end.startswith("\n") + exact_pattern(tags.end.strip(), _TAG_WILDCARDS)
+    return compiled(pattern(tags.key, _TAG_WILDCARDS)), compiled(end + following)
 
 
 def _typed(text: str, schema: Schema, depth: int) -> str:

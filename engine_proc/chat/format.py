@@ -138,13 +138,12 @@ class ChatFormat:
         own_template = getattr(self._tokenizer, "response_template", None)
         named = [form for form in FORMS if form.name == self._tool_parser]
         rendered = probing.rendered_form(self._apply) if self._tokenizer.chat_template else None
-        hinted = (form for form in FORMS if form.hint and form.hint in self._source)
-        found = rendered or next(hinted, None)
+        found = rendered or probing.mentioned_form(self._source)
         form = (found if found in named or not named else named[0]) or HERMES
         siblings = (each for each in FORMS if each.name == form.name)
         forms = tuple(dict.fromkeys((form, *siblings, *(() if named else FALLBACKS))))
 
-        known = self._source + " ".join(self._tokenizer.get_added_vocab())
+        known = self._source + " ".join(map(str, self._tokenizer.added_tokens_decoder.values()))
         layout = (
             form.layout
             or (found and found.layout)
@@ -153,7 +152,7 @@ class ChatFormat:
             or next((each for each in LAYOUTS if each.think in known), None)
         )
         markers = [*(layout or THINK).markers, *(m for each in forms for m in each.markers)]
-        is_native = bool(named or found) or "<tool_call>" in self._source
+        is_native = bool(named or found)
         markup = Markup(form, forms, is_native, layout or THINK, bool(layout), None, frozenset())
         if own_template and not (named or rendered):
             markup = replace(markup, response_template=own_template)

@@ -9,7 +9,6 @@ THINK = Layout("<think>", "</think>")
 LAYOUTS = (
     Layout("[THINK]", "[/THINK]"),
     Layout("<seed:think>", "</seed:think>"),
-    Layout("<mm:think>", "</mm:think>"),
     THINK,
 )
 """A template uses the first of these that it mentions, unless its form has a layout."""
@@ -35,6 +34,7 @@ LLAMA = Form(
 FALLBACKS = (HERMES, LLAMA)
 """Models of any family fall into these two, so they are always read."""
 
+_MINIMAX = "]<]minimax[>["
 _PYTHON = Literals(brackets="()", key="$key=", is_python=True)
 _PYTHONIC = Form(
     "pythonic", opening="[", heads=("$name",), arguments=_PYTHON, separator=", ", closing="]"
@@ -132,12 +132,37 @@ FORMS = (
     _dsml("deepseek_v41", "｜DSML｜ ", "calls"),
     _invokes("minimax_m2", "minimax:tool_call"),
     Form(
+        "minimax_m3",
+        opening=f"{_MINIMAX}<tool_call>\n",
+        heads=(f'{_MINIMAX}<invoke name="$name">',),
+        arguments=Tags(f"{_MINIMAX}<$key>", f"{_MINIMAX}</$key>", f"{_MINIMAX}</invoke>", "item"),
+        separator="\n",
+        closing=f"\n{_MINIMAX}</tool_call>",
+        layout=Layout("<mm:think>", "</mm:think>", ends=("</mm:think>",)),
+    ),
+    Form(
+        "kimi_k3",
+        opening="<|close|>response<|sep|><|open|>tools<|sep|>",
+        heads=('<|open|>call tool="$name" index="$number"<|sep|>',),
+        arguments=Tags(
+            '<|open|>argument key="$key" type="$type"<|sep|>',
+            "<|close|>argument<|sep|>",
+            "<|close|>call<|sep|>",
+        ),
+        closing="<|close|>tools<|sep|>",
+        layout=Layout(
+            "<|open|>think<|sep|>",
+            "<|close|>think<|sep|>",
+            between="<|open|>response<|sep|>",
+            ends=("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+        ),
+    ),
+    Form(
         "kimi_k2",
         opening="<|tool_calls_section_begin|>",
         heads=("<|tool_call_begin|>functions.$name:$number<|tool_call_argument_begin|>",),
         tails=("<|tool_call_end|>",),
         closing="<|tool_calls_section_end|>",
-        hint="<|tool_calls_section_begin|>",
         call_id="functions.$name:$number",
     ),
     Form(

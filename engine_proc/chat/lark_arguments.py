@@ -5,6 +5,7 @@ llguidance's `%json`.
 """
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from engine_proc.chat.markup import JSON, Literals, Tags, escape, exact_pattern, fill
@@ -18,11 +19,14 @@ _ANNOTATIONS = {
     *("$schema", "$id", "$comment", "$defs", "definitions"),
 }
 _KINDS = ("string", "object", "array", "number", "boolean", "null")
-_OBJECT = {"type", "properties", "required", "additionalProperties"}
-_ARRAY = {"type", "items", "minItems", "maxItems"}
-_STRING = {"type", "pattern", "minLength", "maxLength"}
+_KEYWORDS = {
+    "object": {"type", "properties", "required", "additionalProperties"},
+    "array": {"type", "items", "minItems", "maxItems"},
+    "string": {"type", "pattern", "minLength", "maxLength"},
+}
 _PYTHON_CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}
 _PYTHON_STRING = r"/'(?:[^'\\\n]|\\[\\'\x22nrt])*'/"
+_COMMA = "/, ?/"
 _DEEPEST = 5  # deeper values are left to `%json`, because a schema may be recursive
 _MOST_CHARACTERS, _STEP_CHARACTERS = 8 << 20, 128
 
@@ -69,7 +73,7 @@ class ArgumentRules:
         if notation == JSON:
             return self._json(self._root)
         shapes = self._alternatives(self._root)
-        if self._strict and not all(_has_only(shape, _OBJECT) for shape in shapes):
+        if self._strict and not all(_has_only(shape, _KEYWORDS["object"]) for shape in shapes):
             raise RequestError(
                 "For this model, a strict tool's parameters must be an object with only "
                 "properties, required and additionalProperties. Simplify them, or drop strict.",
@@ -86,7 +90,7 @@ class ArgumentRules:
             opening, comma, closing = "", "", literal(notation.close)
         else:
             opening, closing = map(literal, notation.brackets)
-            comma = "/, ?/"
+            comma = _COMMA
             if notation.has_raw_strings:  # its template lists and writes them sorted
                 listed = dict(sorted(listed.items(), key=lambda pair: pair[0].lower()))
         first = later = closing  # what may follow, if no member has been written and if one has
@@ -101,23 +105,28 @@ class ArgumentRules:
         return f"{opening} {first}"
 
     def _member(self, key: str | None, schema: Any, notation: Literals | Tags, depth: int) -> str:
-        before, _, after = notation.key.partition("$key")
-        choices = []
+        """With no `key`, any key is allowed."""
+        named, choices = {} if key is None else {"key": key}, []
         for shape in self._typed_alternatives(schema):
             if isinstance(notation, Tags):
-                value, is_string = self._tagged(shape, notation)
+                value, kind = self._tagged(shape, notation, fill(notation.end, **named), depth + 1)
+                choices.append(f"{literal(notation.opening(kind, **named))} {value}")
             else:
-                value, is_string = self._value(shape, notation, depth + 1), False
-            name = r"[\w.-]{1,64}" if key is None else escape(key)
-            rest = escape(fill(after, is_string=json.dumps(is_string)))
-            choices.append(f"/{escape(before)}{name}{rest}/ {value}")
+                value = self._value(shape, notation, depth + 1)
+                choices.append(f"{literal(fill(notation.key, **named))} {value}")
         return self._rules.add(" | ".join(choices))
 
-    def _tagged(self, schema: dict[str, Any], tags: Tags) -> tuple[str, bool]:
-        """Returns a value with its end tag, and whether it is plain text."""
-        if text := self._raw_string(schema, tags.end):
-            return text, True
-        return f"({self._scalar_or_json(schema, is_python=True)}) {literal(tags.end)}", False
+    def _tagged(self, schema: dict[str, Any], tags: Tags, end: str, depth: int) -> tuple[str, str]:
+        """Returns a value with its end tag, and the type that it is written as."""
+        if text := self._raw_string(schema, end):
+            return text, "string"
+        kind = min(Schema(schema).types, default="object")
+        if tags.item and depth <= _DEEPEST and _is_plain(schema, "object"):
+            return self._object(schema, replace(tags, close=end), depth), kind
+        if tags.item and depth <= _DEEPEST and _is_plain(schema, "array"):
+            item = self._member(tags.item, schema.get("items"), tags, depth)
+            return f"{_items(schema, item, '')} {literal(end)}", kind
+        return f"({self._scalar_or_json(schema, is_python=True)}) {literal(end)}", kind
 
     def _value(self, schema: dict[str, Any], notation: Literals, depth: int) -> str:
         if not notation.has_raw_strings or depth > _DEEPEST:
@@ -126,18 +135,11 @@ class ArgumentRules:
             return f"({self._scalar_or_json(schema, notation.is_python)}{quoted})"
         if text := self._raw_string(schema, notation.quote):
             return f"{literal(notation.quote)} {text}"
-        if schema.get("type") == "object" and _has_only(schema, _OBJECT):
+        if _is_plain(schema, "object"):
             return self._object(schema, notation, depth)
-        if (
-            schema.get("type") == "array"
-            and _has_only(schema, _ARRAY)
-            and schema.get("maxItems", 1)
-        ):
-            item = self._any_of(schema.get("items", {}), notation, depth + 1)
-            least, most = schema.get("minItems", 0), schema.get("maxItems")
-            count = f"{{{max(0, least - 1)},{'' if most is None else most - 1}}}"
-            items = item if most == 1 else f"{item} (/, ?/ {item}){count}"
-            return f'"[" ({items}){"" if least else "?"} "]"'
+        if _is_plain(schema, "array"):
+            item = self._any_of(schema.get("items"), notation, depth + 1)
+            return f'"[" {_items(schema, item, _COMMA)} "]"'
         return self._json(schema)
 
     def _any_of(self, schema: Any, notation: Literals, depth: int) -> str:
@@ -148,10 +150,10 @@ class ArgumentRules:
         """Returns a rule for an unescaped string and its end, if the schema is of that kind."""
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if values and all(isinstance(value, str) for value in values):
-            return f"({' | '.join(f'/{escape(value + end)}/' for value in values)})"
+            return f"({' | '.join(f'/{escape(value)}{exact_pattern(end)}/' for value in values)})"
         if schema.get("type") != "string":
             return None
-        if not _has_only(schema, _STRING) and (self._strict or "format" in schema):
+        if not _has_only(schema, _KEYWORDS["string"]) and (self._strict or "format" in schema):
             return None
         limits = []
         if "minLength" in schema or "maxLength" in schema:
@@ -159,8 +161,8 @@ class ArgumentRules:
         if source := schema.get("pattern"):
             limits.append(f"/{_whole_text(source)}/")
         if not limits:
-            return self._rules.lazy(f"/{ANY_TEXT}{escape(end.strip())}/")
-        limits.append(f"~/{ANY_TEXT}{escape(end.strip())}{ANY_TEXT}/")
+            return self._rules.lazy(f"/{ANY_TEXT}{exact_pattern(end.strip())}/")
+        limits.append(f"~/{ANY_TEXT}{exact_pattern(end.strip())}{ANY_TEXT}/")
         return self._rules.lazy(f"({' & '.join(limits)}) {literal(end)}")
 
     def _scalar_or_json(self, schema: dict[str, Any], is_python: bool) -> str:
@@ -211,6 +213,19 @@ class ArgumentRules:
 
 def _has_only(schema: dict[str, Any], keywords: set[str]) -> bool:
     return set(schema) <= keywords | _ANNOTATIONS
+
+
+def _is_plain(schema: dict[str, Any], kind: str) -> bool:
+    """Whether it is an object or a list with only the keywords that have rules here."""
+    has_room = schema.get("maxItems") != 0
+    return schema.get("type") == kind and has_room and _has_only(schema, _KEYWORDS[kind])
+
+
+def _items(schema: dict[str, Any], item: str, comma: str) -> str:
+    least, most = schema.get("minItems", 0), schema.get("maxItems")
+    count = f"{{{max(0, least - 1)},{'' if most is None else most - 1}}}"
+    items = item if most == 1 else f"{item} ({comma} {item}){count}"
+    return f"({items})" if least else f"({items})?"
 
 
 def _whole_text(source: str) -> str:

@@ -4,7 +4,8 @@ A marker is written as the model writes it, with these placeholders:
 
     $name       the tool's name            $number     digits
     $key        an argument's name         $id         nine letters or digits
-    $is_string  true or false              $any        any short text; such a marker is only read
+    $type       a value's type in JSON     $any        any short text; such a marker is only read
+    $is_string  true or false
 
 When a marker is read, the whitespace in it and around its tags may differ.
 """
@@ -13,14 +14,16 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import starmap
 from string import Template
 from typing import Any
 
+from engine_proc.chat.schema import TYPE_OF
 from engine_proc.protocol import ToolParser
 
 SPACE = r"\s{0,32}"  # bounded, so that a reader never holds much back
-PLACEHOLDER = re.compile(r"\$(name|key|is_string|number|id|any)")
-WILDCARDS = {"number": "[0-9]{1,4}", "id": "[a-zA-Z0-9]{9}", "is_string": "(?:true|false)"}
+PLACEHOLDER = re.compile(r"\$(name|key|type|is_string|number|id|any)\b")
+WILDCARDS = {"key": r"[\w.-]{1,64}", "number": "[0-9]{1,4}", "id": "[a-zA-Z0-9]{9}"}
 
 
 def pattern(marker: str, wildcards: Mapping[str, str] = WILDCARDS) -> str:
@@ -34,7 +37,10 @@ def pattern(marker: str, wildcards: Mapping[str, str] = WILDCARDS) -> str:
 
 def exact_pattern(marker: str, wildcards: Mapping[str, str] = WILDCARDS) -> str:
     parts = PLACEHOLDER.split(marker)  # every second part names a placeholder
-    return "".join(wildcards[part] if i % 2 else escape(part) for i, part in enumerate(parts))
+    return "".join(
+        wildcards.get(part, escape(f"${part}")) if i % 2 else escape(part)
+        for i, part in enumerate(parts)
+    )
 
 
 def escape(text: str) -> str:
@@ -84,14 +90,24 @@ class Tags:
     key: str
     end: str  # of a value
     close: str  # of all the arguments
+    item: str = ""  # if set, objects and lists are nested tags too, and this is an item's key
 
     def write(self, arguments: Mapping[str, Any]) -> str:
-        written = []
-        for key, value in arguments.items():
-            is_string = isinstance(value, str)
-            text = value if is_string else json.dumps(value, ensure_ascii=False)
-            written.append(fill(self.key, key=key, is_string=json.dumps(is_string)) + text)
-        return "".join(each + self.end for each in written) + self.close
+        return "".join(starmap(self._member, arguments.items())) + self.close
+
+    def opening(self, kind: str, **key: str) -> str:
+        """Returns the tag before a value of that type."""
+        kind = "number" if kind == "integer" else kind
+        return fill(self.key, type=kind, is_string=json.dumps(kind == "string"), **key)
+
+    def _member(self, key: str, value: Any) -> str:
+        if self.item and isinstance(value, dict):
+            text = "".join(starmap(self._member, value.items()))
+        elif self.item and isinstance(value, list):
+            text = "".join(self._member(self.item, each) for each in value)
+        else:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return self.opening(TYPE_OF[type(value)], key=key) + text + fill(self.end, key=key)
 
 
 JSON = Literals()
@@ -127,7 +143,7 @@ class Form:
     separator: str = ""
     closing: str = ""
     layout: Layout | None = None  # if the form has one of its own
-    hint: str = ""  # in the source of templates that use the form, but never render a call
+    hint: str = ""  # in the source of templates that use the form, but have none of its markers
     call_id: str = ""  # what the model expects as the id of a past call
     efforts: tuple[str, ...] = ()  # all that the model knows, if its template would take any
 

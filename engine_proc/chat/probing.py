@@ -11,7 +11,7 @@ from typing import Any
 
 from engine_proc.chat import repairs as r
 from engine_proc.chat.forms import FORMS, HERMES
-from engine_proc.chat.markup import Form
+from engine_proc.chat.markup import Form, Tags
 from engine_proc.chat.repairs import Chat, Message, Repair, repaired
 
 Render = Callable[..., str]
@@ -100,6 +100,21 @@ def rendered_form(render: Render, forms: Sequence[Form] = FORMS) -> Form | None:
     return None
 
 
+def mentioned_form(source: str) -> Form | None:
+    """Returns the form of a template that renders no call, by the markers in its source."""
+
+    def evidence(form: Form) -> int:
+        key = form.arguments.key.partition("$")[0] if isinstance(form.arguments, Tags) else ""
+        markers = (form.opening.strip(), key.strip())
+        return len("".join(markers)) * (
+            not form.is_bare and all(each in source for each in markers)
+        )
+
+    best = max(FORMS, key=evidence)
+    hinted = (form for form in FORMS if form.hint and form.hint in source)
+    return next(hinted, best if evidence(best) else None)
+
+
 def _likeness(form: Form, value: str, text: str) -> int:
     """The longest match is the best, and whitespace only breaks a tie."""
     calls = (replace(form, heads=(head,)).write([(_NAME, {_KEY: value})]) for head in form.heads)
@@ -109,8 +124,8 @@ def _likeness(form: Form, value: str, text: str) -> int:
 
 
 def _squeezed(text: str) -> str:
-    """Leaves out what differs among the templates of one form: whitespace, quotes and ids."""
-    return re.sub(r"(?<=\[CALL_ID\])\w+|[\s\"']", "", text)
+    """Leaves out what differs among a form's templates: whitespace, quotes, digits and ids."""
+    return re.sub(r"(?<=\[CALL_ID\])\w+|[\s\d\"']", "", text)
 
 
 def accepted_efforts(render: Render, form: Form, repairs: frozenset[Repair]) -> list[str]:

@@ -141,9 +141,9 @@ class MarkupReader:
         while True:
             if (yield from scanner.accept_any(syntax.think)):
                 yield from self._thought()
-            elif not (yield from scanner.accept_any(syntax.framing)) and not (
-                yield from self._calls(syntax.forms)
-            ):
+            elif (yield from self._calls(syntax.forms)):
+                continue
+            elif not (yield from scanner.accept_any(syntax.framing)):
                 break
         yield from scanner.accept_any(syntax.headers)
 

@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any
 
-_MOST_PARTS = 64
-_TYPE_OF = {
+_MOST_PARTS, _LONGEST_REFERENCE = 64, 512  # a step looks up types, so that must be quick
+TYPE_OF = {
     type(None): "null",
     bool: "boolean",
     int: "integer",
@@ -29,7 +29,7 @@ class Schema:
             if isinstance(part, dict) and len(parts) < _MOST_PARTS:
                 parts.append(resolve(self._root, part.get("$ref")))
                 for keyword in ("anyOf", "oneOf", "allOf"):
-                    parts += _as_list(part.get(keyword))[:_MOST_PARTS]
+                    parts += _as_list(part.get(keyword))
         return [part for part in parts if isinstance(part, dict)]
 
     @cached_property
@@ -37,9 +37,9 @@ class Schema:
         """Empty if the schema does not say."""
         types: set[str] = set()
         for part in self.parts:
-            stated = {name for name in _as_list(part.get("type")) if name in _TYPE_OF.values()}
+            stated = {name for name in _as_list(part.get("type")) if name in TYPE_OF.values()}
             values = [part["const"]] if "const" in part else _as_list(part.get("enum"))
-            types |= stated or {_TYPE_OF[type(value)] for value in values[:_MOST_PARTS]}
+            types |= stated or {TYPE_OF[type(value)] for value in values}
             if stated and part.get("nullable"):
                 types.add("null")
         return types | {"integer"} if "number" in types else types
@@ -59,7 +59,11 @@ class Schema:
 
 def resolve(root: Any, reference: Any) -> Any:
     """Follows a reference such as `#/$defs/Place`. Returns None if it leads nowhere."""
-    if not isinstance(reference, str) or not reference.startswith("#"):
+    if (
+        not isinstance(reference, str)
+        or reference[:1] != "#"
+        or len(reference) > _LONGEST_REFERENCE
+    ):
         return None
     for key in reference.split("/")[1:]:
         root = root.get(key) if isinstance(root, dict) else None
@@ -67,4 +71,4 @@ def resolve(root: Any, reference: Any) -> Any:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    return value[:_MOST_PARTS] if isinstance(value, list) else [] if value is None else [value]

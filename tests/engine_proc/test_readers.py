@@ -132,6 +132,21 @@ def test_markup_is_split_the_same_way_wherever_the_text_is_cut(text, expected, c
         ),
         ("pythonic", "[f(x='\\xe9}'), f(x=\"\\u00e9}\",)]", ("", "", F + F)),
         ("pythonic", "[a link](f) and [f(x=1)]", ("[a link](f) and [f(x=1)]", "", [])),
+        (
+            "minimax_m3",
+            '</mm:think>So.@<tool_call>\n@<invoke name="f">@<list>@<item>1@</item>@</list>@<o>@<a>'
+            "b@</a>@</o>@</invoke>\n@</tool_call>".replace("@", "]<]minimax[>["),
+            ("So.", "", [("f", {"list": [1], "o": {"a": "b"}})]),
+        ),
+        (
+            "kimi_k3",
+            "(think)Hm.(/think)(response)So.(/response)(tools)"
+            '(call tool="f" index="1")(argument key="x" type="string")12(/argument)(/call)(/tools)'
+            "(/message)".replace("(/", "<|close|>")
+            .replace("(", "<|open|>")
+            .replace(")", "<|sep|>"),
+            ("So.", "Hm.", [("f", {"x": "12"})]),
+        ),
         ("llama3_json", f"<|python_tag|>{CALL}", ("", "", F)),
     ],
 )
@@ -151,6 +166,8 @@ values = st.recursive(
 @settings(max_examples=15)
 @given(text=texts, other=st.lists(values, max_size=3), cuts=cuts)
 def test_what_a_form_writes_is_read_back(form, text, other, cuts):
+    if getattr(form.arguments, "item", None):  # nested tags say nothing of types or of emptiness
+        other = [{"a": [1, "x"]}]
     calls = [("f", {"s": text, "other": other}), ("a.b-c/d", {})]
     tools = [TOOL, tool("a.b-c/d")]
     assert read(form.write(calls), [form], cuts, tools) == ("", "", calls)
@@ -207,6 +224,21 @@ def test_no_damage_to_a_call_and_no_schema_makes_a_reader_raise(form, data, sche
     pieces = [piece for each in readings(damaged, [form], tools=[odd]) for piece in each.calls]
     assert sum(bool(piece.name) for piece in pieces) == sum(piece.is_last for piece in pieces)
     assert all(isinstance(found, dict) for _, found in read(damaged, [form], tools=[odd])[2])
+
+
+@EACH_FORM
+def test_a_form_is_recognized_in_a_template_that_renders_it(form):
+    before, _, after = form.write([("NAME", {"KEY": "VALUE"})]).partition("VALUE")
+    before, after = (
+        json.dumps(text) + " | replace('NAME', c.name) | replace('KEY', key)"
+        for text in (before, after)
+    )
+    template = (
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "{% set c = call.function %}{% for key, value in c.arguments.items() %}"
+        "{{ " + before + " }}{{ value }}{{ " + after + " }}{% endfor %}{% endfor %}{% endfor %}"
+    )
+    assert Model(template).markup.form == form
 
 
 def test_reasoning_is_recognized_when_the_template_opens_the_think_tag():

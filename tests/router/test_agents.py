@@ -185,7 +185,7 @@ def test_a_stored_response_stands_for_its_conversation(client):
 
     client.responses.delete(first.id)
     for gone in (first.id, second.id, client.responses.create(input=ASK, store=False, **fields).id):
-        with pytest.raises(openai.BadRequestError, match="previous response .* not found"):
+        with pytest.raises(openai.BadRequestError, match=r"previous response .* not found"):
             tokens(ASK, previous_response_id=gone)
     with pytest.raises(openai.NotFoundError, match=references[0]["id"]):
         tokens(references)
