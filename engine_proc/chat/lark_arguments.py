@@ -11,7 +11,7 @@ from typing import Any
 from engine_proc.chat.markup import JSON, Literals, Tags, escape, exact_pattern, fill
 from engine_proc.chat.schema import Schema, resolve
 from engine_proc.protocol import RequestError
-from engine_proc.text.grammar import json_options
+from engine_proc.text.grammar import enforceable, json_options
 
 ANY_TEXT = "(?s:.*)"
 _ANNOTATIONS = {
@@ -65,7 +65,7 @@ class ArgumentRules:
         """With no `schema`, any arguments are allowed."""
         self._rules = rules
         self._strict = strict
-        self._root = {"type": "object", **(schema or {})}
+        self._root = {"type": "object", **((schema if strict else enforceable(schema)) or {})}
         if schema is not None and not {"allOf", "anyOf", "oneOf", "$ref"} & set(schema):
             self._root.setdefault("additionalProperties", False)
 

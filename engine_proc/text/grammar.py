@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -28,6 +29,7 @@ from engine_proc.text.pieces import POLL_SECONDS, InPieces
 from gpu_share.sizes import format_bytes
 
 _STUCK_SECONDS = 120  # a worker's own limit counts CPU time, so it does not end a frozen worker
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 _TOO_COMPLEX = (
     f"it is too deep or too complex. It may take {COMPILE_SECONDS} s to compile, "
     f"{TOKEN_SECONDS} s for each token, and {format_bytes(SHARED_BYTES)}."
@@ -40,6 +42,19 @@ def json_options(*, strict: bool, optional_spaces: bool = False) -> dict[str, An
     layout = {"item_separator": f",{space}", "key_separator": f":{space}"}
     options = {"whitespace_flexible": False, "coerce_one_of": True, "lenient": not strict}
     return {"x-guidance": layout | options}
+
+
+def enforceable(schema: Any) -> Any:
+    """Drops the patterns that llguidance cannot compile, which its lenient mode does not do."""
+    if isinstance(schema, list):
+        return list(map(enforceable, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else enforceable(value)
+        for key, value in schema.items()
+        if not (key == "pattern" and isinstance(value, str) and _LOOKS_AROUND.search(value))
+    }
 
 
 @dataclass(slots=True)
@@ -93,6 +108,7 @@ class Grammars:
         if constraint:
             definition = constraint.definition
             if constraint.syntax == "json_schema":
+                definition = definition if constraint.strict else enforceable(definition)
                 definition = definition | json_options(strict=constraint.strict)
             text = definition if isinstance(definition, str) else json.dumps(definition)
             answer = (constraint.syntax, text)

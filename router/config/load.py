@@ -21,6 +21,7 @@ from router.config.schema import (
     Defaults,
     DeviceConfig,
     ModelConfig,
+    SamplingDefaults,
 )
 from router.config.shares import (
     candidates,
@@ -123,11 +124,16 @@ def _unknown_key(location: Location) -> str:
         "devices": DeviceConfig,
         "cluster": ClusterConfig,
     }
-    known = list(sections[str(location[0])].model_fields if location[1:] else Config.model_fields)
+    section = sections[str(location[0])] if location[1:] else Config
+    if location[-2:-1] == ("sampling",) and location[:-2] != ("models",):
+        section = SamplingDefaults
+    known = list(section.model_fields)
     spelt = key.lower().replace("-", "_")
     spelt = _KEYS_ELSEWHERE.get(spelt, spelt)
     if spelt not in known and spelt in Config.model_fields:
         return f"{key!r} belongs at the top level of the file, not under {location[-2]!r}"
+    if spelt not in known and spelt in SamplingDefaults.model_fields:
+        return f"{key!r} belongs under 'sampling', in a model or in 'defaults'"
     if spelt not in known and spelt in ModelConfig.model_fields:
         return f"{key!r} belongs under a model's name, inside 'models'"
     if nearest := difflib.get_close_matches(spelt, known, n=1):

@@ -146,6 +146,9 @@ def test_structured_outputs_apply_after_the_reasoning(syntax, definition, right,
 def test_a_keyword_that_cannot_be_enforced_is_refused_only_if_strict(name):
     model, start = model_of(name), THOUGHTS[name]
     schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    email = {"type": "string", "pattern": "^(?!-).+@.+$"}
+    assert model.writer([tool("f", x=email)], must_call=True).mask
+    assert model.reply(start + '"a"', constraint=Constraint("json_schema", email))[0] == '"a"'
     assert model.reply(start + "[1]", constraint=Constraint("json_schema", schema))[0] == "[1]"
     assert model.reply(start + "[[", constraint=Constraint("json_schema", schema)) is None
     assert model.writer([tool("f", x=schema)], must_call=True).mask

@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 
+from router import ConfigError
+from router.config.load import load_config
 from tests.support.models import EMBEDDER, make_reciter
 from tests.support.server import Stream
 
@@ -58,6 +60,18 @@ def test_sampling_sets_defaults_that_a_request_overrides(server, configure):
     assert chat(server, max_tokens=3).json["usage"]["completion_tokens"] == 3
     configure("m", sampling={"max_tokens": 9999})
     assert chat(server).json["usage"]["total_tokens"] == CONTEXT
+
+
+def test_a_models_sampling_is_merged_over_the_defaults_and_a_misplaced_key_is_explained(tmp_path):
+    path = tmp_path / "models.yaml"
+    start = "defaults: {sampling: {top_p: 0.5, seed: 1}}\nmodels:\n  m:\n    model: a/b\n    "
+    path.write_text(start + "sampling: {seed: 2, stop: END}")
+    merged = load_config(path)[0].models["m"].sampling
+    assert (merged.top_p, merged.seed, merged.stop) == (0.5, 2, ["END"])
+    for line, advice in (("sampling: {max_token: 3}", "'max_tokens'"), ("top_k: 3", "'sampling'")):
+        path.write_text(start + line)
+        with pytest.raises(ConfigError, match=advice):
+            load_config(path)
 
 
 def test_truncate_drops_the_oldest_turns_and_keeps_the_system_message(server, configure):
