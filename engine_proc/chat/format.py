@@ -131,8 +131,10 @@ class ChatFormat:
             # The nearest one that the template takes, but "none" only for "none".
             usable = [each for each in self._efforts if each != "none" or each == effort]
             distances = {each: abs(scale.index(each) - scale.index(effort)) for each in usable}
-            options["reasoning_effort"] = min(distances, key=distances.__getitem__, default=None)
-        return {name: value for name, value in options.items() if value is not None}
+            del options["reasoning_effort"]
+            if distances:
+                options["reasoning_effort"] = min(distances, key=distances.__getitem__)
+        return options
 
     def _recognize(self) -> Markup:
         own_template = getattr(self._tokenizer, "response_template", None)

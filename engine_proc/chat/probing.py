@@ -19,16 +19,19 @@ Render = Callable[..., str]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
-_NAME, _KEY, _DESCRIPTION = "probe", "word", "TOOLMARK"
-_PARAMETERS = {_KEY: {"type": "string", "description": "A word."}}
-TOOL = {
-    "type": "function",
-    "function": {
-        "name": _NAME,
-        "description": _DESCRIPTION,
-        "parameters": {"type": "object", "properties": _PARAMETERS, "required": [_KEY]},
-    },
+_NAME, _KEY, _UNCALLED = "probe", "word", "never_called"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {_KEY: {"type": "string", "description": "A word."}},
+    "required": [_KEY],
 }
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": name, "description": "A tool.", "parameters": _PARAMETERS},
+    }
+    for name in (_UNCALLED, _NAME)
+]
 
 _Remedies = list[set[Repair]]
 _ALWAYS: frozenset[Repair] = frozenset({r.arguments_as_objects, r.ids_of_the_form})
@@ -41,7 +44,7 @@ _SPELLINGS: _Remedies = [{r.arguments_as_json}, {r.short_ids}, {r.arguments_as_j
 
 # A letter stands for a message: system, user, assistant, or tool result; or for an assistant that
 # calls a tool, calls two in parallel, calls one with text, or calls one after reasoning. With a
-# leading +, the tool must be listed too. With a leading ?, only a silent loss counts, because the
+# leading +, only the list of tools counts. With a leading ?, only a silent loss counts, because the
 # remedy would change every conversation and `LAST_RESORT` changes only those that are refused.
 # Each probe has its remedies, the mildest first.
 _PROBES: tuple[tuple[str, _Remedies], ...] = (
@@ -53,7 +56,8 @@ _PROBES: tuple[tuple[str, _Remedies], ...] = (
     ("suasu sus", [{r.later_systems_as_user}]),
     ("+u +su", [{r.tools_as_text}]),
     ("uct", [*_SPELLINGS, *_CALLS_AS_TEXT]),
-    ("+suct", [{r.tools_as_text}, {r.system_as_user, r.alternating}]),
+    ("+suct", [{r.tools_as_text}]),
+    ("suct", [{r.system_as_user, r.alternating}]),
     ("uptt", [{r.one_call_a_turn}]),
     ("uwt uwtau", [{r.text_before_calls}, {r.text_into_result}]),
     ("uctu", [{r.user_into_result}]),
@@ -92,7 +96,7 @@ def rendered_form(render: Render, forms: Sequence[Form] = FORMS) -> Form | None:
     messages, marks = _conversation("uct")
     for spelling in (set(), *_SPELLINGS, {r.content_as_parts}):
         for named in dict.fromkeys(form if form.call_id else HERMES for form in forms):
-            chat = repaired(Chat(messages, [TOOL], named), _ALWAYS | spelling)
+            chat = repaired(Chat(messages, _TOOLS, named), _ALWAYS | spelling)
             text = (_try(render, chat) or "").partition(marks[0])[2]
             matches = {form: _likeness(form, marks[1], text) for form in forms}
             if any(matches.values()):
@@ -138,13 +142,15 @@ def _lost(render: Render, probe: str, form: Form, tools: bool, repairs: frozense
     """Counts the marks that are missing. A refusal is worse than losing them all."""
     letters = probe.lstrip("+?")
     messages, marks = _conversation(letters)
-    text = _try(render, repaired(Chat(messages, [TOOL] * tools, form), repairs))
+    text = _try(render, repaired(Chat(messages, _TOOLS * tools, form), repairs))
     if text is None:
         return 0 if probe.startswith("?") else len(marks) + 2
+    if probe.startswith("+"):
+        return tools and _UNCALLED not in text
     lost = sum(mark not in text for mark in marks)
     if "s" in letters[1:]:  # moving a later system message up would spoil the cached prefix
         lost += sorted(marks[1:], key=text.find) != marks[1:]
-    return lost + (tools and probe.startswith("+") and _DESCRIPTION not in text)
+    return lost
 
 
 def _conversation(letters: str) -> tuple[list[Message], list[str]]:

@@ -91,7 +91,10 @@ class Writers:
         on_progress: Callable[[], None],
     ) -> InPieces[Matcher | None]:
         constraint = None if chat.must_call else request.constraint
-        if not (constraint or chat.must_call or set(chat.strict_tools) & set(chat.callable_tools)):
+        # No grammar can be made of a response template, and one in another form would hide calls.
+        knows_form = markup.is_native or not markup.response_template
+        is_strict = knows_form and set(chat.strict_tools) & set(chat.callable_tools)
+        if not (constraint or chat.must_call or is_strict):
             return None
         has_markup = start.is_thinking or start.may_think or markup.layout.answers
         reply = None

@@ -59,6 +59,10 @@ class Cursor:
                 self._actor.state.stats.count(record, self._actor.now())
             self._log_end()
 
+    @property
+    def queue_timeout(self) -> float:
+        return self._actor.state.settings.queue_timeout
+
     def usage(self) -> Usage:
         outputs = [record.output for record in self.entries]
         return Usage(

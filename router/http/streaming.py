@@ -15,7 +15,7 @@ from router.http.writing import Writer
 QUIET_SECONDS = 2.0
 """A stream is looked at this often, and gets a keep-alive if it has been quiet for as long."""
 
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS, _SHORT_WAIT_SECONDS = 0.5, 10
 _HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -28,7 +28,9 @@ async def status_is_known(cursor: Cursor, limit: AnswerLimit | None = None) -> N
 
     Keep-alives can only follow a 200. So a request that waits long is checked ahead of its turn.
     """
-    delay = None if limit and limit.counts_prompts else QUIET_SECONDS
+    # A short wait needs no keep-alive, and ends best in a 503, which clients retry.
+    must_wait = cursor.queue_timeout <= _SHORT_WAIT_SECONDS or (limit and limit.counts_prompts)
+    delay = None if must_wait else QUIET_SECONDS
     while True:
         with suppress(TimeoutError):
             async with asyncio.timeout(delay):

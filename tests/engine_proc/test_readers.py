@@ -275,7 +275,7 @@ def test_a_tokenizers_own_response_template_is_followed(text, expected):
         "content": {"content": "text"},
     }
     model = Model(TEMPLATE, response_template={"start_anchor": "assistant:", "fields": fields})
-    assert model.reply(text, [TOOL]) == expected
+    assert model.reply(text, [TOOL]) == model.reply(text, [TOOL], strict_tools=["f"]) == expected
 
 
 def test_tools_reach_a_model_whose_template_leaves_them_out():
