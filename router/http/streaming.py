@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from aiohttp import web
 
@@ -54,34 +54,43 @@ async def stream_events(
     A list is a short batch, and goes in one write. Any other is made and written in pieces. Once
     the cursor is complete, the remaining batches need no waiting, so they share a write with `end`.
     """
-    writer, loop = Writer(request, _HEADERS), asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
-
-    def tick() -> None:
-        nonlocal timer
-        timer = loop.call_later(QUIET_SECONDS, tick)
-        if time.monotonic() - writer.written_at >= QUIET_SECONDS:
-            cursor.nudge()
-
-    timer = loop.call_later(QUIET_SECONDS, tick)
-    try:
-        with suppress(ConnectionError):  # the client left
-            if not cursor.is_complete():
-                await writer.begin()
-            try:
-                async for batch in batches:
-                    if isinstance(batch, list):
-                        writer.unsent += b"".join(batch)
-                    else:
-                        await writer.add(batch)
-                    if not writer.unsent and time.monotonic() - writer.written_at >= QUIET_SECONDS:
-                        writer.unsent += keep_alive()
-                    if writer.unsent and not cursor.is_complete():
-                        await writer.flush()
-            except RequestError as error:
-                writer.unsent += on_error(error)
-            writer.unsent += end
-            await writer.finish()
-    finally:
-        timer.cancel()
+    writer = Writer(request, _HEADERS)
+    with closing(_Alarm(writer, cursor)), suppress(ConnectionError):  # the client left
+        if not cursor.is_complete():
+            await writer.begin()
+        try:
+            async for batch in batches:
+                if isinstance(batch, list):
+                    writer.unsent += b"".join(batch)
+                else:
+                    await writer.add(batch)
+                if not writer.unsent and _is_quiet(writer):
+                    writer.unsent += keep_alive()
+                if writer.unsent and not cursor.is_complete():
+                    await writer.flush()
+        except RequestError as error:
+            writer.unsent += on_error(error)
+        writer.unsent += end
+        await writer.finish()
     return writer.response
+
+
+def _is_quiet(writer: Writer) -> bool:
+    return time.monotonic() - writer.written_at >= QUIET_SECONDS
+
+
+class _Alarm:
+    """Wakes a quiet stream. Once closed it is in no cycle, so the answer is freed at once."""
+
+    def __init__(self, writer: Writer, cursor: Cursor) -> None:
+        self._writer = writer
+        self._cursor = cursor
+        self._check()
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(QUIET_SECONDS, self._check)
+        if _is_quiet(self._writer):
+            self._cursor.nudge()
