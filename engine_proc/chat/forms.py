@@ -98,11 +98,15 @@ def _dsml(name: ToolParser, prefix: str, section: str) -> Form:
     return _invokes(name, prefix + section, prefix, ' string="$is_string"')
 
 
+_QWEN3_CODER = _functions("qwen3_coder", "tool_call", "\n")
+
 FORMS = (
     HERMES,
     LLAMA,
     replace(LLAMA, opening="<|python_tag|>"),
-    _functions("qwen3_coder", "tool_call", "\n"),
+    _QWEN3_CODER,
+    # Qwen3-Coder sometimes forgets the outer tag.
+    replace(_QWEN3_CODER, opening="<function=", heads=("$name>",), separator="\n<function="),
     _functions("seed_oss", "seed:tool_call", ""),
     _GLM,
     replace(

@@ -5,7 +5,7 @@ free to analyse.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -91,14 +91,15 @@ def needed_repairs(render: Render, source: str, form: Form, *, tools: bool) -> f
     return chosen
 
 
-def rendered_form(render: Render, forms: Sequence[Form] = FORMS) -> Form | None:
+def rendered_form(render: Render) -> Form | None:
     """Returns the form in which the template writes a past call."""
     messages, marks = _conversation("uct")
     for spelling in (set(), *_SPELLINGS, {r.content_as_parts}):
-        for named in dict.fromkeys(form if form.call_id else HERMES for form in forms):
+        # A template may write a call's name only as a part of its id.
+        for named in dict.fromkeys(form if form.call_id else HERMES for form in FORMS):
             chat = repaired(Chat(messages, _TOOLS, named), _ALWAYS | spelling)
             text = (_try(render, chat) or "").partition(marks[0])[2]
-            matches = {form: _likeness(form, marks[1], text) for form in forms}
+            matches = {form: _likeness(form, marks[1], text) for form in FORMS}
             if any(matches.values()):
                 return max(matches, key=matches.__getitem__)
     return None
@@ -110,9 +111,8 @@ def mentioned_form(source: str) -> Form | None:
     def evidence(form: Form) -> int:
         key = form.arguments.key.partition("$")[0] if isinstance(form.arguments, Tags) else ""
         markers = (form.opening.strip(), key.strip())
-        return len("".join(markers)) * (
-            not form.is_bare and all(each in source for each in markers)
-        )
+        is_mentioned = not form.is_bare and all(each in source for each in markers)
+        return len("".join(markers)) if is_mentioned else 0
 
     best = max(FORMS, key=evidence)
     hinted = (form for form in FORMS if form.hint and form.hint in source)

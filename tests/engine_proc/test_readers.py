@@ -245,6 +245,13 @@ def test_reasoning_is_recognized_when_the_template_opens_the_think_tag():
     assert Model(REAL["qwen3_6"]).reply("hm\n</think>\n\nYes") == ("Yes", "hm", [])
 
 
+def test_a_template_that_renders_no_call_is_known_by_the_markers_that_it_mentions():
+    model = Model("Use <tool_call><function=NAME><parameter=KEY>. " + TEMPLATE)
+    assert model.markup.form == named("qwen3_coder")[0]
+    forgetful = "So.\n<function=f>\n<parameter=x>\né}\n</parameter>\n</function>\n</tool_call>"
+    assert model.reply(forgetful, [TOOL]) == ("So.", "", F)
+
+
 def test_tool_parser_overrides_the_template():
     written = named("glm47")[0].write(F)
     assert Model(REAL["qwen3"]).reply(written, [TOOL]) == (written, "", [])
