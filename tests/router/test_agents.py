@@ -3,7 +3,6 @@
 import json
 from functools import partial
 
-import anthropic
 import openai
 import pytest
 
@@ -39,16 +38,6 @@ def server(server, tmp_path_factory):
     }
     server.use(chat={"model": SMOL, "dtype": "float32"}, **models)
     return server
-
-
-@pytest.fixture
-def client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-
-
-@pytest.fixture
-def claude(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
 
 
 @pytest.mark.parametrize("model", REPLIES)

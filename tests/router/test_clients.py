@@ -58,16 +58,6 @@ def server(server, tmp_path_factory):
     return server
 
 
-@pytest.fixture
-def client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-
-
-@pytest.fixture
-def claude(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
-
-
 def test_a_json_schema_is_followed(client):
     answer = client.chat.completions.parse(messages=ASK, response_format=Weather, **GREEDY)
     assert isinstance(answer.choices[0].message.parsed, Weather)
