@@ -237,8 +237,9 @@ def _typed(text: str, schema: Schema, depth: int) -> str:
             next(ArgumentReader(scanner, pieces.append)._value(schema, depth))
         except StopIteration as end:
             is_allowed = end.value in types or (end.value == "null" and "string" not in types)
-            is_same = end.value == "string" and "string" in types and text.lstrip()[:1] not in "\"'"
-            if scanner.is_at_end and not is_same and (is_allowed or not types):
+            # Text that only became a string again must keep its own spelling.
+            is_text = end.value == "string" and "string" in types and text.lstrip()[:1] not in "\"'"
+            if scanner.is_at_end and not is_text and (is_allowed or not types):
                 return "".join(pieces)
     return _quoted(text)
 

@@ -233,10 +233,5 @@ def _whole_text(source: str) -> str:
     start = "" if source.startswith("^") else ANY_TEXT
     end = "" if source.endswith("$") and not source.endswith("\\$") else ANY_TEXT
     inner = source.removeprefix("^")[: None if end else -1]
-    return (
-        start
-        + "(?:"
-        + inner.replace("\\/", "/").replace("/", "\\/").replace("\n", "\\n")
-        + ")"
-        + end
-    )
+    escaped = inner.replace("\\/", "/").replace("/", "\\/").replace("\n", "\\n")
+    return f"{start}(?:{escaped}){end}"

@@ -1,5 +1,6 @@
 """Splits a reply into reasoning, answer and tool calls, by a layout and some forms."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -25,7 +26,6 @@ from engine_proc.protocol import CallPiece, Conversation
 from engine_proc.text.reading import Reading
 
 _WILDCARDS = WILDCARDS | {"any": rf"[^\n{END}]{{0,64}}?"}
-_NAME_LETTERS = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-")
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,9 @@ class _Patterns:
 
 
 @lru_cache(maxsize=64)
-def _compile(form: Form, name_letters: str) -> _Patterns:
-    name = rf"(?P<name>[\w{escape(name_letters)}]{{1,256}}?)(?![\w.-])"
+def _compile(form: Form, odd_characters: str) -> _Patterns:
+    """A name may have `odd_characters` besides the usual ones, so most requests share patterns."""
+    name = rf"(?P<name>[\w.\-{escape(odd_characters)}]{{1,256}}?)(?![\w.-])"
     inner = form.arguments
     starts = (
         (inner.key.partition("$")[0], inner.close) if isinstance(inner, Tags) else inner.brackets[0]
@@ -89,8 +90,8 @@ class ReplySyntax:
         aliases = {} if guided else conversation.tool_aliases
         self.names = {alias: name for alias, name in aliases.items() if name in self.schemas}
         self.names |= {name: name for name in self.schemas}
-        letters = "".join(sorted(_NAME_LETTERS.union(*self.names)))
-        self.forms = [_compile(form, letters) for form in forms if self.names]
+        odd = "".join(sorted(set(re.sub(r"[\w.-]", "", "".join(self.names), flags=re.ASCII))))
+        self.forms = [_compile(form, odd) for form in forms if self.names]
         self.guided = guided
 
         self.think = [compiled(pattern(layout.think))] if may_think else []

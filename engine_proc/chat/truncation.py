@@ -43,8 +43,6 @@ def fit(
             low, high = (low, middle) if fits else (middle + 1, high)
         return low
 
-    if (yield from measure(chat)) <= prompt_room(context, max_tokens):
-        return chat
     ends = _droppable(chat.messages)
     count = yield from search(lambda step: _dropped(chat, ends[step]), len(ends) - 1)
     if count is not None:

@@ -2,7 +2,7 @@
 
 from base64 import b64decode
 from collections.abc import Callable
-from itertools import takewhile
+from functools import partial
 
 from engine_proc.chat.format import ChatFormat
 from engine_proc.chat.truncation import fit, prompt_room
@@ -46,9 +46,12 @@ class Prompts:
             room = self._context - (1 if max_tokens is None else max_tokens)
             cut = Cut(min(self._context, cut.tokens or max(1, room)), cut.side)
         elif request.truncate and isinstance(prompt, Conversation):
-            prompt = yield from fit(
-                prompt, lambda chat: self._length(chat, on_progress), self._context, max_tokens
-            )
+            whole = yield from self._if_not_too_long(prompt, on_progress)
+            if whole is None or len(whole.ids) > prompt_room(self._context, max_tokens):
+                length = partial(self._length, on_progress=on_progress)
+                prompt = yield from fit(prompt, length, self._context, max_tokens)
+            elif not known:
+                return whole
         elif request.truncate:
             cut = Cut(prompt_room(self._context, max_tokens))
         limit = COUNT_LIMIT if cut else self._context
@@ -82,20 +85,26 @@ class Prompts:
         check_ids("prompt", ids, self._vocab_size)
         return TokenizedPrompt(ids)
 
-    def _length(self, chat: Conversation, on_progress: Callable[[], None]) -> InPieces[int]:
-        yield
+    def _if_not_too_long(
+        self, chat: Conversation, on_progress: Callable[[], None]
+    ) -> InPieces[TokenizedPrompt | None]:
         try:
-            return len((yield from self.tokenize(chat, None, self._context, on_progress)).ids)
+            return (yield from self.tokenize(chat, None, self._context, on_progress))
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise
-            return self._context
+            return None
+
+    def _length(self, chat: Conversation, on_progress: Callable[[], None]) -> InPieces[int]:
+        yield
+        prompt = yield from self._if_not_too_long(chat, on_progress)
+        return len(prompt.ids) if prompt else self._context
 
     def _cut(self, ids: list[int], cut: Cut) -> list[int]:
-        """The token that begins every text stays, because many models are lost without it."""
+        """The BOS token stays, because many models are lost without it."""
         count = cut.tokens or len(ids)
         if len(ids) <= count or cut.side == "right":
             return ids[:count]
-        start = list(takewhile(lambda id: id == self._vocabulary.tokenizer.bos_token_id, ids[:1]))
-        start = start[: count - 1]
-        return start + ids[len(ids) - count + len(start) :]
+        if count > 1 and ids[0] == self._vocabulary.tokenizer.bos_token_id:
+            return ids[:1] + ids[1 - count :]
+        return ids[-count:]

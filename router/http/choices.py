@@ -26,7 +26,9 @@ class ChatChoice:
         """Returns what the choice's next `deltas` add to the answer."""
         if streamed:
             part, pieces = self._assembler.stream(deltas)
-            calls = [_call_chunk(*piece) for piece in pieces if piece[2].name or piece[2].arguments]
+            calls = [
+                _call_chunk(*each) for each in pieces if each.piece.name or each.piece.arguments
+            ]
         else:
             part = self._assembler.add(deltas)
             calls = [_call(each.id, each.name, each.arguments) for each in part.tool_calls]
@@ -63,7 +65,8 @@ class TextChoice:
         if not self._begun and entry.accepted:
             text, scores = entry.accepted.prompt_text + text, prompt_logprobs(entry)
             logprobs = ((entry.request.echo and entry.prompt_logprobs) or []) + logprobs
-        self._begun, count = True, entry.request.sampling.logprobs or 0
+        self._begun = True
+        count = entry.request.sampling.logprobs or 0
         return {
             "index": self._index,
             "text": text,

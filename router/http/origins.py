@@ -13,13 +13,13 @@ _PREFLIGHT_SECONDS = 600
 
 @web.middleware
 async def check_origin(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Answers a preflight, which carries no key. Refuses a foreign page's POST that needs none."""
+    """Answers preflights, and refuses another site's POST that a browser sends without one."""
     headers = request.headers
     if hdrs.ORIGIN not in headers:
         return await handler(request)
     is_preflight = request.method == "OPTIONS" and hdrs.ACCESS_CONTROL_REQUEST_METHOD in headers
     if not _is_allowed(request):
-        if is_preflight or (request.method == "POST" and _is_unchecked(request)):
+        if is_preflight or (request.method == "POST" and _skips_preflight(request)):
             message = "Pages of this origin may not call the server. Add it to allowed_origins."
             raise RequestError(message, status=403, code="origin_not_allowed")
     elif is_preflight:
@@ -45,8 +45,8 @@ def _is_allowed(request: web.Request) -> bool:
     return origin.isascii() and ("*" in allowed or origin.lower() in allowed)
 
 
-def _is_unchecked(request: web.Request) -> bool:
-    """Whether another site's page could have sent it. An extension has a scheme of its own."""
+def _skips_preflight(request: web.Request) -> bool:
+    """Whether another site's page could send it with no preflight. Extensions are not pages."""
     headers = request.headers
     scheme, _, host = headers[hdrs.ORIGIN].lower().partition("://")
     is_own = host == request.host.lower() or headers.get("Sec-Fetch-Site") == "same-origin"

@@ -61,8 +61,6 @@ def _with_model(request: web.Request, fields: object) -> dict[str, Any]:
             raise RequestError(message, param="model")
         fields["model"] = names[0]
     if isinstance(fields["model"], str) and router.relays(fields["model"]):
-        message = (
-            "This model's tokenizer is in another server, which only a POST that names it reaches."
-        )
+        message = "This model runs a command. Send a POST that names the model, which is passed on."
         raise RequestError(message, param="model")
     return fields

@@ -5,6 +5,7 @@ from base64 import b64decode
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from typing import NamedTuple
 
 from engine_proc.protocol import Answered, CallPiece, Delta, Logprob
 from router.schemas.pacing import for_each
@@ -57,6 +58,12 @@ class Ranked:
     score: float
 
 
+class IdentifiedPiece(NamedTuple):
+    number: int  # of its call, among the choice's
+    id: str  # of its call
+    piece: CallPiece
+
+
 class Assembler:
     """Takes the deltas of one choice in order, through either `add` or `stream`."""
 
@@ -85,19 +92,19 @@ class Assembler:
             texts.append(text)
         return self._choice(deltas, "".join(texts), calls)
 
-    def stream(self, deltas: Sequence[Delta]) -> tuple[Choice, list[tuple[int, str, CallPiece]]]:
-        """Returns what is new but for the calls, and their pieces, each with a number and an id."""
+    def stream(self, deltas: Sequence[Delta]) -> tuple[Choice, list[IdentifiedPiece]]:
+        """Returns what is new but for the calls, and the calls' pieces."""
         pieces = [each for delta in deltas if delta.calls for each in self._identified(delta)]
         return self._choice(deltas, "".join(delta.text for delta in deltas), []), pieces
 
-    def _identified(self, delta: Delta) -> list[tuple[int, str, CallPiece]]:
+    def _identified(self, delta: Delta) -> list[IdentifiedPiece]:
         found = []
         for piece in delta.calls:
             if piece.name:
                 place = f"{self._request_id} {delta.choice} {self._calls}"
                 self._id = f"call_{sha256(place.encode()).hexdigest()[:24]}"
                 self._calls += 1
-            found.append((self._calls - 1, self._id, piece))
+            found.append(IdentifiedPiece(self._calls - 1, self._id, piece))
         return found
 
     def _choice(self, deltas: Sequence[Delta], text: str, calls: list[Call]) -> Choice:

@@ -20,11 +20,11 @@ Event = dict[str, Any]
 
 @dataclass
 class Block:
-    index: int
     kind: Literal["reasoning", "text", "call"]
     call_id: str = ""
     name: str = ""  # of the tool
     is_broken: bool = False  # a streamed call whose arguments stay incomplete
+    index: int = field(default=0, init=False)  # set when it joins the reply
     pieces: list[str] = field(default_factory=list)
 
     @property
@@ -99,13 +99,13 @@ class BlockReply(ABC):
         part = self._assembler.add([delta])
         # A call that began earlier comes before the text of the token that ends it.
         ended = int(bool(part.tool_calls) and not delta.calls[0].name)
-        calls = [(Block(0, "call", each.id, each.name), each.arguments) for each in part.tool_calls]
+        calls = [(Block("call", each.id, each.name), each.arguments) for each in part.tool_calls]
         for block, piece in (*calls[:ended], *_prose(part), *calls[ended:]):
             list(self._write(block, piece))
 
     def _stream(self, delta: Delta) -> Iterator[Event]:
         part, pieces = self._assembler.stream([delta])
-        continued = int(bool(pieces) and not pieces[0][2].name)
+        continued = int(bool(pieces) and not pieces[0].piece.name)
         for _, id, piece in pieces[:continued]:
             yield from self._write_call(id, piece)
         for block, text in _prose(part):
@@ -116,7 +116,7 @@ class BlockReply(ABC):
             yield from self.close(self.blocks[-1])
 
     def _write_call(self, id: str, piece: CallPiece) -> Iterator[Event]:
-        yield from self._write(Block(0, "call", id, piece.name), piece.arguments)
+        yield from self._write(Block("call", id, piece.name), piece.arguments)
         self.blocks[-1].is_broken = bool(piece.as_text)
 
     def _write(self, new: Block, piece: str) -> Iterator[Event]:
@@ -133,5 +133,5 @@ class BlockReply(ABC):
 
 
 def _prose(part: Choice) -> list[tuple[Block, str]]:
-    blocks = ((Block(0, "reasoning"), part.reasoning), (Block(0, "text"), part.text))
+    blocks = ((Block("reasoning"), part.reasoning), (Block("text"), part.text))
     return [(block, text) for block, text in blocks if text]

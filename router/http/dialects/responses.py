@@ -36,10 +36,8 @@ async def create(request: web.Request) -> web.StreamResponse:
     chat, tools = await _as_chat(request, body, own_items)
     asked = await chat.request(router.config.allowed_media_domains)
     assert isinstance(asked.prompt, Conversation)
-    prompt, truncates = (
-        replace(asked.prompt, tool_aliases=aliases(tools)),
-        body.truncation == "auto",
-    )
+    prompt = replace(asked.prompt, tool_aliases=aliases(tools))
+    truncates = body.truncation == "auto"
     asked = replace(asked, prompt=prompt, truncate=truncates, lowers_max_tokens=truncates)
     settings = await work_on_body(request, lambda: _settings(body, request[FIELDS]))
     input_json = orjson.dumps(own_items) if body.store else b""
