@@ -9,7 +9,7 @@ from functools import cache, cached_property
 
 from engine_proc.chat.format import Markup, ReplyStart
 from engine_proc.chat.lark_arguments import ANY_TEXT, ArgumentRules, Rules, literal
-from engine_proc.chat.markup import escape, fill, pattern
+from engine_proc.chat.markup import escape, pattern
 from engine_proc.protocol import Conversation
 from engine_proc.text.grammar_server import ANSWER
 
@@ -63,7 +63,7 @@ class ReplyGrammar:
             prefix, _, rest = head.partition("$name")
             named = rules.add(
                 " | ".join(
-                    f"{literal(name + fill(rest, name=name))} {arguments}"
+                    f"{literal('$name' + rest, name=name)} {arguments}"
                     for name, arguments in self._arguments.items()
                 )
             )

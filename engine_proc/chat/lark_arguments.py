@@ -8,7 +8,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from engine_proc.chat.markup import JSON, Literals, Tags, escape, exact_pattern, fill
+from engine_proc.chat.markup import JSON, WILDCARDS, Literals, Tags, escape, exact_pattern, fill
 from engine_proc.chat.schema import Schema, resolve
 from engine_proc.protocol import RequestError
 from engine_proc.text.grammar import enforceable, json_options
@@ -31,8 +31,10 @@ _DEEPEST = 5  # deeper values are left to `%json`, because a schema may be recur
 _MOST_CHARACTERS, _STEP_CHARACTERS = 8 << 20, 128
 
 
-def literal(marker: str) -> str:
-    return f"/{exact_pattern(marker)}/" if marker else ""
+def literal(marker: str, **values: str) -> str:
+    """`values` fill placeholders, and are taken as they are even if they look like one."""
+    wildcards = WILDCARDS | {name: escape(value) for name, value in values.items()}
+    return f"/{exact_pattern(marker, wildcards)}/" if marker else ""
 
 
 class Rules:
@@ -110,10 +112,10 @@ class ArgumentRules:
         for shape in self._typed_alternatives(schema):
             if isinstance(notation, Tags):
                 value, kind = self._tagged(shape, notation, fill(notation.end, **named), depth + 1)
-                choices.append(f"{literal(notation.opening(kind, **named))} {value}")
+                choices.append(f"{literal(notation.opening(kind), **named)} {value}")
             else:
                 value = self._value(shape, notation, depth + 1)
-                choices.append(f"{literal(fill(notation.key, **named))} {value}")
+                choices.append(f"{literal(notation.key, **named)} {value}")
         return self._rules.add(" | ".join(choices))
 
     def _tagged(self, schema: dict[str, Any], tags: Tags, end: str, depth: int) -> tuple[str, str]:

@@ -112,6 +112,13 @@ def test_whatever_a_forced_model_writes_is_a_valid_call(name):
         jsonschema.validate(arguments, SCHEMA)
 
 
+@pytest.mark.parametrize("name", ["qwen3_6", "gemma4"])
+def test_a_name_that_looks_like_a_placeholder_is_enforced_as_it_is(name):
+    model, calls = model_of(name), [("f$number", {"$id": 1})]
+    tools = [tool("f$number", ["$id"], **{"$id": {"type": "integer"}})]
+    assert model.reply(THOUGHTS[name] + written(model, *calls), tools, must_call=True)[2] == calls
+
+
 def test_a_model_that_goes_on_talking_is_not_pushed_into_another_call():
     model = model_of("qwen3")
     text = written(model, ("get_any", {})) + "\nThat is all."
