@@ -82,7 +82,7 @@ DOWNLOAD := $(PYTHON) -m pip download --quiet --dest $(KIT)/wheels --only-binary
 gpu-kit:
 	rm -rf $(KIT)
 	$(DOWNLOAD) llguidance multiprocess orjson pydantic ruamel.yaml structlog
-	$(DOWNLOAD) --no-deps aiohttp anyio
+	$(DOWNLOAD) --no-deps aiohttp anyio gguf
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(KIT)/wheels .
 	du -sh $(KIT)
 

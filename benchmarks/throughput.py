@@ -70,7 +70,7 @@ async def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--quantization", choices=["int8", "int4"])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for the model")
     parser.add_argument("--peer-command", help="starts the peer; {port} is filled in")
     parser.add_argument("--peer-url", help="a peer that is already running")

@@ -62,6 +62,7 @@ class Snapshot:
     folder: str
     stamps: dict[str, tuple[int, int]]
     hub_id: str | None = None  # if it is from the hub; the folder's name is then the commit
+    is_gguf: bool = False  # the files are then the parts of one GGUF, in order
 
     def changed_files(self) -> list[str]:
         return [name for name, was in self.stamps.items() if stamp(Path(self.folder, name)) != was]
@@ -116,7 +117,7 @@ class ModelSpec:
     snapshot: Snapshot
     device: Device
     dtype: str
-    weight_format: Literal["float", "int8"]
+    weight_format: Literal["float", "int8", "int4"]
     max_model_len: int | None
     max_num_seqs: int
     max_num_batched_tokens: int

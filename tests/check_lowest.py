@@ -27,6 +27,8 @@ TEST_TOOLS = [
 ON_CPU = [
     "tests/engine_proc/test_architectures.py",
     "tests/engine_proc/test_families.py",
+    "tests/engine_proc/test_gguf.py",
+    "tests/engine_proc/test_quantized.py",
     "tests/engine_proc/test_sampling.py",
     "tests/engine_proc/test_text.py",
     "tests/engine_proc/test_vision.py",

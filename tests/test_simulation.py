@@ -1,11 +1,13 @@
 """The simulated GPU objects to what a real one would, so that passing on it means something."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from bulkhead_kernels.cuda.kernels import CudaKernels
-from bulkhead_kernels.operands import Matrix
 from tests.simulated_gpu.stream import stream
+from tests.support.encodings import random_quantized
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulated")]
 
@@ -75,8 +77,6 @@ def test_an_error_sticks():
 @pytest.mark.usefixtures("triton_source")
 def test_a_kernel_may_not_read_past_its_arguments():
     kernels = CudaKernels(torch.device("cuda"), torch.float32)
-    small = kernels.pack(torch.ones(4, 16), format="int8")
+    small = kernels.pack_quantized(random_quantized("int8", 4, 16))
     with pytest.raises(Exception, match="illegal memory access"):
-        kernels.linear(
-            kernels.place(torch.ones(1, 16)), Matrix(small.data, None, small.scales, 5, 16)
-        )
+        kernels.linear(kernels.place(torch.ones(1, 16)), replace(small, outputs=5))

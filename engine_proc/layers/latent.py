@@ -20,8 +20,8 @@ class LatentAttention:
         self._kernels, self._width = packer.kernels, module.qk_nope_head_dim
         weight = unpacked(module.kv_b_proj.weight)
         weight = weight.unflatten(0, (-1, self._width + module.v_head_dim))
-        self._to_latent = packer.pack(weight[:, : self._width].mT, format="float")
-        self._from_latent = packer.pack(weight[:, self._width :], format="float")
+        self._to_latent = packer.pack_floats(weight[:, : self._width].mT)
+        self._from_latent = packer.pack_floats(weight[:, self._width :])
 
     def absorb(self, queries: Tensor) -> Tensor:
         """Takes [tokens, heads, dim], whose last part is rotary and stays as it is."""

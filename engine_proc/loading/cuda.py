@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from engine_proc.weights.checkpoint import Unsupported, explain_cache_error
+from engine_proc.weights.errors import Unsupported, explain_cache_error
 from gpu_share.cap import apply_cap, memory_used
 from gpu_share.devices import Device
 from gpu_share.footprint import DoesNotFit

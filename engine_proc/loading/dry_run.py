@@ -15,7 +15,9 @@ from engine_proc.runners.choice import load_runner
 from engine_proc.runners.fused import FusedRunner, can_fuse
 from engine_proc.runners.serial import SCORE_BYTES, SerialRunner
 from engine_proc.text.vocabulary import Vocabulary
-from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported
+from engine_proc.weights.opening import open_checkpoint
 from engine_proc.weights.packing import Packer
 
 
@@ -23,7 +25,7 @@ from engine_proc.weights.packing import Packer
 def dry_run(command: Inspect) -> Inspected:
     """Raises `Unsupported`, whatever is wrong with the files."""
     try:
-        checkpoint = Checkpoint(command.spec, hollow=True, headers=command.headers)
+        checkpoint = open_checkpoint(command.spec, hollow=True, headers=command.headers)
         return replace(_dry_run(checkpoint), has_chat_template=checkpoint.has_chat_template)
     except Unsupported:
         raise
@@ -39,7 +41,7 @@ def _dry_run(checkpoint: Checkpoint) -> Inspected:
     kernels = HollowKernels(spec.device.is_cuda, checkpoint.dtype)
     kernels.vocab_size = guessed.vocabulary
     packer, vocabulary = (
-        Packer(kernels, spec.weight_format),
+        Packer(kernels, spec),
         Vocabulary(checkpoint.load_tokenizer()),
     )
 
@@ -51,7 +53,11 @@ def _dry_run(checkpoint: Checkpoint) -> Inspected:
         pooler = open_pooler(checkpoint, vocabulary, packer)
         pooler.head(*pooler.encoder([[1, 2, 3]], None))
         return Inspected(
-            kind, footprint(checkpoint, measured(pooler.intake.context)), "pooling", None, []
+            kind,
+            footprint(checkpoint, measured(pooler.intake.context)),
+            "pooling",
+            None,
+            packer.notes,
         )
     runner, images = load_runner(checkpoint, packer)
     sizes, unbatched = measured(runner.context), None
@@ -65,4 +71,10 @@ def _dry_run(checkpoint: Checkpoint) -> Inspected:
         sizes = replace(sizes, per_token=per_token, per_slot=per_slot, extra=extra, row=row)
     is_fused = can_fuse(checkpoint)
     name = FusedRunner.name if is_fused else runner.name
-    return Inspected(kind, footprint(checkpoint, sizes, is_fused), name, unbatched, runner.notes)
+    return Inspected(
+        kind,
+        footprint(checkpoint, sizes, is_fused),
+        name,
+        unbatched,
+        [*runner.notes, *packer.notes],
+    )

@@ -48,10 +48,10 @@ def guess_sizes(checkpoint: Checkpoint) -> Sizes:
     value_dim = head_dim if spec.device.is_cuda else -(-head_dim // 32) * 32  # whole panels
     layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=32)
     stored = item if spec.device.is_cuda else min(item, checkpoint.stored_dtype.itemsize)
-    matrix_item = 1 if spec.weight_format == "int8" else stored
+    matrix_item = {"int8": 1, "int4": 0.7}.get(spec.weight_format, stored)  # tables stay int8
     context = size("max_position_embeddings", "n_positions", "max_seq_len", default=2048)
     return Sizes(
-        weights=sum(math.prod(shape) * (matrix_item if shape[1:] else 4) for shape in shapes),
+        weights=int(sum(math.prod(shape) * (matrix_item if shape[1:] else 4) for shape in shapes)),
         width=width,
         vocabulary=size("vocab_size", default=max(max(shape, default=1) for shape in shapes)),
         row=6 * width + 3 * size("intermediate_size", "n_inner", default=4 * width),

@@ -50,7 +50,7 @@ def load_generating(
         if check.applies:
             list(trials.small_steps(runner, limits))
             trials.small_draws(kernels, runner.vocab_size)
-            if image_encoder and spec.weight_format == "int8":  # only then does it call our kernels
+            if image_encoder and packer.has_quantized:  # only then does it call our kernels
                 image_encoder.warm_up()
     sampler = Sampler(kernels, vocabulary)
     planned = replace(spec.footprint, weights=packer.bytes, context=own_context)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.cpu import kernels as cpu
-from bulkhead_kernels.operands import Attention, Cache, Format, Matrix, Paging, Routing, Scan
+from bulkhead_kernels.encodings import Quantized
+from bulkhead_kernels.operands import Attention, Cache, Matrix, Paging, Routing, Scan
 from bulkhead_kernels.reference import Kernels, Size
 
 _LARGEST_CPU_BLOCK = 32  # the engine may run on another machine
@@ -29,14 +30,16 @@ class HollowKernels(Kernels):
         if not is_cuda:
             self.activation_dtype, self.block_size = torch.float32, _LARGEST_CPU_BLOCK
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, format: Format = "float") -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         keeps_stored = not self._is_cuda and self.cache_dtype is torch.float32
-        dtype = (
-            torch.int8 if format == "int8" else weight.dtype if keeps_stored else self.cache_dtype
-        )
-        scales = _blank(weight.shape[:-1], torch.float32) if format == "int8" else None
-        bias = None if bias is None else self.place(bias)
-        return Matrix(_blank(weight.shape, dtype), bias, scales, *weight.shape[-2:])
+        data = self._new_table(weight.shape, weight.dtype if keeps_stored else self.cache_dtype)
+        return Matrix(data, self._place_bias(bias), *weight.shape[-2:])
+
+    def _new_table(self, size: Size, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, device="meta")
+
+    def _fill(self, matrix: Matrix, weight: Quantized) -> None:
+        """Reads nothing."""
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return _untouched(tensor.shape, dtype or self.activation_dtype)
@@ -88,10 +91,6 @@ class HollowKernels(Kernels):
 
     def scan(self, scan: Scan, states: Tensor, paging: Paging) -> Tensor:
         return scan.values * 0
-
-
-def _blank(size: Size, dtype: torch.dtype) -> Tensor:
-    return torch.empty(size, dtype=dtype, device="meta")
 
 
 def _untouched(size: Size, dtype: torch.dtype) -> Tensor:

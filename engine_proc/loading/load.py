@@ -14,7 +14,7 @@ from engine_proc.loading.pooling import load_pooling
 from engine_proc.loading.self_check import SelfCheck
 from engine_proc.protocol import Event, Load, Ready
 from engine_proc.text.vocabulary import Vocabulary
-from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.opening import open_checkpoint
 from engine_proc.weights.packing import Packer
 from gpu_share.cap import apply_cap, settled_memory
 from gpu_share.footprint import DoesNotFit
@@ -30,12 +30,13 @@ def load(
     with explaining_out_of_memory(spec.device, spec.budget):
         if spec.device.is_cuda:
             device, notes = open_gpu(spec.device, spec.budget)
-        checkpoint = Checkpoint(spec)
-        kernels = kernels_for(device, checkpoint.dtype)
+        checkpoint = open_checkpoint(spec)
+        kernels = kernels_for(device, checkpoint.dtype, exact=spec.dtype == "float32")
         kernels.set_threads(command.tune.threads)
         check = SelfCheck(kernels, command.fatal_parts, announce)
         vocabulary = Vocabulary(checkpoint.load_tokenizer())
-        arguments = (command, checkpoint, vocabulary, Packer(kernels, spec.weight_format), check)
+        packer = Packer(kernels, spec)
+        arguments = (command, checkpoint, vocabulary, packer, check)
         engine, intake, ready = (
             load_generating(*arguments, Heartbeat(announce))
             if spec.kind == "generate"
@@ -48,4 +49,8 @@ def load(
             f"it uses {format_bytes(used)} once loaded, and its share is "
             f"{format_bytes(spec.budget)}. Raise memory or memory_fraction."
         )
-    return engine, intake, replace(ready, notes=[*notes, *ready.notes, *check.warnings])
+    return (
+        engine,
+        intake,
+        replace(ready, notes=[*notes, *ready.notes, *packer.notes, *check.warnings]),
+    )

@@ -17,7 +17,8 @@ from engine_proc.pooling.intake import PoolingIntake
 from engine_proc.protocol import Load, Ready
 from engine_proc.runners.graphs import require_library_code
 from engine_proc.text.vocabulary import Vocabulary
-from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported
 from engine_proc.weights.packing import Packer
 from gpu_share.footprint import max_text_bytes
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from safetensors.torch import load
 from torch import Tensor, nn
 
-from engine_proc.weights.checkpoint import Checkpoint, Unsupported, refusing
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported, refusing
 
 Head = Callable[[Tensor, Tensor], Tensor]
 """Takes an encoder's output and a mask of the tokens to pool. Returns float32 [texts, width]."""

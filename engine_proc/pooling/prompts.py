@@ -8,7 +8,8 @@ from engine_proc.protocol import RequestError
 from engine_proc.text.pieces import InPieces, finish
 from engine_proc.text.rendering import render_in_time
 from engine_proc.text.vocabulary import Vocabulary
-from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported
 
 # The prompts that each `input_type` stands for, in sentence-transformers' order.
 _QUERY, _DOCUMENT = ("query",), ("document", "passage", "corpus")

@@ -1,26 +1,42 @@
 """Downloads a checkpoint, in a process that can be stopped and that costs the router no memory.
 
-Its arguments are the lifeline, the hub id, the revision, and the file patterns.
+Its arguments are the lifeline, the hub id, the revision, and the file patterns. The id may end in a
+colon and the type of a GGUF file.
 
-Prints JSON lines: {"done", "total"} in bytes as it goes, then {"folder"} or {"error"}. If the
-patterns leave out the weights and the cache lacks them, the last line also has "tensors", read
-from their headers on the hub.
+Prints JSON lines: {"done", "total"} in bytes as it goes, then {"folder", "tensors", "gguf"} or
+{"error"}. "gguf" names the parts of a GGUF model. If the patterns leave out the weights and the
+cache lacks them, "tensors" is not null: it has safetensors' headers, read on the hub. For GGUF it
+is empty, and the folder holds only the start of each file.
 """
 
 import errno
+import glob
 import os
 import sys
 import time
 from fnmatch import fnmatch
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import orjson
-from huggingface_hub import constants, errors, get_safetensors_metadata, snapshot_download
+from huggingface_hub import (
+    cached_assets_path,
+    constants,
+    errors,
+    get_safetensors_metadata,
+    get_session,
+    hf_hub_url,
+    list_repo_files,
+    snapshot_download,
+)
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
 from engine_proc.process.lifeline import tie
-from gpu_share.weight_files import WEIGHTS, weight_files
+from engine_proc.weights.gguf.header import read_header
+from gpu_share.weight_files import WEIGHTS, choose_gguf, gguf_models, weight_files
 
 
 def _report(**fields: object) -> None:
@@ -48,17 +64,82 @@ class _Progress(tqdm):  # type: ignore[type-arg]
 
 def fetch(model: str, revision: str, patterns: list[str]) -> None:
     try:
-        folder = snapshot_download(
-            model, revision=revision, allow_patterns=patterns, tqdm_class=_Progress
-        )
-        tensors: dict[str, object] = {}
-        wanted = any(fnmatch(pattern, WEIGHTS) for pattern in patterns)
-        if not wanted and not _has_weights(Path(folder)):
-            for file in get_safetensors_metadata(model, revision=revision).files_metadata.values():
-                tensors |= {name: (info.dtype, info.shape) for name, info in file.tensors.items()}
-        _report(folder=folder, tensors=tensors)
+        _report(**_fetch(model, revision, patterns))
     except Exception as error:
         _report(error=_explain(error, revision))
+
+
+def _fetch(model: str, revision: str, patterns: list[str]) -> dict[str, object]:
+    repo, _, tag = model.partition(":")
+    download = partial(snapshot_download, repo, tqdm_class=_Progress)
+    wanted = any(fnmatch(pattern, WEIGHTS) or pattern.endswith(".gguf") for pattern in patterns)
+    folder = Path(download(revision=revision, allow_patterns=[] if tag else patterns))
+    if not tag and (_has_weights(folder) or any(p.endswith(".gguf") for p in patterns)):
+        return {"folder": str(folder), "tensors": None, "gguf": []}
+    names = _list_files(repo, folder)
+    if tag or (gguf_models(names) and not any(fnmatch(name, WEIGHTS) for name in names)):
+        parts = choose_gguf(names, tag)
+        if not all((folder / name).exists() for name in parts):
+            if not wanted:
+                return {
+                    "folder": str(_gguf_headers(repo, folder.name, parts)),
+                    "tensors": {},
+                    "gguf": parts,
+                }
+            download(revision=folder.name, allow_patterns=[*map(glob.escape, parts)])
+        return {"folder": str(folder), "tensors": None, "gguf": parts}
+    tensors = None
+    if not wanted:
+        files = get_safetensors_metadata(repo, revision=revision).files_metadata.values()
+        tensors = {n: (info.dtype, info.shape) for own in files for n, info in own.tensors.items()}
+    return {"folder": str(folder), "tensors": tensors, "gguf": []}
+
+
+def _list_files(repo: str, folder: Path) -> list[str]:
+    """Falls back on the cache, as the download has done if the hub cannot be reached."""
+    try:
+        return list_repo_files(repo, revision=folder.name)
+    except Exception:
+        if not folder.exists():
+            raise
+        return [str(path.relative_to(folder)) for path in folder.rglob("*")]
+
+
+def _gguf_headers(repo: str, commit: str, parts: list[str]) -> Path:
+    folder = cached_assets_path("bulkhead", repo, f"{commit}-headers")
+    for name in parts:
+        if not (path := folder / name).resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"it lists a file outside its folder: {name}")
+        if not path.exists():
+            try:
+                _, data = read_header(_RemoteFile(hf_hub_url(repo, name, revision=commit)).read)
+            except ValueError as error:
+                raise LookupError(f"{name} {error}") from error
+            path.parent.mkdir(parents=True, exist_ok=True)
+            unfinished = path.with_name(f"{path.name}.{os.getpid()}")
+            unfinished.write_bytes(data)
+            unfinished.replace(path)
+    return folder
+
+
+class _RemoteFile:
+    def __init__(self, url: str) -> None:
+        self._url, self._position = url, 0
+
+    def read(self, count: int) -> bytes:
+        """Asks for a range, so that no weights are sent."""
+        start = self._position
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+        response = get_session().get(
+            self._url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        )
+        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return b""
+        hf_raise_for_status(response)
+        is_range = response.status_code == HTTPStatus.PARTIAL_CONTENT
+        data: bytes = response.content if is_range else response.content[start:]
+        self._position += len(data)
+        return data
 
 
 def _has_weights(folder: Path) -> bool:
@@ -79,6 +160,8 @@ def _explain(error: BaseException, revision: str) -> str:
             return _explain(error.__cause__, revision)
         case errors.LocalEntryNotFoundError():
             return "the hub cannot be reached, and the model is not in the cache"
+        case LookupError() if type(error) is LookupError:
+            return str(error)
         case errors.HfHubHTTPError():
             return f"the hub answered {error.response.status_code}; check the name and HF_TOKEN"
     if os.strerror(errno.ENOSPC) in str(error):  # Xet's downloader raises no OSError for it

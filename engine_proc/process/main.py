@@ -13,7 +13,7 @@ from engine_proc.core.loop import EngineLoop
 from engine_proc.loading.dry_run import dry_run
 from engine_proc.loading.load import load
 from engine_proc.protocol import Crashed, Inspect, Load, ProtocolError, Refused
-from engine_proc.weights.checkpoint import Unsupported, explain_cache_error
+from engine_proc.weights.errors import Unsupported, explain_cache_error
 from gpu_share.footprint import DoesNotFit
 
 _REPORT_CHARACTERS = 1 << 16

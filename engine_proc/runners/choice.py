@@ -18,7 +18,8 @@ from engine_proc.runners.base import Runner
 from engine_proc.runners.fused import FusedRunner, can_fuse
 from engine_proc.runners.paged import PagedRunner
 from engine_proc.runners.serial import SerialRunner
-from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported
 from engine_proc.weights.packing import Packer
 
 _AUDIO, _VISION = "audio", "vision|visual"

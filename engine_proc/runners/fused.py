@@ -12,7 +12,10 @@ from engine_proc.families.base import family_of
 from engine_proc.layers.state import LayerStates, PagedKV
 from engine_proc.layers.step import Step
 from engine_proc.runners.batching import BatchingRunner
-from engine_proc.weights.checkpoint import Checkpoint, Unsupported
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported
+from engine_proc.weights.gguf.rope import DIVIDED_ROPE
+from engine_proc.weights.lazy import LazyWeight, is_quantized
 from engine_proc.weights.packing import Packer
 
 
@@ -22,7 +25,8 @@ def can_fuse(checkpoint: Checkpoint) -> bool:
         family_of(config).fused_windows() is not None
         and not checkpoint.spec.trust_remote_code
         and config.hidden_act == "silu"
-        and config.rope_parameters["rope_type"] in ("default", "linear", "llama3", "yarn")
+        and config.rope_parameters["rope_type"]
+        in ("default", "linear", "llama3", "yarn", DIVIDED_ROPE)
         and config.rope_parameters.get("partial_rotary_factor", 1) == 1
         and all(name.endswith("ForCausalLM") for name in config.architectures or ())
         and getattr(config, "is_causal", True)
@@ -40,9 +44,9 @@ class FusedRunner(BatchingRunner):
         self._max_tokens = checkpoint.spec.max_num_batched_tokens
         reader = _Reader(checkpoint, packer)
         table = (config.vocab_size, config.hidden_size)
-        self._embedding = self._head = reader.open("model.embed_tokens").matrix({"": table})
+        self._embedding = self._head = reader.open("model.embed_tokens").matrix("", table)
         if _has_own_head(checkpoint):
-            self._head = reader.open("lm_head").matrix({"": table})
+            self._head = reader.open("lm_head").matrix("", table)
         windows = enumerate(family_of(config).fused_windows() or ())
         self._layers = [_layer(reader, config, index, window) for index, window in windows]
         self._norm = reader.open("model.norm").norm("", config.hidden_size)
@@ -73,10 +77,11 @@ class FusedRunner(BatchingRunner):
 def _has_own_head(checkpoint: Checkpoint) -> bool:
     """transformers keeps a stored head that differs, even if the config says that it is tied."""
     head, table = (
-        checkpoint.tensors(name).get("") for name in ("lm_head.weight", "model.embed_tokens.weight")
+        checkpoint.tensors(name).get("weight") for name in ("lm_head.", "model.embed_tokens.")
     )
-    differs = head is not None and table is not None and not torch.equal(head, table)
-    return differs or not checkpoint.config.tie_word_embeddings
+    if not checkpoint.config.tie_word_embeddings or is_quantized(head):
+        return True
+    return head is not None and table is not None and not torch.equal(head, table)
 
 
 class _Reader:
@@ -91,14 +96,23 @@ class _Reader:
         self._tensors = self._checkpoint.tensors(f"{module}.")
         return self
 
-    def matrix(self, parts: dict[str, tuple[int, int]]) -> Matrix:
-        """The linear layers named in `parts`, stacked into one."""
+    def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
+        weight, bias = self._tensor(f"{name}weight", shape), self._bias({name: shape})
+        return self._packer.pack(weight, bias, has_tokens=not name)
+
+    def joined(self, parts: dict[str, tuple[int, int]]) -> list[Matrix]:
+        """The linear layers named in `parts`, as one unless their encodings differ."""
         weights = [self._tensor(f"{name}weight", shape) for name, shape in parts.items()]
-        bias = None
-        if any(f"{name}bias" in self._tensors for name in parts):
-            bias = torch.cat([self._tensor(f"{n}bias", shape[:1]) for n, shape in parts.items()])
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return self._packer.pack(weight, bias)
+        if any(map(is_quantized, weights)):
+            whole = torch.cat(weights) if all(map(is_quantized, weights)) else None
+            if not (isinstance(whole, LazyWeight) and whole.quantized()):
+                return [self.matrix(name, shape) for name, shape in parts.items()]
+        return [self._packer.pack(torch.cat(weights), self._bias(parts))]
+
+    def _bias(self, parts: dict[str, tuple[int, int]]) -> Tensor | None:
+        if not any(f"{name}bias" in self._tensors for name in parts):
+            return None
+        return torch.cat([self._tensor(f"{name}bias", shape[:1]) for name, shape in parts.items()])
 
     def norm(self, name: str, width: int) -> Norm:
         weight = self._packer.place(self._tensor(f"{name}weight", (width,)))
@@ -128,12 +142,12 @@ def _layer(reader: _Reader, config: Any, index: int, window: int) -> Layer:
     return Layer(
         attention=Attention(heads, kv_heads, dim, dim**-0.5, window),
         attention_norm=reader.norm("input_layernorm.", width),
-        qkv=reader.matrix(
+        qkv=reader.joined(
             {f"self_attn.{k}_proj.": (n * dim, width) for k, n in projections.items()}
         ),
         qk_norms=qk_norms,
-        out=reader.matrix({"self_attn.o_proj.": (width, heads * dim)}),
+        out=reader.matrix("self_attn.o_proj.", (width, heads * dim)),
         mlp_norm=reader.norm("post_attention_layernorm.", width),
-        gate_up=reader.matrix({"mlp.gate_proj.": (inner, width), "mlp.up_proj.": (inner, width)}),
-        down=reader.matrix({"mlp.down_proj.": (width, inner)}),
+        gate_up=reader.joined({"mlp.gate_proj.": (inner, width), "mlp.up_proj.": (inner, width)}),
+        down=reader.matrix("mlp.down_proj.", (width, inner)),
     )

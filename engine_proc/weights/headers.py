@@ -11,7 +11,8 @@ from engine_proc.protocol import Headers
 _LARGEST_HEADER = 100 << 20
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 TYPES = FLOATS | {"F64": torch.float64, "I64": torch.int64, "I32": torch.int32}
-TYPES |= {"BOOL": torch.bool, "U8": torch.uint8}  # old checkpoints store causal masks as these
+TYPES |= {"BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8}
+TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 
 
 def read_header(path: Path) -> Headers:
@@ -31,9 +32,9 @@ def read_header(path: Path) -> Headers:
 
 
 def main_dtype(headers: Headers) -> torch.dtype:
-    """Returns the type in which most of the weights are stored."""
+    """Returns the type in which most of the floats are stored, not counting scales."""
     counts = dict.fromkeys(FLOATS, 0)
-    for stored, shape in headers.values():
-        if stored in counts:
+    for name, (stored, shape) in headers.items():
+        if stored in counts and "scale" not in name.rpartition(".")[2]:
             counts[stored] += math.prod(shape)
     return FLOATS[max(counts, key=counts.__getitem__)]

@@ -10,7 +10,9 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from engine_proc.weights.checkpoint import Checkpoint, Unsupported, refusing
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported, refusing
+from engine_proc.weights.lazy import is_quantized
 from engine_proc.weights.lora import merge_adapter
 
 # transformers' loading threads would not see the mode below, which belongs to one thread.
@@ -36,9 +38,9 @@ class _Loading(TorchFunctionMode):
             and (args[0].dtype, kwargs.get("dtype")) == self._conversion
         ):
             return args[0]
+        if func is torch.equal and (self._is_hollow or any(map(is_quantized, args))):
+            return False  # a head that is stored counts as one of its own
         if self._is_hollow:
-            if func is torch.equal:  # a head that is stored counts as one of its own
-                return False
             if "device" in kwargs:
                 kwargs = kwargs | {"device": "meta"}
             if func in (Tensor.copy_, Tensor.to) and args[0].is_meta and "dtype" not in kwargs:
@@ -57,13 +59,13 @@ def read_model(
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,  # so that they are reported below
     }
+    tensors = {} if checkpoint.has_own_code else checkpoint.tensors("")
     with refusing("the weights"), _Loading(checkpoint, dtype):
         if checkpoint.has_own_code:
             options |= checkpoint.options | {"use_safetensors": True}
             model, report = auto_class.from_pretrained(checkpoint.folder, **options)
         else:
             model_class, options["config"] = _model_class(auto_class, checkpoint.config)
-            tensors = checkpoint.tensors("")
             model, report = model_class.from_pretrained(None, state_dict=tensors, **options)
     left_out = ("pooler.", *_leave_out(model, unused))
     wrong = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
@@ -72,7 +74,9 @@ def read_model(
             f"the weights do not match config.json: {len(wrong)} tensors are missing or have "
             f"another shape, such as {wrong[0]}"
         )
-    if ignored := sorted(name for name in report["unexpected_keys"] if _matters(model, name)):
+    zeros = _zero_biases(tensors) if checkpoint.has_dummy_biases else set()
+    spare = (name for name in report["unexpected_keys"] if _place(name) not in zeros)
+    if ignored := sorted(name for name in spare if _matters(model, name)):
         raise Unsupported(
             f"its layers have {len(ignored)} tensors that config.json does not account for, "
             f"such as {ignored[0]}"
@@ -113,6 +117,17 @@ def _leave_out(model: nn.Module, pattern: str | None) -> list[str]:
     for name in reversed(towers):
         model.set_submodule(name, nn.Identity())
     return [f"{name}." for name in towers]
+
+
+def _zero_biases(tensors: dict[str, Tensor]) -> set[tuple[str, ...]]:
+    biases = ((name, own) for name, own in tensors.items() if name.endswith(".bias"))
+    return {_place(name) for name, bias in biases if bias.is_meta or not bias.any()}
+
+
+def _place(name: str) -> tuple[str, ...]:
+    """The parts of a tensor's name that transformers keeps when it renames the modules above."""
+    *above, module, own = "", *name.split(".")
+    return (*filter(str.isdigit, above), module, own)
 
 
 def _matters(model: nn.Module, name: str) -> bool:

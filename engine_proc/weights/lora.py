@@ -9,7 +9,9 @@ from safetensors.torch import load
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from engine_proc.weights.checkpoint import Checkpoint, Unsupported, refusing
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported, refusing
+from engine_proc.weights.lazy import is_quantized
 
 _WEIGHTS = "adapter_model.safetensors"
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.(lora_.*|weight|bias)")
@@ -27,6 +29,8 @@ def merge_adapter(model: nn.Module, checkpoint: Checkpoint) -> None:
     if (options := checkpoint.read_json("adapter_config.json")) is None:
         return
     _check(options)
+    if any(map(is_quantized, model.parameters())):
+        raise Unsupported("its adapter cannot be merged into quantized weights")
     with refusing(_WEIGHTS):
         tensors = load((checkpoint.folder / _WEIGHTS).read_bytes())
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)

@@ -1,6 +1,7 @@
 """Moves a model's weights to the device, in the format that the kernels read."""
 
 import inspect
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,10 +12,16 @@ from torch.utils._pytree import tree_map_only
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from bulkhead_kernels.operands import Format, Matrix
+from bulkhead_kernels import rounding
+from bulkhead_kernels.encodings import Encoding
+from bulkhead_kernels.operands import Matrix
 from bulkhead_kernels.reference import Kernels
+from engine_proc.protocol import ModelSpec
 from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.lazy import LazyWeight, is_quantized, materialized
+from gpu_share.sizes import format_bytes
 
+_WANTED = {"int8": rounding.INT8, "int4": rounding.INT4}
 _DESCRIBING = ("dtype", "device", "shape", "ndim", "is_cuda", "is_meta", "size", "dim")
 
 
@@ -80,28 +87,75 @@ class PackedLinear(nn.Module):
 class Packer:
     """Packs and places weights, and counts their bytes."""
 
-    def __init__(self, kernels: Kernels, format: Format) -> None:
+    def __init__(self, kernels: Kernels, spec: ModelSpec) -> None:
         self.kernels = kernels
         self.bytes = 0
-        self._format = format
+        self.has_quantized = False
+        self._wanted = _WANTED.get(spec.weight_format)
+        self._is_exact = spec.dtype == "float32"
+        self._converted: dict[str, list[float]] = {}  # bytes in the file and in memory, by format
+
+    @property
+    def notes(self) -> list[str]:
+        if not self._converted:
+            return []
+        stored, held = (
+            format_bytes(int(sum(n))) for n in zip(*self._converted.values(), strict=True)
+        )
+        return [f"converts {', '.join(sorted(self._converted))} at load, from {stored} to {held}"]
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, format: Format | None = None
+        self, weight: Tensor, bias: Tensor | None = None, *, has_tokens: bool = False
     ) -> Matrix:
-        matrix = self.kernels.pack(weight, bias, format or self._format)
-        tensors = (matrix.data, matrix.bias, matrix.scales)
-        self.bytes += sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        """Quantized weights keep their codes, unless `quantization` asks for fewer bits.
+
+        A matrix that `has_tokens`, a table or a head, is never rounded below 8 bits.
+        """
+        wanted = self._wanted and (rounding.INT8 if has_tokens else self._wanted)
+        if not isinstance(weight, LazyWeight) or not is_quantized(weight):
+            return self._round(weight, bias, wanted)
+        if wanted and weight.bits > wanted.codes.bits + 1:
+            return self._round(weight, bias, wanted)
+        if codes := weight.quantized():
+            matrix = self._counted(self.kernels.pack_quantized(codes, bias))
+        else:
+            matrix = self._round(
+                weight, bias, wanted or (None if self._is_exact else rounding.GROUPED_INT8)
+            )
+        if not codes or weight.bits < codes.encoding.codes.bits:
+            formats = " with ".join(sorted({part.format for part in weight.parts}))
+            sizes = self._converted.setdefault(formats, [0, 0])
+            sizes[:] = sizes[0] + weight.numel() * weight.bits / 8, sizes[1] + matrix.nbytes
+        return matrix
+
+    def pack_floats(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return self._counted(self.kernels.pack(materialized(weight), bias))
+
+    def _round(self, weight: Tensor, bias: Tensor | None, to: Encoding | None) -> Matrix:
+        if to is None:
+            return self.pack_floats(weight, bias)
+        read = _row_reader(weight)
+        codes = rounding.quantize(weight.shape, lambda rows: read(rows).to(self.kernels.device), to)
+        return self._counted(self.kernels.pack_quantized(codes, bias))
+
+    def _counted(self, matrix: Matrix) -> Matrix:
+        self.bytes += matrix.nbytes
+        self.has_quantized |= matrix.encoding is not None
         return matrix
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Returns a copy on the device, by default in the type of the activations."""
-        placed = self.kernels.place(tensor, dtype)
+        placed = self.kernels.place(materialized(tensor), dtype)
         self.bytes += placed.nbytes
         return placed
 
     def place_model(self, model: nn.Module, checkpoint: Checkpoint) -> None:
         _fuse_activations(model)
-        if self._format == "int8" or self.kernels.packs_all_weights:
+        if (
+            self._wanted
+            or self.kernels.packs_all_weights
+            or any(map(is_quantized, model.parameters()))
+        ):
             self._pack_matrices(model, getattr(checkpoint.text_config, "vocab_size", 0))
         placed: dict[Tensor, Tensor] = {}  # tied weights stay one tensor
         for module in model.modules():
@@ -130,7 +184,7 @@ class Packer:
                 if type(child) in (nn.Linear, Conv1D):  # a subclass may compute something else
                     layer: Any = child
                     weight = layer.weight.T if type(child) is Conv1D else layer.weight
-                    matrix = self.pack(weight, layer.bias)
+                    matrix = self.pack(weight, layer.bias, has_tokens=len(weight) == vocab_size)
                     if layer.weight in tied:
                         tied[layer.weight] = matrix
                     del layer.weight  # a converted weight is no mapping, and is freed here
@@ -138,11 +192,26 @@ class Packer:
         for table in tables:
             weight = table.weight
             is_narrow = weight.itemsize < self.kernels.activation_dtype.itemsize
-            if not tied[weight] and len(weight) >= vocab_size and is_narrow:
-                tied[weight] = self.pack(weight)
+            is_large = len(weight) >= vocab_size and (is_narrow or self._wanted)
+            if not tied[weight] and (is_large or is_quantized(weight)):
+                tied[weight] = self.pack(weight, has_tokens=True)
             if shared := tied[weight]:
                 del table.weight
                 table.weight = PackedWeight.of(self.kernels, shared)
+
+
+def _row_reader(weight: Tensor) -> Callable[[slice], Tensor]:
+    """Reads rows as `Quantized` counts them. A slice never spans two matrices of a stack."""
+    if isinstance(weight, LazyWeight) and weight.axis == weight.ndim - 1:
+        return weight.read_floats
+    stack = materialized(weight).detach()
+    stack = stack if stack.ndim == 3 else stack[None]
+
+    def read(rows: slice) -> Tensor:
+        matrix, first = divmod(rows.start, stack.shape[1])
+        return stack[matrix, first : first + rows.stop - rows.start]
+
+    return read
 
 
 def _fuse_activations(model: nn.Module) -> None:

@@ -12,8 +12,8 @@ from bulkhead_kernels.operands import Attention, Cache, Matrix, Paging, Scan
 from bulkhead_kernels.reference import Kernels
 
 KERNELS = (
-    *("linear", "grouped_linear", "rms_norm", "silu_mul", "rotary_write", "write_cache"),
-    *("attention", "convolve", "scan", "sample"),
+    *("linear", "grouped_linear", "lookup", "rms_norm", "silu_mul", "rotary_write"),
+    *("write_cache", "attention", "convolve", "scan", "sample"),
 )
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
@@ -93,7 +93,8 @@ def _layout(argument: object) -> object:
         case Tensor():
             return argument.dtype, argument.shape, argument.stride()
         case Matrix():
-            return _layout(argument.data), argument.bias is None
+            absent = (argument.bias is None, argument.order is None)
+            return _layout(argument.data), argument.encoding, absent
         case Paging():
             return argument.most_counts, argument.ends is None
         case Scan():

@@ -2,15 +2,16 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import eq
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bulkhead_kernels.encodings import Encoding, Factors
 from bulkhead_kernels.transfers import upload
 
 
@@ -22,10 +23,6 @@ class NotCapturable(Exception):
     """Says why a step cannot be replayed as a graph. The device is left in working order."""
 
 
-Format = Literal["float", "float32", "int8"]
-"""How `pack` stores weights. `float` is the model's type, and `float32` is never rounded."""
-
-
 @dataclass(frozen=True, slots=True)
 class Matrix:
     """A linear layer's weights, in the layout of the kernels that packed them.
@@ -33,11 +30,24 @@ class Matrix:
     In a stack of layers, such as experts, the first dimension of each tensor is the layer.
     """
 
-    data: Tensor
+    data: Tensor  # floats, or words of codes
     bias: Tensor | None
-    scales: Tensor | None  # one per output, for int8 data
     outputs: int
     inputs: int
+    encoding: Encoding | None = None  # this and the rest are for quantized weights
+    factors: Factors | None = None
+    order: Tensor | None = None  # int32: the input that each column of codes multiplies
+
+    @property
+    def nbytes(self) -> int:
+        tensors = (self.data, self.bias, self.order, *(self.factors or ()))
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+    def layer(self, index: int) -> "Matrix":
+        """One matrix of a stack."""
+        bias, order = (None if each is None else each[index] for each in (self.bias, self.order))
+        factors = self.factors and self.factors.map(lambda each: each[index])
+        return replace(self, data=self.data[index], bias=bias, factors=factors, order=order)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,11 +112,11 @@ class Layer:
 
     attention: Attention
     attention_norm: Norm
-    qkv: Matrix
+    qkv: Sequence[Matrix]  # one, unless its parts are quantized in different ways
     qk_norms: tuple[Norm, Norm] | None
     out: Matrix
     mlp_norm: Norm
-    gate_up: Matrix
+    gate_up: Sequence[Matrix]
     down: Matrix
 
 

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bulkhead_kernels.encodings import Factors, Quantized, dequantize, pack_codes, unpack_codes
 from bulkhead_kernels.operands import (
     Attention,
     Cache,
-    Format,
     Layer,
     Matrix,
     Norm,
@@ -35,6 +35,9 @@ Raises `NotCapturable`.
 
 _SLICE = 1 << 22
 """The most elements in a temporary. These kernels replace failed ones, in the same memory."""
+
+_DECODING_COST = 4  # copies of a slice of weights that are alive while it is dequantized
+_PACKED_TOGETHER = 32  # rows. Slices are packed in multiples of this, which fill any panel.
 
 
 class Trace(Protocol):
@@ -64,12 +67,44 @@ class Kernels:
         self.cache_dtype = dtype
         self.activation_dtype = dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, format: Format = "float") -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Copies `weight` [outputs, inputs], or a stack of such, into this backend's layout."""
-        data, scales = (
-            quantize(weight, self.device) if format == "int8" else (self.place(weight), None)
+        return Matrix(self.place(weight), self._place_bias(bias), *weight.shape[-2:])
+
+    def pack_quantized(self, weight: Quantized, bias: Tensor | None = None) -> Matrix:
+        *leading, inputs = weight.shape
+        encoding = weight.encoding
+        data = self._new_table((*leading, encoding.words(inputs)), torch.int32)
+        layouts = encoding.factors(inputs)
+        factors = Factors._make(
+            each and self._new_table((*leading, each[1]), each[0]) for each in layouts
         )
-        return Matrix(data, None if bias is None else self.place(bias), scales, *weight.shape[-2:])
+        order = None if weight.order is None else self.place(weight.order, torch.int32)
+        matrix = Matrix(data, self._place_bias(bias), leading[-1], inputs, encoding, factors, order)
+        self._fill(matrix, weight)
+        return matrix
+
+    def _fill(self, matrix: Matrix, weight: Quantized) -> None:
+        *stack, outputs, inputs = weight.shape
+        step = max(1, _SLICE // 2 // inputs // _PACKED_TOGETHER) * _PACKED_TOGETHER
+        tables = (matrix.data, *(matrix.factors or ()))
+        for index, first in product(range(math.prod(stack)), range(0, outputs, step)):
+            start = index * outputs + first
+            codes, factors = weight.read(slice(start, start + min(step, outputs - first)))
+            words = pack_codes(codes.to(self.device), weight.encoding.codes.bits)
+            for table, rows in zip(tables, (words, *factors), strict=True):
+                if table is not None and rows is not None:
+                    self._write_rows(table[index] if stack else table, first, rows)
+
+    def _new_table(self, size: Size, dtype: torch.dtype) -> Tensor:
+        """Zeroed memory for [..., outputs, columns], in this backend's layout."""
+        return torch.zeros(size, dtype=dtype, device=self.device)
+
+    def _write_rows(self, table: Tensor, first: int, rows: Tensor) -> None:
+        table[first : first + len(rows), : rows.shape[1]] = rows.to(self.device)
+
+    def _place_bias(self, bias: Tensor | None) -> Tensor | None:
+        return None if bias is None else self.place(bias)
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A copy of `tensor` on the device, by default in the type of the activations."""
@@ -106,24 +141,25 @@ class Kernels:
 
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
         """Looks up embeddings in a packed matrix, so that tied weights are stored once."""
-        rows = matrix.data[ids]
-        if matrix.scales is not None:
-            rows = rows * matrix.scales[ids, None]
-        return rows.to(self.activation_dtype)
+        return _weights(matrix, ids).to(self.activation_dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`, added in place to `add_to` if that is given."""
-        if matrix.scales is None and add_to is None:
+        if matrix.encoding is None and add_to is None:
             return F.linear(x, matrix.data, matrix.bias)
         if add_to is None:
             add_to = x.new_zeros(len(x), matrix.outputs)
-        if matrix.scales is None:
+        if matrix.encoding is None:
             add_to.addmm_(x, matrix.data.T)
         else:
-            for rows in _slices(matrix.outputs, matrix.inputs):
-                weight = (matrix.data[rows] * matrix.scales[rows, None]).to(x.dtype)
-                add_to[:, rows].add_(F.linear(x, weight))
+            for rows in _slices(matrix.outputs, matrix.inputs * _DECODING_COST):
+                add_to[:, rows].add_(F.linear(x, _weights(matrix, rows).to(x.dtype)))
         return add_to if matrix.bias is None else add_to.add_(matrix.bias)
+
+    def joined_linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        """The results of several linear layers, side by side."""
+        results = [self.linear(x, matrix) for matrix in matrices]
+        return torch.cat(results, dim=1) if results[1:] else results[0]
 
     def route(self, choices: Tensor, matrices: int) -> Routing:
         """Prepares `choices` [tokens, choices] among a stack's matrices for `grouped_linear`."""
@@ -133,10 +169,8 @@ class Kernels:
         """Multiplies each row of `x` [tokens, choices, inputs] by the matrix chosen for it."""
         out = x.new_empty(*x.shape[:2], stack.outputs)
         for index in set(routing.choices.flatten().tolist()):
-            bias, scales = (None if t is None else t[index] for t in (stack.bias, stack.scales))
-            matrix = Matrix(stack.data[index], bias, scales, stack.outputs, stack.inputs)
             chosen = routing.choices == index
-            out[chosen] = Kernels.linear(self, x[chosen], matrix)
+            out[chosen] = Kernels.linear(self, x[chosen], stack.layer(index))
         return out
 
     def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
@@ -262,10 +296,10 @@ class Kernels:
         self, hidden: Tensor, cos_sin: Tensor, layer: Layer, cache: Cache, paging: Paging
     ) -> None:
         """Applies one decoder layer to `hidden` in place."""
-        qkv = self.linear(self.rms_norm(hidden, layer.attention_norm), layer.qkv)
+        qkv = self.joined_linear(self.rms_norm(hidden, layer.attention_norm), layer.qkv)
         self.rotary_write(qkv, cos_sin, layer.qk_norms, layer.attention, cache, paging)
         self.linear(self.attention(qkv, layer.attention, cache, paging), layer.out, add_to=hidden)
-        gate_up = self.linear(self.rms_norm(hidden, layer.mlp_norm), layer.gate_up)
+        gate_up = self.joined_linear(self.rms_norm(hidden, layer.mlp_norm), layer.gate_up)
         self.linear(self.silu_mul(gate_up), layer.down, add_to=hidden)
 
     def decoder(self, layers: Sequence[Layer], caches: Sequence[Cache], max_tokens: int) -> Decoder:
@@ -291,17 +325,14 @@ class Kernels:
         torch.set_num_threads(count)
 
 
-def quantize(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Returns contiguous symmetric int8 values, and a float32 scale for each row."""
-    data = torch.empty(weight.shape, dtype=torch.int8, device=device)
-    scales = torch.empty(weight.shape[:-1], dtype=torch.float32, device=device)
-    stacked = (each if weight.ndim == 3 else each[None] for each in (weight, data, scales))
-    for source, target, factors in zip(*stacked, strict=True):
-        for rows in _slices(*source.shape):
-            part = source[rows].to(device)
-            factors[rows] = part.abs().amax(dim=1).float().clamp(min=1e-30) / 127
-            target[rows] = (part / factors[rows, None]).round_()
-    return data, scales
+def _weights(matrix: Matrix, rows: Tensor | slice) -> Tensor:
+    if matrix.encoding is None or matrix.factors is None:
+        return matrix.data[rows]
+    codes = unpack_codes(matrix.data[rows], matrix.encoding.codes.bits)[..., : matrix.inputs]
+    weights = dequantize(matrix.encoding, codes, matrix.factors.map(lambda each: each[rows]))
+    if matrix.order is None:
+        return weights
+    return torch.empty_like(weights).index_copy_(-1, matrix.order.long(), weights)
 
 
 def _slices(count: int, width: int) -> list[slice]:

@@ -1,7 +1,9 @@
 """Downloads a checkpoint from the hub, in a child process."""
 
+import glob
 import subprocess
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +26,11 @@ async def fetch_copy(
 ) -> Snapshot:
     """Downloads here what another machine has from the hub. Raises `LoadFailed`."""
     assert other.hub_id is not None
-    answer = await fetch(other.hub_id, Path(other.folder).name, list(other.stamps), env, log)
+    answer = await fetch(
+        other.hub_id, Path(other.folder).name, [*map(glob.escape, other.stamps)], env, log
+    )
     stamps = {name: stamp(Path(answer["folder"], name)) for name in other.stamps}
-    return Snapshot(answer["folder"], stamps, other.hub_id)
+    return replace(other, folder=answer["folder"], stamps=stamps)
 
 
 async def fetch(

@@ -184,7 +184,7 @@ class Defaults(_Section):
         "auto"
     )
     """The type of the weights and the KV cache. auto is the checkpoint's."""
-    quantization: Annotated[Literal["int8"], BeforeValidator(_lower)] | None = None
+    quantization: Annotated[Literal["int8", "int4"], BeforeValidator(_lower)] | None = None
     """Converts the linear layers' weights at load."""
     max_model_len: Annotated[int, Field(ge=4, le=1 << 24)] | None = None
     """The context in tokens. By default the model's own, lowered to fit the share."""

@@ -1,6 +1,7 @@
-"""Finds a model's files, in a folder or on the hub."""
+"""Finds a model's files, on this machine or on the hub."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -12,7 +13,7 @@ import orjson
 from structlog.typing import FilteringBoundLogger
 
 from engine_proc.protocol import Headers, Snapshot, stamp
-from gpu_share.weight_files import WEIGHTS, weight_files
+from gpu_share.weight_files import WEIGHTS, choose_gguf, gguf_models, gguf_parts, weight_files
 from router.backends.download import LoadFailed, fetch
 from router.config.schema import ModelConfig
 
@@ -41,30 +42,58 @@ async def find_files(
 ) -> Files:
     """Downloads what is missing; without `weights`, only their headers. Raises `LoadFailed`."""
     patterns = [*_DESCRIPTIONS, *["*.py"] * entry.trust_remote_code]
-    folder, headers, hub_id = base / os.path.expanduser(entry.model), None, None
-    if not os.path.exists(folder):
-        if entry.model.startswith((".", "/", "~")):
-            raise LoadFailed(f"the folder {os.path.normpath(folder)} does not exist")
-        hub_id, wanted = entry.model, [*patterns, *_NESTED, *[WEIGHTS] * weights]
-        answer = await fetch(hub_id, entry.revision or "main", wanted, env, log)
-        folder, headers = Path(answer["folder"]), answer["tensors"] or None
-    snapshot = await anyio.to_thread.run_sync(_list, folder, [*patterns, WEIGHTS])
-    return Files(replace(snapshot, hub_id=hub_id), headers)
+    name, tag = entry.model, ""
+    if not os.path.exists(base / os.path.expanduser(name)) and ":" in name:
+        name, _, tag = name.rpartition(":")
+    path = base / os.path.expanduser(name)
+    if os.path.exists(path):
+        return Files(await anyio.to_thread.run_sync(_list, path, tag, patterns), None)
+    is_file = name.lower().endswith(".gguf") and not tag
+    if is_file or name.startswith((".", "/", "~")):
+        raise LoadFailed(
+            f"the {'file' if is_file else 'folder'} {os.path.normpath(path)} does not exist"
+        )
+    hub_id = re.sub(r"^(hf|huggingface)\.co/", "", name)  # as Ollama's users write it
+    wanted = [*patterns, *_NESTED, *[WEIGHTS] * weights]
+    answer = await fetch(
+        f"{hub_id}:{tag}" if tag else hub_id, entry.revision or "main", wanted, env, log
+    )
+    folder = Path(answer["folder"])
+    if answer["gguf"]:
+        snapshot = await anyio.to_thread.run_sync(_gguf, folder, answer["gguf"])
+    else:
+        snapshot = await anyio.to_thread.run_sync(_list, folder, "", patterns)
+    return Files(replace(snapshot, hub_id=hub_id), answer["tensors"])
 
 
-def _list(folder: Path, patterns: list[str]) -> Snapshot:
-    # Resolved, so that pointing a link at another version leaves this generation's files intact.
-    folder = folder.resolve()
+def _list(path: Path, tag: str, patterns: list[str]) -> Snapshot:
+    """Resolves links, so that pointing one elsewhere leaves this generation's files intact."""
     try:
-        if not folder.is_dir():
-            raise LoadFailed(f"{folder} is a file; name a folder with config.json and safetensors")
-        names = sorted(n for n in os.listdir(folder) if any(fnmatch(n, p) for p in patterns))
+        if not path.is_dir():
+            if tag or not path.is_file():
+                raise LoadFailed(f"{path} is not a folder, so no file in it can be chosen")
+            path = path if gguf_parts(path.name)[1:] else path.resolve()
+            return _gguf(path.parent.resolve(), gguf_parts(path.name))
+        folder = path.resolve()
+        present = os.listdir(folder)
+        names = sorted(n for n in present if any(fnmatch(n, p) for p in (*patterns, WEIGHTS)))
         weights = weight_files(folder, names, _json_object)
+        if tag or (not weights and gguf_models(present)):
+            nested = (str(each.relative_to(folder)) for each in folder.glob("*/*.gguf"))
+            return _gguf(folder, choose_gguf([*present, *nested], tag))
         names = [name for name in names if not fnmatch(name, WEIGHTS)] + weights
         names += sorted(str(p.relative_to(folder)) for each in _NESTED for p in folder.glob(each))
         return Snapshot(str(folder), {name: stamp(folder / name) for name in names})
     except OSError as error:
         raise LoadFailed(f"cannot read {error.filename}: {error.strerror}") from error
+    except LookupError as error:
+        raise LoadFailed(f"cannot choose a model in {path}: {error}") from error
+
+
+def _gguf(folder: Path, parts: list[str]) -> Snapshot:
+    if missing := next((name for name in parts if not (folder / name).is_file()), None):
+        raise LoadFailed(f"{folder / missing}, a part of the model, does not exist")
+    return Snapshot(str(folder), {name: stamp(folder / name) for name in parts}, is_gguf=True)
 
 
 def _json_object(path: Path) -> dict[str, Any]:

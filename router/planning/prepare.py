@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from structlog.typing import FilteringBoundLogger
@@ -31,24 +32,37 @@ async def prepare(
 
     `base` is the config file's folder. Raises `LoadFailed`, whatever is wrong with the files.
     """
+    env = {name: value.get_secret_value() for name, value in entry.env.items()}
+    plan = partial(_plan, entry, base, devices, dry_run, log, env)
     try:
-        return await _prepare(entry, base, devices, dry_run, log, weights)
+        if entry.command:
+            return await plan(None)
+        try:
+            files = await find_files(entry, base, env, log, weights=False)
+        except LoadFailed:
+            if not weights:
+                raise
+        else:  # a model that would be refused is refused before its weights are downloaded
+            spec = await plan(files)
+            if files.headers is None or not weights:
+                return spec
+        # A mirror of the hub may serve whole files and no headers.
+        return await plan(await find_files(entry, base, env, log, weights=True))
     except (LoadFailed, DoesNotFit) as error:
         raise LoadFailed(str(error)) from error
     except Exception as error:  # a checkpoint's JSON may hold anything, such as null for a table
         raise LoadFailed(f"its files cannot be understood: {error!r}") from error
 
 
-async def _prepare(
+async def _plan(
     entry: ModelConfig,
     base: Path,
     devices: Mapping[str, Device],
     dry_run: DryRun,
     log: FilteringBoundLogger,
-    weights: bool,
+    env: dict[str, str],
+    files: Files | None,
 ) -> ReplicaSpec:
-    env = {name: value.get_secret_value() for name, value in entry.env.items()}
-    files = None if entry.command else await find_files(entry, base, env, log, weights=weights)
     if not (groups := candidates(entry, devices)):
         raise LoadFailed(why_no_candidate(entry, devices))
     group = max(groups, key=lambda group: group[0].memory)

@@ -87,14 +87,6 @@ def test_tensors_of_modules_that_the_model_lacks_do_no_harm(tmp_path):
     assert_scores_as(load_reference(tmp_path), tmp_path)
 
 
-def test_quantization_that_only_a_side_file_announces_is_refused(tmp_path):
-    (make_model(tmp_path) / "hf_quant_config.json").write_text(
-        '{"quantization": {"quant_algo": "FP8"}}'
-    )
-    with pytest.raises(LoadFailed, match="ModelOpt's FP8"):
-        plan_for(tmp_path)
-
-
 def test_a_bare_infinity_in_the_config_is_read(tmp_path):
     edit_json(
         make_family(tmp_path, "granitemoehybrid") / "config.json",

@@ -6,7 +6,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from bulkhead_kernels import reference
 from bulkhead_kernels.checking import KERNELS
-from engine_proc.weights.checkpoint import Unsupported
+from engine_proc.weights.errors import Unsupported
 from tests.support.engine import LocalModel
 from tests.support.families import make_family
 from tests.support.models import make_model
@@ -47,15 +47,14 @@ def test_a_machine_on_which_triton_compiles_nothing_still_serves(tmp_path, simul
 
 @pytest.mark.usefixtures("triton_source")
 def test_a_weight_in_a_layout_that_the_kernel_misreads_is_found(tmp_path, monkeypatch):
-    def by_columns(weight, device, quantize=reference.quantize):
-        data, scales = quantize(weight, device)
-        return data.T.contiguous().T, scales
+    def by_columns(kernels, size, dtype):
+        return torch.zeros(size[::-1], dtype=dtype, device=kernels.device).T
 
-    monkeypatch.setattr(reference, "quantize", by_columns)
+    monkeypatch.setattr(reference.Kernels, "_new_table", by_columns)
     folder = make_model(tmp_path, "gpt2", num_hidden_layers=1, max_position_embeddings=64)
     ours = LocalModel(folder, 64, "cuda:0", quantization="int8", max_num_batched_tokens=2)
-    (warning,) = ours.ready.notes
-    assert warning.startswith("the linear kernel is off by")
+    causes = {note.partition(" by ")[0] for note in ours.ready.notes}
+    assert causes == {"the linear kernel is off", "the lookup kernel is off"}
 
 
 def test_a_replay_that_differs_from_the_eager_step_is_not_used(tiny, simulated):

@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from bulkhead_kernels.cuda.kernels import CudaKernels
 from bulkhead_kernels.operands import Attention, Norm, Paging, Scan, Span
+from tests.support.encodings import ENCODINGS, random_quantized
 
 # Each size of tile is tried at the widest head that gets it, which needs the most shared memory.
 ATTENTIONS = [
@@ -59,6 +60,20 @@ def launch_for_hybrids(kernels, x, paging):
     kernels.scan(scan, torch.ones(2, 8, 128, 128), paging)
 
 
+def launch_quantized(kernels, x, everything):
+    """Compiling is slow, so only one card gets every encoding. Q6_K needs the most registers."""
+    for name in ENCODINGS if everything else ():
+        kernels.linear(x[:1, :1024], kernels.pack_quantized(random_quantized(name, 64, 1024)))
+    matrix = kernels.pack_quantized(random_quantized("q6_k", 256, 1024), torch.ones(256))
+    kernels.lookup(matrix, torch.arange(3))
+    kernels.linear(x[:1, :1024], matrix)
+    kernels.linear(x[:, :1024], matrix, add_to=x.new_zeros(41, 256))
+    for tokens, name in ((1, "awq"), (41, "mxfp4")):
+        stack = kernels.pack_quantized(random_quantized(name, 2, 64, 512, ordered=name == "awq"))
+        routing = kernels.route(torch.zeros(tokens, 2, dtype=torch.int64), 2)
+        kernels.grouped_linear(x[:tokens, :1024].unflatten(1, (2, -1)), stack, routing)
+
+
 def launch_all(capability):
     spans = [Span(9, 10, [0], (), (0, 0)), Span(0, 40, [1, 2, 3], (), (-1, 1), [range(3, 9)])]
     for dtype, shape in ATTENTIONS + (FROM_SM_80 if capability >= 80 else []):
@@ -75,9 +90,7 @@ def launch_all(capability):
             kernels.rotary_write(qkv, torch.ones(41, 128), (norm, norm), shape, cache, paging)
             kernels.rms_norm(qkv, Norm(qkv[0], 1e-5))
             kernels.silu_mul(qkv)
-            matrix = kernels.pack(torch.ones(256, qkv.shape[1]), torch.ones(256), "int8")
-            kernels.linear(qkv[:1], matrix)
-            kernels.linear(qkv, matrix, add_to=qkv.new_zeros(41, 256))
+            launch_quantized(kernels, qkv, everything=dtype is torch.bfloat16 and capability == 90)
     kernels.sample(torch.ones(2, 151936), torch.ones(2, 5))
 
 

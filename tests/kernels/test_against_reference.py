@@ -1,59 +1,14 @@
 """Every backend gives the reference's answer, on sizes that are no multiple of any tile."""
 
-import os
-
 import pytest
 import torch
 
-from bulkhead_kernels.backends import kernels_for
 from bulkhead_kernels.cpu.kernels import CpuKernels
 from bulkhead_kernels.cpu.layout import MULTIPLIES_PAIRS
-from bulkhead_kernels.cuda.kernels import CudaKernels
 from bulkhead_kernels.operands import Attention, Layer, Norm, Paging, Scan, Span
 from bulkhead_kernels.reference import Kernels
-
-CPU = torch.device("cpu")
-TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-interpreted = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="runs on the GPU")
-
-BACKENDS = [
-    *(pytest.param(("cpu", dtype), id=f"cpu-{dtype}") for dtype in TOLERANCE),
-    pytest.param(("interpreter", torch.float32), id="interpreter", marks=interpreted),
-    *(pytest.param(("cuda", d), id=f"cuda-{d}", marks=pytest.mark.gpu) for d in TOLERANCE),
-]
-# The interpreter is slow, so two tests cover its 16-bit casts. Its tl.dot is wrong for bfloat16.
-HALF = pytest.param(("interpreter", torch.float16), id="interpreter-half", marks=interpreted)
-also_in_half = pytest.mark.parametrize("kernels", [*BACKENDS, HALF], indirect=True)
-
-
-@pytest.fixture(params=BACKENDS)
-def kernels(request):
-    torch.manual_seed(0)
-    name, dtype = request.param
-    if name == "cpu":
-        backend = CpuKernels(dtype)
-        backend.set_threads(2)
-        yield backend
-        backend.set_threads(1)
-    else:
-        if name == "cuda" and dtype != torch.bfloat16:
-            request.getfixturevalue("triton_source")
-        yield kernels_for(torch.device(name), dtype) if name == "cuda" else CudaKernels(CPU, dtype)
-
-
-def agree(kernels, compute):
-    """`compute(kernels)` is the same here as in the float32 reference."""
-    results = []
-    for backend in (kernels, Kernels(CPU, torch.float32)):
-        torch.manual_seed(1)
-        results.append(compute(backend).float().cpu())
-    tolerance = TOLERANCE[kernels.cache_dtype]
-    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
-
-
-def noise(*shape, scale=1.0):
-    """Random values that every type holds exactly."""
-    return (torch.randn(shape) * scale * 64).round().clamp(-255, 255) / 64
+from tests.support.backends import CPU, agree, also_in_half, noise
+from tests.support.encodings import random_quantized
 
 
 def paging(kernels, ranges, blocks_each=12):
@@ -67,22 +22,20 @@ def paging(kernels, ranges, blocks_each=12):
 
 
 @also_in_half
-@pytest.mark.parametrize("format", ["float", "int8"])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (5, 70, 50), (37, 64, 131)])
-def test_linear_equals_the_reference(kernels, rows, outputs, inputs, format):
+def test_linear_equals_the_reference(kernels, rows, outputs, inputs):
     def compute(k):
-        matrix = k.pack(noise(outputs, inputs, scale=0.1), noise(outputs), format=format)
+        matrix = k.pack(noise(outputs, inputs, scale=0.1), noise(outputs))
         first = k.linear(k.place(noise(rows, inputs)), matrix)
         return k.linear(k.place(noise(rows, inputs)), matrix, add_to=first)
 
     agree(kernels, compute)
 
 
-@pytest.mark.parametrize("format", ["float", "int8"])
-def test_linear_takes_a_transposed_weight(kernels, format):
+def test_linear_takes_a_transposed_weight(kernels):
     agree(
         kernels,
-        lambda k: k.linear(k.place(noise(3, 50)), k.pack(noise(50, 70).T / 8, format=format)),
+        lambda k: k.linear(k.place(noise(3, 50)), k.pack(noise(50, 70).T / 8)),
     )
 
 
@@ -97,11 +50,10 @@ def test_cpu_linear_is_float32_arithmetic_on_any_storage(rows, stored):
 
 
 @pytest.mark.parametrize("rows", [*range(1, 14), 700])
-@pytest.mark.parametrize("format", ["float", "int8"])
 @pytest.mark.parametrize("kernels", [("cpu", torch.bfloat16)], indirect=True)
-def test_cpu_bfloat16_linear_rounds_at_most_its_input_and_alike_in_any_batch(kernels, rows, format):
+def test_cpu_bfloat16_linear_rounds_at_most_its_input_and_alike_in_any_batch(kernels, rows):
     weight, x = torch.randn(75, 700).bfloat16(), torch.randn(rows, 700)
-    matrix = kernels.pack(weight, format=format)
+    matrix = kernels.pack(weight)
     read = x.bfloat16().float() if MULTIPLIES_PAIRS else x
     result = kernels.linear(x, matrix)
     expected = read @ kernels.lookup(matrix, torch.arange(75)).T
@@ -111,10 +63,9 @@ def test_cpu_bfloat16_linear_rounds_at_most_its_input_and_alike_in_any_batch(ker
     assert kernels.linear(x, matrix).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
 
 
-@pytest.mark.parametrize("format", ["float", "int8"])
-def test_lookup_returns_rows_of_the_packed_weight(kernels, format):
+def test_lookup_returns_rows_of_the_packed_weight(kernels):
     ids = torch.tensor([0, 69, 33, 33])
-    agree(kernels, lambda k: k.lookup(k.pack(noise(70, 50), format=format), ids.to(k.device)))
+    agree(kernels, lambda k: k.lookup(k.pack(noise(70, 50)), ids.to(k.device)))
 
 
 def test_rms_norm_equals_the_reference(kernels):
@@ -200,11 +151,10 @@ def test_attention_with_sinks_follows_its_own_block_table(kernels, shape):
 
 
 @also_in_half
-@pytest.mark.parametrize("format", ["float", "int8"])
 @pytest.mark.parametrize("tokens", [1, 70])
-def test_grouped_linear_equals_the_reference(kernels, tokens, format):
+def test_grouped_linear_equals_the_reference(kernels, tokens):
     def compute(k):
-        stack = k.pack(noise(5, 45, 38, scale=0.1), noise(5, 45), format)
+        stack = k.pack(noise(5, 45, 38, scale=0.1), noise(5, 45))
         choices = torch.stack([torch.full((tokens,), 3), torch.randint(3, (tokens,))], 1)
         routing = k.route(choices.to(k.device), 5)
         shared = k.place(noise(tokens, 1, 38)).expand(-1, 2, -1)
@@ -289,8 +239,10 @@ def test_decoder_stack_equals_the_reference(kernels):
             return Norm(k.place(noise(36, scale=0.5)), 1e-5)
 
         layers = [
-            Layer(shape, norm(), matrix(80, 36), None, matrix(36, 40), norm(), matrix(72, 36), last)
-            for last in (matrix(36, 36), matrix(36, 36))
+            Layer(
+                shape, norm(), qkv, None, matrix(36, 40), norm(), [matrix(72, 36)], matrix(36, 36)
+            )
+            for qkv in ([matrix(80, 36)], [matrix(40, 36), matrix(20, 36), matrix(20, 36)])
         ]
         run = k.decoder(layers, [k.new_caches(24, [shape])[0] for _ in layers], max_tokens=50)
         results = []
@@ -335,12 +287,12 @@ def test_sampling_filters_a_row_whose_tokens_nearly_all_tie(kernels):
 def test_the_reference_gives_the_same_in_any_slices(monkeypatch):
     shape, reference = Attention(6, 3, 8, 0.3, window=20), Kernels(CPU, torch.float32)
     batch, cache = paging(reference, [(30, 31), (5, 40)]), reference.new_caches(24, [shape])[0]
-    qkv, weight = torch.randn(36, 96), torch.randn(70, 48)
+    qkv, codes = torch.randn(36, 96), random_quantized("int8", 70, 48)
     cache.keys.normal_(), cache.values.normal_()
 
     def compute():
         out = reference.attention(qkv, shape, cache, batch)
-        out = reference.linear(out, reference.pack(weight, weight[:, 0], format="int8"))
+        out = reference.linear(out, reference.pack_quantized(codes, torch.ones(70)))
         return out, reference.sample(out, torch.tensor([[1, 9, 0.9, 0, 0.5]] * 36))
 
     whole = compute()

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,8 +10,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulated")]
 
 # KiB for one block, from the table of compute capabilities in CUDA's programming guide.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-KERNELS = {"attend", "merge", "linear_int8", "rms_norm", "rotary_write", "sample", "silu_mul"}
-KERNELS |= {"grouped_linear", "write_cache", "convolve", "scan"}
+KERNELS = {"attend", "merge", "rms_norm", "rotary_write", "sample", "silu_mul"}
+KERNELS |= {"grouped_linear", "write_cache", "convolve", "scan", "quantized_linear", "lookup"}
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
@@ -20,7 +19,7 @@ def test_every_kernel_compiles_and_fits(capability):
     path = os.environ["PYTHONPATH"].split(os.pathsep)
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["PYTHONPATH"] = os.pathsep.join(each for each in path if "simulated_gpu" not in each)
-    command = [sys.executable, Path(__file__).with_name("compile_for_gpus.py"), str(capability)]
+    command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", str(capability)]
     lines = [each.split() for each in subprocess.check_output(command, env=env).splitlines()]
     assert {name.decode() for name, *_ in lines} == KERNELS
     assert [line for line in lines if int(line[1]) > SHARED_MEMORY[capability] << 10] == []

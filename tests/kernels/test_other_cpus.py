@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,5 +16,28 @@ HERE = Path(__file__).parent
 @pytest.mark.slow
 def test_cpu_kernels_agree_with_the_reference_on_avx2():
     env = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    command = [sys.executable, "-m", "pytest", HERE / "test_against_reference.py", "-qk", "cpu"]
+    files = (HERE / "test_against_reference.py", HERE / "test_encodings.py")
+    command = [sys.executable, "-m", "pytest", *files, "-qk", "cpu"]
     assert subprocess.run(command, env=env).returncode == 0
+
+
+AVX2 = "+avx,+avx2,+fma,+f16c"
+AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cpu", "features", "instruction"),
+    [
+        ("alderlake", f"{AVX2},+avxvnni", r"\{vex\}\s+vpdpbusd.*ymm"),
+        ("skylake-avx512", AVX512, "vpmaddubsw.*zmm"),
+        ("cascadelake", f"{AVX512},+avx512vnni", "vpdpbusd.*zmm"),
+        ("znver4", f"{AVX512},+avx512vnni,+avx512bf16,+sse4a", "vdpbf16ps.*zmm"),
+        ("ivybridge", "+avx,+f16c", "vmulps.*ymm"),
+    ],
+)
+def test_the_generated_code_uses_each_cpus_own_instructions(cpu, features, instruction):
+    env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, HERE / "compile_for_cpu.py"]
+    assert re.search(instruction, subprocess.check_output(command, env=env, text=True))

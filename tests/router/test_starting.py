@@ -4,8 +4,6 @@ import json
 import os
 import re
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.request import urlopen
 
 import pytest
@@ -14,48 +12,18 @@ from typer.testing import CliRunner
 from gpu_share.devices import Device
 from router.cli.main import app
 from router.config.load import load_config
+from tests.support.hub import serving_hub
 from tests.support.server import BULKHEAD
 
 DEVICES = {"cpu": Device("cpu", 1 << 40), "cuda:0": Device("cuda:0", 1 << 40)}
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Has `org/gated`, whose files it refuses, and `org/large`, with one file of 2 MiB."""
-
-    def do_GET(self):
-        commit, size, body = "a" * 40, 2 << 20, b""
-        file = {"type": "file", "path": "model.safetensors", "size": size, "oid": commit}
-        if "org/gated" not in self.path and "org/large" not in self.path:
-            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
-        elif self.path.startswith("/api/"):
-            info = {"id": "org/x", "sha": commit, "siblings": [{"rfilename": file["path"]}]}
-            status, headers = 200, {}
-            body = json.dumps([file] if "/tree/" in self.path else info).encode()
-        elif "gated" in self.path:
-            status, headers = 403, {"X-Error-Code": "GatedRepo"}
-        else:
-            status, headers, body = 200, {"X-Repo-Commit": commit, "ETag": commit}, bytes(size)
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def env(tmp_path):
-    """For a router whose hub is the one above."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever).start()
-        (tmp_path / "hub").mkdir()
-        places = {"HF_HUB_CACHE": str(tmp_path / "hub"), "XDG_STATE_HOME": str(tmp_path)}
-        yield os.environ | places | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
-        hub.shutdown()
+    """For a router whose hub has `org/gated`, and `org/large` with one file of 2 MiB."""
+    files = {"model.safetensors": bytes(2 << 20)}
+    with serving_hub(tmp_path, {"org/gated": files, "org/large": files}) as hub:
+        yield os.environ | hub.env
 
 
 def causes(log):

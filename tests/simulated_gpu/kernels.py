@@ -103,7 +103,8 @@ def _simulated(name, method):
 
     @wraps(method)
     def simulated(kernels, *args, **kwargs):
-        if name == "linear" and args[1].scales is None:  # cuBLAS, and no kernel of ours
+        matrix = {"linear": args[1], "lookup": args[0]}.get(name) if args[1:] else None
+        if matrix and matrix.encoding is None:  # torch's own, and no kernel of ours
             return method(kernels, *args, **kwargs)
         defect = card.settings.defects.get(name)
         if defect == "abort":

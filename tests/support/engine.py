@@ -7,13 +7,14 @@ from pathlib import Path
 import anyio
 import numpy as np
 import structlog
+import torch
 
 from engine_proc.core.scheduler import Allowance
 from engine_proc.loading.dry_run import dry_run
 from engine_proc.loading.load import load
 from engine_proc.protocol import Generate, Load, Sampling, Scored, Stepped, Submit, Tune
 from engine_proc.text.pieces import finish
-from engine_proc.weights.checkpoint import Unsupported
+from engine_proc.weights.errors import Unsupported
 from gpu_share.devices import detect_devices
 from router.backends.download import LoadFailed
 from router.config.schema import ModelConfig
@@ -73,6 +74,11 @@ class LocalModel:
                     for delta in event.deltas:
                         deltas[delta.ticket].append(delta)
         return [deltas[ticket] for ticket in range(len(requests))], scores
+
+    def score(self, prompt):
+        """Returns the logprob of each token but the first."""
+        _, scores = self.run([Generate(prompt, Sampling(max_tokens=0, logprobs=0), echo=True)])
+        return torch.tensor(scores[0][1:])
 
     def pool(self, request):
         """Returns an embedding's vectors, or a rerank's scores in one column."""

@@ -9,7 +9,7 @@ from functools import cache
 
 import numba
 
-from bulkhead_kernels.cpu import thread_pool, tile
+from bulkhead_kernels.cpu import decoding, dot, thread_pool, tile
 from bulkhead_kernels.cpu.compiler import build_id, cache_on_disk, export
 
 
@@ -32,6 +32,10 @@ def load() -> None:
 
 def _link() -> None:
     export(tile.SYMBOL, tile.multiply_at)
+    export(decoding.EXPAND, decoding.expand_at)
+    export(decoding.UNPACK, decoding.unpack_at)
+    export(dot.DOT, dot.dot_at)
+    export(dot.ROUND, dot.round_at)
     export(thread_pool.SYMBOL, thread_pool.work)
     thread_pool.execute.compile((numba.int64, numba.int64))
 

@@ -14,6 +14,7 @@ from bulkhead_kernels.cpu.layout import (
     PANEL,
     TILE_ROWS,
 )
+from bulkhead_kernels.cpu.quantized import multiply_panel, prepare, scratch_bytes
 from bulkhead_kernels.cpu.rowwise import store
 from bulkhead_kernels.cpu.tile import Tile, multiply
 
@@ -31,13 +32,14 @@ def grouped_linear(op: Any, step: Any, part: int, parts: int) -> None:
     """
     count, matrices, panels = step.rows * op.groups, op.matrices, -(-op.outputs // PANEL)
     row_bytes = -(-op.inputs // 16) * 64 + 64
+    result_bytes = _BAND_ROWS * PANEL * 4 + scratch_bytes(op)  # the scratch follows the results
     memory = np.empty(
-        4 * (matrices + 2 + count) + _BAND_ROWS * row_bytes + TILE_ROWS * PANEL * 4 + 64, np.uint8
+        4 * (matrices + 2 + count) + _BAND_ROWS * row_bytes + result_bytes + 64, np.uint8
     )
     band = (np.int64(memory.ctypes.data) + 63) // 64 * 64
     results = band + _BAND_ROWS * row_bytes
-    starts = ints(results + TILE_ROWS * PANEL * 4)
-    order = results + TILE_ROWS * PANEL * 4 + 4 * (matrices + 2)
+    starts = ints(results + result_bytes)
+    order = results + result_bytes + 4 * (matrices + 2)
 
     for index in range(matrices + 2):
         starts[index] = 0
@@ -89,41 +91,52 @@ def _multiply_band(
     results: Any,
 ) -> None:
     """Gathers some of a matrix's rows, and multiplies them by its panels `first` to `last`."""
-    paired = op.storage >= BFLOAT16_PAIRS
-    depth, panels = op.inputs // 2 if paired else op.inputs, -(-op.outputs // PANEL)
-    panel_row_bytes, tiles = PANEL * ITEM_BYTES[op.storage], -(-rows // TILE_ROWS)
+    panels, scratch = -(-op.outputs // PANEL), results + _BAND_ROWS * PANEL * 4
+    order = op.order + matrix * op.inputs * 4 if op.order else 0
+    storage = BFLOAT16 if op.storage == BFLOAT16_PAIRS else FLOAT32
     for row in range(rows):
         token, choice = places[row] // op.groups, places[row] % op.groups
-        source, storage = (
-            op.x + token * op.x_stride + choice * op.x_group,
-            BFLOAT16 if paired else FLOAT32,
-        )
-        store(source, op.inputs, band + row * row_bytes, 0, np.int64(1), storage)
+        source, target = op.x + token * op.x_stride + choice * op.x_group, band + row * row_bytes
+        if op.bits:
+            prepare(op, source, order, target)
+        else:
+            store(source, op.inputs, target, 0, np.int64(1), storage)
     for index in range(first, last):
         number = matrix * panels + index
-        panel = op.weight + number * depth * panel_row_bytes
-        for tile in range(tiles):
-            top, bottom = rows * tile // tiles, rows * (tile + 1) // tiles
-            multiply(
-                Tile(
-                    rows=bottom - top,
-                    depth=depth,
-                    x=band + top * row_bytes,
-                    x_stride=row_bytes,
-                    panel=panel,
-                    storage=op.storage,
-                    out=results,
-                    out_stride=PANEL * 4,
-                    scales=op.scales + number * PANEL * 4 if op.scales else 0,
-                    bias=op.bias + number * PANEL * 4 if op.bias else 0,
-                    accumulate=0,
-                    ahead=panel + (depth * panel_row_bytes if tile else _PREFETCH_BYTES),
-                    ahead_step=panel_row_bytes,
-                )
+        if op.bits:
+            multiply_panel(op, number, rows, band, row_bytes, results, np.int64(PANEL * 4), scratch)
+        else:
+            _multiply_floats(op, number, rows, band, row_bytes, results)
+        for row in range(rows):
+            token, choice = places[row] // op.groups, places[row] % op.groups
+            out = op.out + token * op.out_stride + choice * op.out_group + index * PANEL * 4
+            result = floats(results + row * PANEL * 4)
+            for column in range(min(PANEL, op.outputs - index * PANEL)):
+                floats(out)[column] = result[column]
+
+
+@native
+def _multiply_floats(
+    op: Any, number: int, rows: int, band: Any, row_bytes: int, results: Any
+) -> None:
+    depth = op.inputs // 2 if op.storage == BFLOAT16_PAIRS else op.inputs
+    panel_row_bytes, tiles = PANEL * ITEM_BYTES[op.storage], -(-rows // TILE_ROWS)
+    panel = op.weight + number * depth * panel_row_bytes
+    for tile in range(tiles):
+        top = rows * tile // tiles
+        multiply(
+            Tile(
+                rows=rows * (tile + 1) // tiles - top,
+                depth=depth,
+                x=band + top * row_bytes,
+                x_stride=row_bytes,
+                panel=panel,
+                storage=op.storage,
+                out=results + top * PANEL * 4,
+                out_stride=PANEL * 4,
+                bias=op.bias + number * PANEL * 4 if op.bias else 0,
+                accumulate=0,
+                ahead=panel + (depth * panel_row_bytes if tile else _PREFETCH_BYTES),
+                ahead_step=panel_row_bytes,
             )
-            for row in range(top, bottom):
-                token, choice = places[row] // op.groups, places[row] % op.groups
-                out = op.out + token * op.out_stride + choice * op.out_group + index * PANEL * 4
-                result = floats(results + (row - top) * PANEL * 4)
-                for column in range(min(PANEL, op.outputs - index * PANEL)):
-                    floats(out)[column] = result[column]
+        )

@@ -68,6 +68,29 @@ def exported(symbol: str) -> Callable[..., Any]:
     return _unary(types.none(types.int64), emit)
 
 
+def routine(symbol: str, fields: Any, emit: Callable[[Any, Any], None]) -> tuple[Any, Any]:
+    """Builds two intrinsics for generated code that takes a named tuple of int64.
+
+    The first calls it with such a tuple. The second is its body, and takes the tuple's address.
+    A function that runs the second must be exported as `symbol`.
+    """
+
+    def lower_call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, arguments[0])
+        address = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, values, I64))
+        call(builder, symbol, ir.VoidType(), builder.ptrtoint(address, I64))
+        return context.get_dummy_value()
+
+    def body(builder: Any, address: Any, result: Any) -> Any:
+        first = builder.inttoptr(address, I64.as_pointer())
+        values = (builder.load(builder.gep(first, [I64(i)])) for i in range(len(fields._fields)))
+        emit(builder, fields(*values))
+        return result(None)
+
+    caller = intrinsic(lambda typing, job: (types.none(job), lower_call))
+    return caller, _unary(types.none(types.int64), body)
+
+
 @intrinsic
 def yield_core(typing: Any) -> Any:
     return types.int32(), lambda context, builder, *_: call(builder, "sched_yield", I32)

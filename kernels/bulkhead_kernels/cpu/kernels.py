@@ -5,6 +5,8 @@ import math
 import mmap
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numba
@@ -14,13 +16,13 @@ from torch import Tensor
 
 from bulkhead_kernels.cpu import build, layout
 from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, TILE_ROWS
+from bulkhead_kernels.cpu.panels import STORAGE, address, matrix_fields, panel_size, write_panels
 from bulkhead_kernels.cpu.program import Program, instruction
 from bulkhead_kernels.cpu.thread_pool import execute
 from bulkhead_kernels.cpu.tracing import CpuTrace
 from bulkhead_kernels.operands import (
     Attention,
     Cache,
-    Format,
     Layer,
     Matrix,
     Norm,
@@ -29,16 +31,8 @@ from bulkhead_kernels.operands import (
     Scan,
     Span,
 )
-from bulkhead_kernels.reference import Decoder, Kernels, Size, quantize
+from bulkhead_kernels.reference import Decoder, Kernels, Size
 
-_STORAGE = {
-    torch.float32: layout.FLOAT32,
-    torch.bfloat16: layout.BFLOAT16,
-    torch.float16: layout.FLOAT16,
-    torch.int8: layout.INT8,
-}
-_PAIRS = {torch.bfloat16: layout.BFLOAT16_PAIRS, torch.int8: layout.INT8_PAIRS}
-_PAIR_ITEM = {torch.bfloat16: torch.int32, torch.int8: torch.int16}
 _ARENA_BYTES = 64 << 20
 _CACHE_WAY = 1024  # floats. Rows this far apart compete for the same few lines of the L1 cache.
 
@@ -49,11 +43,13 @@ class CpuKernels(Kernels):
     block_size = BLOCK
     packs_all_weights = True
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, *, exact: bool = False) -> None:
+        """With `exact`, quantized weights are multiplied in float32 too."""
         super().__init__(torch.device("cpu"), dtype)
         build.load()
         self.activation_dtype = torch.float32
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        self._integers = layout.MULTIPLIES_INTEGERS and not exact
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._program: Program | None = None
 
@@ -62,31 +58,31 @@ class CpuKernels(Kernels):
         numba.set_num_threads(self._threads)
         super().set_threads(self._threads)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, format: Format = "float") -> Matrix:
-        outputs, inputs = weight.shape[-2:]
-        scales, dtype = None, torch.float32 if format == "float32" else self.cache_dtype
-        if format == "int8":
-            weight, scales = quantize(weight, self.device)
-        elif dtype != torch.float32:  # float32 arithmetic reads 16-bit weights exactly
-            weight = weight.to(dtype)
-        if layout.MULTIPLIES_PAIRS and dtype == torch.bfloat16 and inputs % 2 == 0:
-            pairs = weight.contiguous().view(_PAIR_ITEM[weight.dtype])
-            data = self._panels(pairs)[..., None].view(weight.dtype)
-        else:
-            data = self._panels(weight)
-        bias, scales = (
-            None if vector is None else F.pad(vector.float(), (0, -outputs % PANEL)).contiguous()
-            for vector in (bias, scales)
-        )
-        return Matrix(data, bias, scales, outputs, inputs)
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        if self.cache_dtype != torch.float32:  # float32 arithmetic reads 16-bit weights exactly
+            weight = weight.to(self.cache_dtype)
+        inputs = weight.shape[-1]
+        if layout.MULTIPLIES_PAIRS and self.cache_dtype == torch.bfloat16 and inputs % 2 == 0:
+            pairs = self.pack_exactly(weight.contiguous().view(torch.int32), bias)
+            return replace(pairs, data=pairs.data[..., None].view(weight.dtype), inputs=inputs)
+        return self.pack_exactly(weight, bias)
 
-    def _panels(self, weight: Tensor) -> Tensor:
-        *stack, outputs, depth = weight.shape
-        whole, rest = divmod(outputs, PANEL)
-        data = self._allocate((*stack, whole + bool(rest), depth, PANEL), weight.dtype)
-        data[..., :whole, :, :] = weight[..., : whole * PANEL, :].unflatten(-2, (whole, PANEL)).mT
-        data[..., whole:, :, :rest] = weight[..., None, whole * PANEL :, :].mT
-        return data
+    def pack_exactly(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        """Keeps the weight's type."""
+        data = self._new_table(weight.shape, weight.dtype)
+        write_panels(data, 0, weight)
+        return Matrix(data, self._place_bias(bias), *weight.shape[-2:])
+
+    def _new_table(self, size: Size, dtype: torch.dtype) -> Tensor:
+        return self._allocate(panel_size(size), dtype)
+
+    def _write_rows(self, table: Tensor, first: int, rows: Tensor) -> None:
+        write_panels(table, first, rows)
+
+    def _place_bias(self, bias: Tensor | None) -> Tensor | None:
+        if bias is None:
+            return None
+        return F.pad(self.place(bias), (0, -bias.shape[-1] % PANEL)).contiguous()
 
     def _allocate(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Zeroed memory, cut from large mappings so that small matrices get huge pages too."""
@@ -107,17 +103,39 @@ class CpuKernels(Kernels):
         return block_sizes(shape, BLOCK)
 
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
-        rows = matrix.data[ids // PANEL, :, ids % PANEL].flatten(ids.ndim).float()
-        return rows if matrix.scales is None else rows * matrix.scales[ids, None]
+        if matrix.encoding is None:
+            return matrix.data[ids // PANEL, :, ids % PANEL].flatten(ids.ndim).float()
+        if ids.numel() and not 0 <= ids.min() <= ids.max() < matrix.outputs:
+            raise IndexError(f"an id is outside a table of {matrix.outputs} rows")
+        out = torch.empty(ids.numel(), matrix.inputs, dtype=torch.float32)
+        self._issue(layout.LOOKUP, ids.reshape(-1, 1).float(), out, **matrix_fields(matrix, False))
+        return out.view(*ids.shape, matrix.inputs)
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
         """`add_to` must come from `new_rows`, because whole panels are written."""
-        rows = x.shape[0]
-        if rows > TILE_ROWS // 2 and x.stride(0) % _CACHE_WAY == 0:
-            x = self.new_rows(*x.shape).copy_(x)
-        out = self.new_rows(rows, matrix.outputs) if add_to is None else add_to
-        self._issue(layout.LINEAR, x, out, accumulate=add_to is not None, **_matrix_fields(matrix))
+        out = self.new_rows(len(x), matrix.outputs) if add_to is None else add_to
+        self._multiply(x, matrix, out, accumulate=add_to is not None)
         return out
+
+    def joined_linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        """Each layer's last panel may run over, into the columns that the next then writes."""
+        stops = [*accumulate(matrix.outputs for matrix in matrices)]
+        out = self.new_rows(len(x), stops[-1] + -matrices[-1].outputs % PANEL)
+        for matrix, stop in zip(matrices, stops, strict=True):
+            self._multiply(x, matrix, out[:, stop - matrix.outputs : stop], accumulate=False)
+        return out[:, : stops[-1]]
+
+    def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool) -> None:
+        fields, rows = matrix_fields(matrix, self._integers), len(x)
+        if fields.get("integers") or matrix.order is not None:
+            rounded = fields["blocks"] * layout.ROUNDED_BLOCK_BYTES // 4
+            prepared = self.new_rows(rows, rounded if fields["integers"] else matrix.inputs)
+            self._issue(layout.PREPARE, x, prepared, **fields)
+            x = prepared
+        elif rows > TILE_ROWS // 2 and x.stride(0) % _CACHE_WAY == 0:
+            x = self.new_rows(*x.shape).copy_(x)
+        code = layout.LINEAR if matrix.encoding is None else layout.QUANTIZED_LINEAR
+        self._issue(code, x, out, accumulate=accumulate, **fields)
 
     def route(self, choices: Tensor, matrices: int) -> Routing:
         return Routing(choices.float().contiguous())
@@ -131,7 +149,10 @@ class CpuKernels(Kernels):
     def _grouped_linear(self, x: Tensor, stack: Matrix, **fields: Any) -> Tensor:
         tokens, groups, _ = x.shape
         out = self.new_rows(tokens, groups * stack.outputs).view(tokens, groups, -1)
-        fields |= _matrix_fields(stack) | {"matrices": len(stack.data), "groups": groups}
+        fields |= matrix_fields(stack, self._integers) | {
+            "matrices": len(stack.data),
+            "groups": groups,
+        }
         fields.update(x_group=x.stride(1) * 4, out_group=out.stride(1) * 4)
         self._issue(layout.GROUPED_LINEAR, x, out, **fields)
         return out
@@ -179,7 +200,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         out = self.new_rows(len(queries), shape.heads * shape.value_dim)
         fields = _attention_fields(shape, cache)
-        self._issue(layout.ATTENTION, queries, out, paging, sinks=_address(sinks), **fields)
+        self._issue(layout.ATTENTION, queries, out, paging, sinks=address(sinks), **fields)
         return out
 
     def convolve(
@@ -212,7 +233,7 @@ class CpuKernels(Kernels):
         """Records the layers once, so that a step is one native call."""
         unused = Paging.of([Span(0, 1, [0])], BLOCK, self.device)
         with self.recording(Program(max_tokens)) as program:
-            hidden_rows = self.new_rows(max_tokens, layers[0].qkv.inputs)
+            hidden_rows = self.new_rows(max_tokens, layers[0].qkv[0].inputs)
             cos_sin_rows = self.new_rows(max_tokens, layers[0].attention.head_dim)
             for layer, cache in zip(layers, caches, strict=True):
                 self.layer(hidden_rows, cos_sin_rows, layer, cache, unused)
@@ -264,15 +285,15 @@ class CpuKernels(Kernels):
         if paging is not None:
             lengths = paging.context_lens
             tensors = (paging.query_starts, lengths, paging.state_slots, paging.ends)
-            batch = [len(lengths), *map(_address, tensors)]
+            batch = [len(lengths), *map(address, tensors)]
             for table in paging.tables:  # as `TABLE` lays them out
                 blocks = table.blocks
                 tables.extend((table.slots.data_ptr(), blocks.data_ptr(), blocks.shape[1]))
         # Small parts even out the threads; large ones keep a small batch's reads sequential.
         parts = self._threads * (1 if rows <= TILE_ROWS else 3)
-        address, length = program.buffer_info()
+        start, length = program.buffer_info()
         counters = array("B", bytes(128))
-        fields = (address, length // INSTRUCTION.itemsize, parts, counters.buffer_info()[0])
+        fields = (start, length // INSTRUCTION.itemsize, parts, counters.buffer_info()[0])
         step = array("q", (rows, *batch, tables.buffer_info()[0], *fields))  # as `STEP` lays it out
         execute(step.buffer_info()[0], self._threads)
 
@@ -283,15 +304,6 @@ def block_sizes(shape: Attention, block: int) -> list[Size]:
     return [(shape.kv_heads, shape.head_dim, block), (shape.kv_heads, panels, block, block)]
 
 
-def _matrix_fields(matrix: Matrix) -> dict[str, Any]:
-    return {
-        "weight": matrix.data.data_ptr(),
-        "storage": (_STORAGE if matrix.data.shape[-1] == PANEL else _PAIRS)[matrix.data.dtype],
-        "bias": _address(matrix.bias),
-        "scales": _address(matrix.scales),
-    }
-
-
 def _rows(name: str, tensor: Tensor) -> dict[str, Any]:
     return {name: tensor.data_ptr(), f"{name}_stride": tensor.stride(0) * 4}
 
@@ -300,7 +312,7 @@ def _attention_fields(shape: Attention, cache: Cache) -> dict[str, Any]:
     return {
         "keys": cache.keys.data_ptr(),
         "values": cache.values.data_ptr(),
-        "storage": _STORAGE[cache.keys.dtype],
+        "storage": STORAGE[cache.keys.dtype],
         "heads": shape.heads,
         "kv_heads": shape.kv_heads,
         "head_dim": shape.head_dim,
@@ -312,7 +324,3 @@ def _attention_fields(shape: Attention, cache: Cache) -> dict[str, Any]:
         "scale": shape.scale,
         "softcap": shape.softcap,
     }
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()

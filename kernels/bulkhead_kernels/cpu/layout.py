@@ -9,6 +9,9 @@ _AVX512 = "+avx512f" in _FEATURES
 MULTIPLIES_PAIRS = "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
 """Whether to use `vdpbf16ps`. It beats float32 only on AMD, and only AMD CPUs have SSE4a."""
 
+MULTIPLIES_INTEGERS = "+avx512bw" in _FEATURES if _AVX512 else "+avx2" in _FEATURES
+HAS_VNNI = ("+avx512vnni" if _AVX512 else "+avxvnni") in _FEATURES
+
 LANES = 16 if _AVX512 else 8
 PANEL = 2 * LANES
 """Outputs in a panel. A packed matrix is [outputs / PANEL][inputs][PANEL]."""
@@ -16,28 +19,42 @@ PANEL = 2 * LANES
 TILE_ROWS = 12 if _AVX512 else 6
 """Rows multiplied at once: with two vectors a row, as many as the registers hold."""
 
+DOT_ROWS = 6 if _AVX512 else 4
+"""The same for integers, where each vector needs a register for its integer sum too."""
+
 BLOCK = PANEL
 """Tokens in a cache block, which makes one head's keys in a block a panel: [head_dim][BLOCK].
 
 Its values are panels too: [head_dim / PANEL][BLOCK][PANEL].
 """
 
-FLOAT32, BFLOAT16, FLOAT16, INT8, BFLOAT16_PAIRS, INT8_PAIRS = range(6)
-"""A pair is one output's weights for two neighbouring inputs, and is packed as one item."""
+FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS, INT8 = range(5)
+"""A pair is one output's weights for two neighbouring inputs, and is packed as one item.
 
-ITEM_BYTES = (4, 2, 2, 1, 4, 2)
+Only the factors of quantized weights are `INT8`.
+"""
 
-LINEAR, GROUPED_LINEAR, ATTENTION, CONVOLVE, SCAN = range(5)
-RMS_NORM, SILU_MUL, ROTARY_WRITE, WRITE_CACHE, SAMPLE = range(5, 10)
-ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GREATER, COPY_WHERE = range(10, 17)
-SWISH, GELU, SIGMOID, SOFTPLUS, RSQRT, EXP, LOG, TANH, FLOOR = range(17, 26)
-SUM, LAYER_NORM, GROUP_RMS_NORM, SOFTMAX, TOP_K, GATHER, SCATTER = range(26, 33)
+ITEM_BYTES = (4, 2, 2, 4, 1)
+
+ROUNDED_BLOCK_BYTES = 48
+"""32 inputs as int8, then four floats: their scale, the sum of the int8, and that of each half."""
+
+NO_OFFSETS, ZERO_POINTS, MINIMUMS = range(3)
+
+LINEAR, QUANTIZED_LINEAR, GROUPED_LINEAR, ATTENTION, CONVOLVE, SCAN = range(6)
+RMS_NORM, SILU_MUL, ROTARY_WRITE, WRITE_CACHE, SAMPLE, LOOKUP, PREPARE = range(6, 13)
+ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GREATER, COPY_WHERE = range(13, 20)
+SWISH, GELU, SIGMOID, SOFTPLUS, RSQRT, EXP, LOG, TANH, FLOOR = range(20, 29)
+SUM, LAYER_NORM, GROUP_RMS_NORM, SOFTMAX, TOP_K, GATHER, SCATTER = range(29, 36)
 """An instruction's code. Each line is a kind, and native code tells the kinds by their ranges."""
 
 # Addresses and strides are in bytes, and steps in floats. Unused fields are zero.
 _INTEGERS = (
     *("code", "x", "x_stride", "out", "out_stride", "inputs", "outputs"),
-    *("weight", "storage", "bias", "scales", "accumulate", "matrices"),
+    *("weight", "storage", "bias", "accumulate", "matrices"),
+    *("codes", "bits", "centre", "blocks", "span", "integers", "order"),  # 0 bits for floats
+    *("scales", "offsets", "offset_kind", "factors", "repeats"),
+    *("coarse_scales", "coarse_offsets", "coarse_storage", "coarse_factors"),
     *("keys", "values", "table", "heads", "kv_heads", "head_dim", "value_dim"),
     *("window", "chunked", "sees_images", "sinks"),
     *("cos_sin", "cos_sin_stride", "query_norm", "key_norm", "settings"),

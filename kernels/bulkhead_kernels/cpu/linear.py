@@ -15,7 +15,7 @@ _PREFETCH_BYTES = 4096
 
 @native
 def linear(op: Any, step: Any, part: int, parts: int) -> None:
-    paired = op.storage >= BFLOAT16_PAIRS
+    paired = op.storage == BFLOAT16_PAIRS
     depth = op.inputs // 2 if paired else op.inputs
     panels = -(-op.outputs // PANEL)
     row_bytes = PANEL * ITEM_BYTES[op.storage]
@@ -53,7 +53,6 @@ def linear(op: Any, step: Any, part: int, parts: int) -> None:
                     storage=op.storage,
                     out=op.out + row * op.out_stride + column,
                     out_stride=op.out_stride,
-                    scales=op.scales + column if op.scales else 0,
                     bias=op.bias + column if op.bias else 0,
                     accumulate=op.accumulate,
                     ahead=ahead + (tile - first) * ahead_step * depth,

@@ -13,7 +13,7 @@ from bulkhead_kernels.cpu.layout import INSTRUCTION
 from bulkhead_kernels.operands import NotTraceable
 
 _FIELDS = INSTRUCTION.names or ()
-_UNSET = dict.fromkeys(_FIELDS[_FIELDS.index("outputs") + 1 :], 0)
+_UNSET = dict.fromkeys(_FIELDS[_FIELDS.index("inputs") :], 0)
 # With numpy's structured arrays, making an instruction would take longer than running a small one.
 _RECORD = struct.Struct("".join(INSTRUCTION[name].char for name in _FIELDS) + "0q")
 
@@ -59,4 +59,5 @@ class Program:
 
 def instruction(code: int, x: Tensor, out: Tensor, fields: dict[str, float]) -> bytes:
     places = (x.data_ptr(), x.stride(0) * 4, out.data_ptr(), out.stride(0) * 4)
-    return _RECORD.pack(code, *places, x.shape[-1], out.shape[-1], *(_UNSET | fields).values())
+    sizes = {"inputs": x.shape[-1], "outputs": out.shape[-1]}  # unless `fields` has others
+    return _RECORD.pack(code, *places, *(_UNSET | sizes | fields).values())

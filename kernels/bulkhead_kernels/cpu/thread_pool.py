@@ -20,6 +20,9 @@ from bulkhead_kernels.cpu.layout import (
     GROUPED_LINEAR,
     INSTRUCTION,
     LINEAR,
+    LOOKUP,
+    PREPARE,
+    QUANTIZED_LINEAR,
     RMS_NORM,
     ROTARY_WRITE,
     SAMPLE,
@@ -29,6 +32,7 @@ from bulkhead_kernels.cpu.layout import (
     WRITE_CACHE,
 )
 from bulkhead_kernels.cpu.linear import linear
+from bulkhead_kernels.cpu.quantized import lookup, prepare, quantized_linear
 from bulkhead_kernels.cpu.recurrent import convolve, scan
 from bulkhead_kernels.cpu.rowwise import rms_norm, rotary_write, silu_mul, write_cache
 from bulkhead_kernels.cpu.sampling import sample
@@ -70,6 +74,8 @@ def work(step_address: int) -> None:
                 yield_core()
         if op.code == LINEAR:
             linear(op, step, part, parts)
+        elif op.code == QUANTIZED_LINEAR:
+            quantized_linear(op, step, part, parts)
         elif op.code == ATTENTION:
             attention(op, step, part, parts)
         elif op.code == GROUPED_LINEAR:
@@ -82,6 +88,10 @@ def work(step_address: int) -> None:
             for row in range(step.rows * part // parts, step.rows * (part + 1) // parts):
                 if op.code == RMS_NORM:
                     rms_norm(op, row)
+                elif op.code == PREPARE:
+                    prepare(op, op.x + row * op.x_stride, op.order, op.out + row * op.out_stride)
+                elif op.code == LOOKUP:
+                    lookup(op, row)
                 elif op.code == SILU_MUL:
                     silu_mul(op, row)
                 elif op.code == ROTARY_WRITE:

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bulkhead_kernels.cpu import layout
 from bulkhead_kernels.cpu.operations import OPERATIONS
 from bulkhead_kernels.cpu.program import Program
-from bulkhead_kernels.operands import Format, Matrix, NotTraceable, Paging
+from bulkhead_kernels.operands import Matrix, NotTraceable, Paging
 
 _WHOLE_TYPES = (torch.int64, torch.int32, torch.bool)
 
@@ -30,7 +30,7 @@ class Backend(Protocol):
 
     def run(self, program: "array[int]", rows: int, paging: Paging | None) -> None: ...
 
-    def pack(self, weight: Tensor, bias: Tensor | None, format: Format) -> Matrix: ...
+    def pack_exactly(self, weight: Tensor, bias: Tensor | None) -> Matrix: ...
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
@@ -97,7 +97,7 @@ class CpuTrace(TorchDispatchMode):
         """Multiplies by a weight that the model holds itself, as a router of experts does."""
         if self._varies(weight) or x.numel() != self._program.rows * x.shape[-1]:
             raise NotTraceable("a product of two activations")
-        matrix = self._kernels.pack(weight, bias, "float32")
+        matrix = self._kernels.pack_exactly(weight, bias)
         self._program.constants.append(matrix)
         # The kernel may copy other rows with a torch call, which would not be recorded in here.
         rows = self._kernels.new_rows(self._program.rows, x.shape[-1])

@@ -3,13 +3,18 @@
 import triton.language as tl
 
 from bulkhead_kernels.cuda.jit import jit
+from bulkhead_kernels.cuda.weights import multiply
 
 
 @jit()
 def grouped_linear(
     x: tl.tensor,
-    weight: tl.tensor,
+    data: tl.tensor,
     scales: tl.tensor,
+    offsets: tl.tensor,
+    coarse_scales: tl.tensor,
+    coarse_offsets: tl.tensor,
+    input_order: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
@@ -19,8 +24,7 @@ def grouped_linear(
     CHOICES: tl.constexpr,
     MATRICES: tl.constexpr,
     PADDED_MATRICES: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -39,21 +43,27 @@ def grouped_linear(
         return
     tile = tl.program_id(0) - tl.sum(tl.where(passed, tiles, 0))
     rows = tl.load(starts + matrix) + tile * ROWS + tl.arange(0, ROWS)
-    real_rows = rows < tl.load(starts + matrix + 1)
-    places = tl.load(order + rows, real_rows, 0)[:, None]
+    real_rows = (rows < tl.load(starts + matrix + 1))[:, None]
+    places = tl.load(order + rows[:, None], real_rows, 0)
     inputs = x + places // CHOICES * token_stride + places % CHOICES * choice_stride
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    outputs = matrix.to(tl.int64) * OUTPUTS + columns
-
-    result = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        k = first + tl.arange(0, DEPTH)
-        left = tl.load(inputs + k[None, :], real_rows[:, None] & (k < INPUTS)[None, :], 0)
-        wanted = (columns < OUTPUTS) & (k < INPUTS)[:, None]
-        right = tl.load(weight + outputs * INPUTS + k[:, None], wanted, 0)
-        result = tl.dot(left, right.to(left.dtype), result, input_precision="ieee")
-    if scales is not None:
-        result *= tl.load(scales + outputs, columns < OUTPUTS, 0.0)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    outputs = matrix * LAYOUT.outputs + tl.minimum(columns, LAYOUT.outputs - 1)
+    if input_order is not None:
+        input_order += matrix * LAYOUT.inputs
+    result = multiply(
+        inputs,
+        real_rows,
+        input_order,
+        data,
+        scales,
+        offsets,
+        coarse_scales,
+        coarse_offsets,
+        outputs,
+        LAYOUT,
+        DEPTH,
+    )
     if bias is not None:
-        result += tl.load(bias + outputs, columns < OUTPUTS, 0.0).to(tl.float32)
-    tl.store(out + places * OUTPUTS + columns, result, real_rows[:, None] & (columns < OUTPUTS))
+        result += tl.load(bias + outputs).to(tl.float32)[None, :]
+    real = real_rows & (columns < LAYOUT.outputs)[None, :]
+    tl.store(out + places * LAYOUT.outputs + columns[None, :], result, real)

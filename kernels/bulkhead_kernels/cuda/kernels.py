@@ -8,6 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from bulkhead_kernels.cuda import attention, grouped, linear, recurrent, rowwise, sampling
 from bulkhead_kernels.cuda.graphs import capture
+from bulkhead_kernels.cuda.weights import describe
 from bulkhead_kernels.operands import Attention, Cache, Matrix, Norm, Paging, Routing, Scan
 from bulkhead_kernels.reference import Capture, Kernels
 
@@ -31,17 +32,33 @@ class CudaKernels(Kernels):
     def graph_pool(self) -> Capture:
         return partial(capture, pool=torch.cuda.graph_pool_handle())
 
+    def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
+        if matrix.encoding is None:
+            return super().lookup(matrix, ids)
+        out, count = (
+            ids.new_empty(*ids.shape, matrix.inputs, dtype=self.activation_dtype),
+            ids.numel(),
+        )
+        weights, layout = describe(matrix, 256)
+        linear.lookup[cdiv(count, 8), cdiv(matrix.inputs, 256)](
+            ids.contiguous(), *weights, matrix.order, out, count, LAYOUT=layout, ROWS=8, DEPTH=256
+        )
+        return out
+
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
-        if matrix.scales is None:
+        if matrix.encoding is None:
             return super().linear(x, matrix, add_to)
+        if matrix.order is not None:  # once, where the kernel would gather for each tile of outputs
+            x = x.index_select(1, matrix.order)
         out = x.new_empty(len(x), matrix.outputs) if add_to is None else add_to
-        rows, columns, depth = (16, 32, 128) if len(x) <= 32 else (64, 128, 32)
+        # Few rows are bound by memory, and narrow tiles spread the reads over the whole card.
+        rows, columns, depth = (16, 16, 256) if len(x) <= 32 else (64, 64, 64)
         if not self._has_tensor_cores:
-            rows, columns, depth = (16, 32, 32) if len(x) <= 32 else (32, 64, 16)
-        linear.linear_int8[cdiv(len(x), rows), cdiv(matrix.outputs, columns)](
-            *(x, matrix.data, matrix.scales, matrix.bias, out, len(x), x.stride(0), out.stride(0)),
-            OUTPUTS=matrix.outputs,
-            INPUTS=matrix.inputs,
+            rows, columns, depth = (16, 32, 32) if len(x) <= 32 else (32, 32, 32)
+        weights, layout = describe(matrix, depth)
+        linear.quantized_linear[cdiv(len(x), rows), cdiv(matrix.outputs, columns)](
+            *(x, *weights, matrix.bias, out, len(x), x.stride(0), out.stride(0)),
+            LAYOUT=layout,
             ACCUMULATE=add_to is not None,
             ROWS=rows,
             COLUMNS=columns,
@@ -57,17 +74,17 @@ class CudaKernels(Kernels):
     def grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing) -> Tensor:
         count, matrices = routing.choices.numel(), len(stack.data)
         out = x.new_empty(*routing.choices.shape, stack.outputs)
-        rows, columns, depth = (16, 64, 128) if count <= 16 * matrices else (64, 128, 32)
+        rows, columns, depth = (16, 32, 128) if count <= 16 * matrices else (64, 64, 64)
         if not self._has_tensor_cores:
-            rows, columns, depth = (16, 32, 32) if count <= 16 * matrices else (32, 64, 16)
+            rows, columns, depth = (16, 32, 32) if count <= 16 * matrices else (32, 32, 32)
+        weights, layout = describe(stack, depth)
         grouped.grouped_linear[count // rows + min(count, matrices), cdiv(stack.outputs, columns)](
-            *(x, stack.data, stack.scales, stack.bias, out, routing.order, routing.starts),
+            *(x, *weights, stack.order, stack.bias, out, routing.order, routing.starts),
             *x.stride()[:2],
             CHOICES=routing.choices.shape[1],
             MATRICES=matrices,
             PADDED_MATRICES=next_power_of_2(matrices),
-            OUTPUTS=stack.outputs,
-            INPUTS=stack.inputs,
+            LAYOUT=layout,
             ROWS=rows,
             COLUMNS=columns,
             DEPTH=depth,

@@ -1,0 +1,117 @@
+"""A checkpoint that is a folder of JSON and safetensors files, as transformers writes it."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+from engine_proc.protocol import Headers, ModelSpec
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported, refusing
+from engine_proc.weights.headers import FLOATS, TYPES, main_dtype, read_header
+from engine_proc.weights.lazy import LazyWeight, Stored, is_quantized
+from engine_proc.weights.quantized import decode
+from engine_proc.weights.schemes import read_scheme
+
+_PLAIN = (*FLOATS.values(), torch.float64, torch.int64, torch.int32, torch.bool, torch.uint8)
+
+
+class FolderCheckpoint(Checkpoint):
+    def __init__(self, spec: ModelSpec, hollow: bool, headers: Headers | None) -> None:
+        super().__init__(spec, hollow)
+        self._files: dict[str, Path] = {}
+        self.headers = headers or self._read_headers()
+        if not isinstance(self.stated, dict):
+            raise Unsupported(f"{self.folder / 'config.json'} is missing, or is not a JSON object")
+        self._scheme = read_scheme(self.stated, self.read_json("hf_quant_config.json"))
+        self.has_dummy_biases = self._scheme is not None and self._scheme.method == "gptq"
+        self.stored_dtype = main_dtype(self.headers)
+        for name, (stored, _) in self.headers.items():
+            if stored not in TYPES:
+                raise Unsupported(f"{name} is stored as {stored}, which is not supported")
+        if self.has_own_code:
+            if self._scheme:
+                raise Unsupported(
+                    "a quantized checkpoint cannot run its own code; remove trust_remote_code to "
+                    "use transformers' code for it"
+                )
+            _refuse_undeclared({name: _hollow(*own) for name, own in self.headers.items()})
+
+    @cached_property
+    def config(self) -> Any:
+        with refusing("config.json"):
+            config = AutoConfig.from_pretrained(self.folder, **self.options)
+        for section in (config, config.get_text_config(decoder=True)):  # or transformers acts on it
+            vars(section).pop("quantization_config", None)
+        return config
+
+    def read_json(self, name: str) -> Any:
+        if name not in self.spec.snapshot.stamps:
+            return None
+        with refusing(name):  # as Python writes it, with Infinity
+            return json.loads((self.folder / name).read_bytes())
+
+    def read_tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self.folder, config=self.config, **self.options)
+
+    def read_tensors(self, prefix: str) -> dict[str, Tensor]:
+        names = [name for name in self.headers if name.startswith(prefix)]
+        found = {name: _hollow(*self.headers[name]) for name in names if self.is_hollow}
+        for path in () if self.is_hollow else {self._files[name] for name in names}:
+            with refusing(path.name), safe_open(path, "pt") as file:
+                found |= {
+                    name: file.get_tensor(name) for name in names if self._files[name] == path
+                }
+        if self._scheme:
+            found = decode(found, self._scheme, self.stored_dtype)
+        _refuse_undeclared(found)
+        if self._scheme and not prefix and not any(map(is_quantized, found.values())):
+            raise Unsupported(
+                f"its config says that it is pre-quantized by {self._scheme.method}, "
+                "but none of its layers is stored in that way"
+            )
+        return {name: _unless_stacked(name, tensor) for name, tensor in found.items()}
+
+    def _read_headers(self) -> Headers:
+        headers: Headers = {}
+        for name in self.spec.snapshot.stamps:
+            if name.endswith(".safetensors") and "/" not in name and "adapter" not in name:
+                with refusing("the weights"):
+                    headers |= (own := read_header(self.folder / name))
+                self._files |= dict.fromkeys(own, self.folder / name)
+        if not headers:
+            raise Unsupported(
+                f"{self.folder} has no model.safetensors and no GGUF file; .bin files are not read"
+            )
+        return headers
+
+
+def _refuse_undeclared(tensors: dict[str, Tensor]) -> None:
+    """Old checkpoints store causal masks as uint8, but a weight of integers is quantized."""
+    for name, tensor in tensors.items():
+        is_weight = name.endswith(("weight", "weight_packed", "_blocks"))
+        if tensor.dtype not in _PLAIN or (is_weight and tensor.dtype in (torch.uint8, torch.int32)):
+            stored = next(key for key, dtype in TYPES.items() if dtype is tensor.dtype)
+            raise Unsupported(
+                f"{name} is stored as {stored}, and its config names no supported quantization "
+                "that explains this"
+            )
+
+
+def _unless_stacked(name: str, tensor: Tensor) -> Tensor:
+    """Makes an expert lazy, or transformers would copy all of them into stacks at once."""
+    if isinstance(tensor, LazyWeight) or ".experts." not in name or tensor.ndim != 2:
+        return tensor
+    read = None if tensor.is_meta else tensor.__getitem__
+    return LazyWeight.of(
+        Stored("floats", tuple(tensor.shape), 8 * tensor.itemsize, read), tensor.dtype
+    )
+
+
+def _hollow(stored: str, shape: list[int]) -> Tensor:
+    return torch.empty(shape, dtype=TYPES[stored], device="meta")

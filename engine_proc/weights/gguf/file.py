@@ -1,0 +1,118 @@
+"""The metadata and the tensors of a GGUF file, or of all the parts of a split one."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gguf.constants import GGMLQuantizationType as Type
+from torch import Tensor
+
+from engine_proc.weights.errors import Unsupported, refusing
+from engine_proc.weights.gguf.blocks import FLOATS, decode, encoding_of, is_readable
+from engine_proc.weights.gguf.header import Header, TensorInfo, read_header
+from engine_proc.weights.lazy import LazyWeight, Stored
+
+
+class Metadata(dict[str, Any]):
+    """Notes the keys that are read, so that none which matters can be overlooked."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.unread = set(values)
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise Unsupported(f"its GGUF metadata has no {key}")
+        self.unread.discard(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+class GgufFile:
+    def __init__(
+        self, paths: Sequence[Path], *, hollow: bool, has_weights: bool, is_cuda: bool
+    ) -> None:
+        """Without `has_weights`, the files hold only their headers. Raises `Unsupported`."""
+        headers = [_open(path, has_weights) for path in paths]
+        self.metadata = Metadata(headers[0].metadata)
+        self.tensors = {name: info for own in headers for name, info in own.tensors.items()}
+        self._paths = {
+            n: path for path, own in zip(paths, headers, strict=True) for n in own.tensors
+        }
+        self._is_hollow = hollow
+        for number, (path, header) in enumerate(zip(paths, headers, strict=True)):
+            place = (header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1)
+            if place != (number, len(paths)):
+                raise Unsupported(
+                    f"{path} is part {place[0] + 1} of {place[1]}. Keep all parts in one folder, "
+                    "with names that end like -00001-of-00003.gguf"
+                )
+        self.architecture: str = self.metadata["general.architecture"]
+        self.dtype = _main_dtype(self.tensors, is_cuda)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A value of the architecture's metadata."""
+        return self.metadata.get(f"{self.architecture}.{key}", default)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.metadata[f"{self.architecture}.{key}"]
+
+    def tensor(self, name: str) -> Tensor:
+        """A vector is read at once, and a matrix when it is packed."""
+        info = self.tensors[name]
+        if not is_readable(info.type):
+            raise Unsupported(f"{name} is stored as {info.type.name}, which is not supported")
+        read = None if self._is_hollow else partial(_read_rows, self._paths[name], info)
+        bits = 8 * info.row_bytes / info.shape[-1]
+        weight = LazyWeight.of(
+            Stored(info.type.name, info.shape, bits, read, encoding_of(info.type)), self.dtype
+        )
+        return weight if info.shape[1:] else weight.materialize()
+
+    def numbers(self, name: str) -> list[float]:
+        """A vector that belongs in the config. A dry run has ones in its place."""
+        return (
+            [1.0] * self.tensors[name].shape[-1] if self._is_hollow else self.tensor(name).tolist()
+        )
+
+
+def _open(path: Path, has_weights: bool) -> Header:
+    with refusing(path.name), path.open("rb") as file:
+        try:
+            header, _ = read_header(file.read)
+        except ValueError as error:
+            raise Unsupported(f"{path} {error}") from error
+        size, needed = file.seek(0, 2), max((i.stop for i in header.tensors.values()), default=0)
+    if has_weights and size < needed:
+        raise Unsupported(
+            f"{path} is cut short, at {size} of {needed} bytes; it may still be being copied"
+        )
+    return header
+
+
+def _read_rows(path: Path, info: TensorInfo, rows: slice) -> Any:
+    """Reads, where a mapping would keep the whole file resident, and fault if the file shrank."""
+    count, start = rows.stop - rows.start, info.start + rows.start * info.row_bytes
+    with refusing(path.name):
+        data = np.fromfile(path, np.uint8, count * info.row_bytes, offset=start)
+        return decode(info.type, torch.from_numpy(data.reshape(count, info.row_bytes)))
+
+
+def _main_dtype(tensors: dict[str, TensorInfo], is_cuda: bool) -> torch.dtype:
+    """Quantized weights have no type of their own.
+
+    On the CPU only the cache has this type, and float16 is the more precise. On a GPU activations
+    have it too, and some models' overflow float16.
+    """
+    counts: Counter[Type] = Counter()
+    for info in tensors.values():
+        counts[info.type] += math.prod(info.shape)
+    main = max(counts, key=counts.__getitem__, default=Type.F32)
+    return FLOATS.get(main, torch.bfloat16 if is_cuda or Type.BF16 in counts else torch.float16)

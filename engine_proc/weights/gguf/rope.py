@@ -1,0 +1,58 @@
+"""A GGUF file's rotary embedding, as transformers' `rope_parameters`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RotaryEmbeddingConfigMixin
+
+from engine_proc.weights.errors import Unsupported
+from engine_proc.weights.gguf.file import GgufFile
+
+DIVIDED_ROPE = "divided"
+"""Each frequency has a divisor. A file keeps only these of Llama 3's scaling, not its settings."""
+
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attn_factor": "attention_factor"}
+
+
+def rope_parameters(file: GgufFile, head_dim: int) -> dict[str, Any]:
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": file.get("rope.freq_base", 1e4)}
+    if (rotated := file.get("rope.dimension_count", head_dim)) != head_dim:
+        rope["partial_rotary_factor"] = (rotated + 1e-6) / head_dim  # transformers rounds it down
+    factor = file.get("rope.scaling.factor") or file.get("rope.scale_linear") or 1.0
+    kind = file.get("rope.scaling.type", "linear")
+    trained = file.get("rope.scaling.original_context_length") or file["context_length"]
+    original = {"original_max_position_embeddings": trained}
+    divisors, short, long = ROPE_TENSORS
+    if long in file.tensors:
+        rope |= original | {"rope_type": "longrope", "factor": file["context_length"] / trained}
+        rope |= {"short_factor": file.numbers(short), "long_factor": file.numbers(long)}
+        return rope | {"attention_factor": file.get("rope.scaling.attn_factor", 1.0)}
+    if kind == "yarn" and divisors not in file.tensors:
+        stated = {ours: file.get(f"rope.scaling.yarn_{key}") for key, ours in _YARN.items()}
+        rope |= {name: value for name, value in stated.items() if value}
+        return rope | original | {"rope_type": "yarn", "factor": factor}
+    if kind not in ("linear", "none"):
+        raise Unsupported(f"its rope scaling, {kind}, is not supported")
+    factor = factor if kind == "linear" else 1.0
+    if divisors in file.tensors:
+        return rope | {
+            "rope_type": DIVIDED_ROPE,
+            "factor": factor,
+            "divisors": file.numbers(divisors),
+        }
+    return rope if factor == 1 else rope | {"rope_type": "linear", "factor": factor}
+
+
+def _divided(config: Any, *args: Any, **options: Any) -> tuple[Tensor, float]:
+    frequencies, scale = ROPE_INIT_FUNCTIONS["linear"](config, *args, **options)
+    divisors = torch.tensor(config.rope_parameters["divisors"], device=frequencies.device)
+    return frequencies / divisors, scale
+
+
+ROPE_INIT_FUNCTIONS[DIVIDED_ROPE] = _divided
+# transformers warns of a kind that has no check.
+setattr(
+    RotaryEmbeddingConfigMixin, f"_validate_{DIVIDED_ROPE}_rope_parameters", lambda *_, **__: None
+)

@@ -1,0 +1,133 @@
+"""Gives a GGUF file's tensors the names and the layouts that they have in transformers."""
+
+import re
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from engine_proc.weights.errors import Unsupported
+from engine_proc.weights.gguf.file import GgufFile
+from engine_proc.weights.gguf.rope import ROPE_TENSORS
+from engine_proc.weights.lazy import LazyWeight, materialized
+
+# For what the `gguf` package's map lacks. The first choice whose tensors all exist is taken.
+_NAMES: dict[str, list[tuple[str, ...]]] = {
+    r"experts\.gate_up_proj": [
+        ("ffn_gate_up_exps.weight",),
+        ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+    ],
+    r"experts\.gate_up_proj_bias": [("ffn_gate_exps.bias", "ffn_up_exps.bias")],
+    r"experts\.down_proj": [("ffn_down_exps.weight",)],
+    r"experts\.down_proj_bias": [("ffn_down_exps.bias",)],
+    r"e_score_correction_bias": [("exp_probs_b.bias",)],
+    r"router\.scale": [("ffn_gate_inp.scale",)],
+    r"router\.per_expert_scale": [("ffn_down_exps.scale",)],
+    r"dt_bias": [("ssm_dt.bias",), ("ssm_dt",)],
+}
+_TOWERS = re.compile(r"(v|a|mm)\..*")
+_KEYS_AND_VALUES = re.compile(r"attn_(k|v|k_norm)\.weight")
+_RAISED_NORMS = ("gemma2", "gemma3", "nemotron", "qwen35", "qwen35moe")  # are stored with 1 added
+
+
+class Tensors:
+    def __init__(self, file: GgufFile, config: Any) -> None:
+        """Raises `Unsupported` if the model has no place for one of the file's tensors."""
+        self._file, self._config = file, config
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        architectures = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
+        self._map = gguf.get_tensor_name_map(
+            architectures[file.architecture], config.num_hidden_layers
+        )
+        self.sources = {name: found for name in self.shapes if (found := self._find(name))}
+        taken = {each for found in self.sources.values() for each in found}
+        if spare := [name for name in file.tensors if name not in taken and self._matters(name)]:
+            raise Unsupported(
+                f"it has {len(spare)} tensors that its model has no place for, "
+                f"such as {spare[0]:.100}"
+            )
+
+    def _find(self, name: str) -> tuple[str, ...] | None:
+        layer = next(filter(str.isdigit, name.split(".")), "")
+        own = next((each for end, each in _NAMES.items() if re.search(rf"\.{end}$", name)), [])
+        choices = [tuple(f"blk.{layer}.{each}" for each in choice) for choice in own]
+        for key in (name, name.removeprefix("transformer.")):
+            if mapped := self._map.get_name(key, (".weight", ".bias")):
+                choices += [(mapped,), (f"{mapped}.weight",)]
+        return next((c for c in choices if all(each in self._file.tensors for each in c)), None)
+
+    def _matters(self, name: str) -> bool:
+        """Layers for speculation come last. A layer that shares a cache needs no keys."""
+        layers = self._config.num_hidden_layers
+        if match := re.fullmatch(r"blk\.(\d+)\.(.*)", name):
+            shared = getattr(self._config, "num_kv_shared_layers", 0)
+            if int(match[1]) >= layers:
+                return int(match[1]) >= int(self._file["block_count"])
+            return int(match[1]) < layers - shared or not _KEYS_AND_VALUES.fullmatch(match[2])
+        is_rope = name in ROPE_TENSORS and hasattr(self._config, "rope_parameters")
+        return not is_rope and not _TOWERS.fullmatch(name)
+
+    def read(self, name: str) -> Tensor:
+        architecture, sources = self._file.architecture, self.sources[name]
+        tensor, *others = map(self._file.tensor, sources)
+        if others:  # the gate and the up projection of experts, which gpt-oss interleaves
+            tensor = torch.cat([tensor, *others], dim=1)
+            if architecture == "gpt-oss":
+                tensor = _take(tensor, _ungrouped(2, tensor.shape[1] // 2), dim=1)
+        if (
+            architecture in _RAISED_NORMS
+            and sources[0].endswith("norm.weight")
+            and "ssm" not in sources[0]
+        ):
+            tensor = tensor.float() - 1
+        if name.endswith("A_log"):
+            tensor = (-tensor.float()).log()
+        if (order := self._row_order(name, len(tensor))) is not None:
+            tensor = _take(tensor, order, dim=0)
+        if name.endswith("linear_attn.out_proj.weight") and isinstance(tensor, LazyWeight):
+            tensor = tensor.with_inputs(self._value_heads(tensor.shape[1]))
+        is_conv1d = architecture == "gpt2" and re.search(r"\.c_\w+\.weight", name)
+        if is_conv1d or (architecture == "gpt-oss" and tensor.ndim == 3):
+            tensor = tensor.mT
+        if tensor.ndim != len(self.shapes[name]) and tensor.numel() == self.shapes[name].numel():
+            tensor = materialized(tensor).reshape(self.shapes[name])  # it was squeezed
+        return tensor
+
+    def _row_order(self, name: str, rows: int) -> Tensor | None:
+        """Where the file has each row, if llama.cpp's converter has moved them."""
+        config, module = self._config, name.split(".")[-2]
+        match self._file.architecture, module:
+            case "llama" | "deci", "q_proj" | "k_proj":  # it rotates neighbours, and not halves
+                order = _ungrouped(config.head_dim // 2, 2)
+                return torch.arange(rows).view(-1, config.head_dim)[:, order].flatten()
+            case "bloom" | "falcon", "query_key_value":  # all queries first, then keys, then values
+                groups = getattr(config, "num_kv_heads", config.num_attention_heads)
+                keys = (rows - config.hidden_size) // 2
+                parts = torch.arange(rows).split([config.hidden_size, keys, keys])
+                return torch.cat([part.view(groups, -1) for part in parts], dim=1).flatten()
+            case "qwen35" | "qwen35moe", "in_proj_qkv" | "conv1d":
+                first = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+                return torch.cat([torch.arange(first), first + self._value_heads(rows - first)])
+            case "qwen35" | "qwen35moe", "in_proj_z" | "in_proj_a" | "in_proj_b" | "linear_attn":
+                return self._value_heads(rows)
+        return None
+
+    def _value_heads(self, count: int) -> Tensor:
+        """The file cycles through the key heads, and transformers takes them one at a time."""
+        keys, values = self._config.linear_num_key_heads, self._config.linear_num_value_heads
+        return torch.arange(count).view(values, -1)[_ungrouped(values // keys, keys)].flatten()
+
+
+def _ungrouped(groups: int, size: int) -> Tensor:
+    """The first of each group, then the second of each, and so on."""
+    return torch.arange(groups * size).view(groups, size).T.flatten()
+
+
+def _take(tensor: Tensor, order: Tensor, dim: int) -> Tensor:
+    if isinstance(tensor, LazyWeight) and dim != tensor.axis:
+        return tensor.with_rows(order, dim)
+    return tensor.index_select(dim, order.to(tensor.device))

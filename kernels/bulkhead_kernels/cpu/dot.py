@@ -1,0 +1,187 @@
+"""The integer microkernel: a few rows of int8 inputs times a quantized panel, in registers.
+
+A lane holds one output. An instruction multiplies its weights for four inputs, and adds them up.
+After each span of 16 or 32 inputs, the integer sum is scaled and added to a float32 total.
+"""
+
+from collections import namedtuple
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+
+from bulkhead_kernels.cpu import vectors as v
+from bulkhead_kernels.cpu.decoding import ROW_BYTES, STEPS, is_signed, lift, read_bytes
+from bulkhead_kernels.cpu.intrinsics import F32, I32, I64, call, routine
+from bulkhead_kernels.cpu.layout import (
+    DOT_ROWS,
+    HAS_VNNI,
+    LANES,
+    MULTIPLIES_INTEGERS,
+    ROUNDED_BLOCK_BYTES,
+)
+from bulkhead_kernels.cpu.tile import store_sums
+from bulkhead_kernels.encodings import BLOCK, SMALLEST_GROUP, Codes
+
+PACKED_ROWS = 2
+"""Up to this many rows, codes are unpacked in registers. More rows share an unpacked panel."""
+
+Dot = namedtuple(
+    "Dot",
+    "rows blocks x x_stride codes span is_unpacked panel factors out out_stride bias accumulate "
+    "ahead ahead_step",
+)
+"""As `Tile`, with `x` from a `Rounding` and `factors` from an `Expansion`."""
+
+Rounding = namedtuple("Rounding", "x blocks out")
+"""Rounds blocks of float32 inputs to int8, each with its own scale. NaN ends up in the scale."""
+
+_Variant = namedtuple("_Variant", "packed run span rows")
+"""`packed` is the kind of codes, or None for bytes. `run` is what `_run` gives for them."""
+
+_SIGNED = 0
+
+
+def _run(codes: Codes) -> int:
+    """How many pairs of products a 16-bit sum can hold."""
+    if HAS_VNNI or is_signed(codes):
+        return STEPS if HAS_VNNI else _SIGNED
+    largest = max(codes.table) + lift(codes) if codes.table else (1 << codes.bits) - 1
+    return next(run for run in (8, 4, 2) if run * 2 * largest * 127 < 1 << 15)
+
+
+def _emit_dot(builder: Any, job: Dot) -> None:
+    """One unrolled loop for each variant."""
+    key = job.codes
+    for field in (job.span, job.is_unpacked, job.rows):
+        key = v.advance(builder, field, key, 64)
+    done, blocks = builder.append_basic_block(), {}
+    switch = builder.switch(key, done)
+    kinds = [codes for codes in Codes if codes is not Codes.FP8 and MULTIPLIES_INTEGERS]
+    for codes, span, unpacked in product(kinds, (SMALLEST_GROUP, BLOCK), (False, True)):
+        for rows in range(1, (DOT_ROWS if unpacked else PACKED_ROWS) + 1):
+            variant = _Variant(None if unpacked else codes, _run(codes), span, rows)
+            if variant not in blocks:
+                blocks[variant] = builder.append_basic_block()
+                builder.position_at_end(blocks[variant])
+                store_sums(builder, job, _sum_blocks(builder, job, variant))
+                builder.branch(done)
+            switch.add_case(
+                I64(((codes.value * 64 + span) * 64 + unpacked) * 64 + rows), blocks[variant]
+            )
+    builder.position_at_end(done)
+
+
+def _sum_blocks(builder: Any, job: Dot, variant: _Variant) -> list[list[Any]]:
+    """Emits the loop over the depth. Returns two vectors for each row."""
+    totals = [[v.variable(builder, v.FLOATS(None)) for _ in v.HALVES] for _ in range(variant.rows)]
+    block_bytes = (variant.packed.bits if variant.packed else STEPS) * ROW_BYTES
+    spans = BLOCK // variant.span
+    with v.repeat(builder, job.blocks) as index:
+        ahead = v.advance(builder, job.ahead, index, job.ahead_step)
+        v.prefetch(builder, ahead, block_bytes if variant.packed else block_bytes // 2)
+        block = v.advance(builder, job.panel, index, block_bytes)
+        factors = v.advance(builder, job.factors, index, spans * 2 * ROW_BYTES)
+        first = v.advance(builder, job.x, index, ROUNDED_BLOCK_BYTES)
+        xs = [v.advance(builder, first, row, job.x_stride) for row in range(variant.rows)]
+        for span in range(spans):
+            steps = range(span * STEPS // spans, (span + 1) * STEPS // spans)
+            sums = _sum_steps(builder, variant, block, xs, steps)
+            for x, row_sums, row_totals in zip(xs, sums, totals, strict=True):
+                x_scale, x_sum = (
+                    v.broadcast(builder, v.load(builder, x, BLOCK + 4 * slot, F32))
+                    for slot in (0, spans + span)
+                )
+                for half, whole, total in zip(v.HALVES, row_sums, row_totals, strict=True):
+                    scale, offset = (
+                        v.load(builder, factors, (2 * span + row) * ROW_BYTES + half)
+                        for row in (0, 1)
+                    )
+                    value = builder.fmul(builder.sitofp(whole, v.FLOATS), scale)
+                    value = v.multiply_add(builder, offset, x_sum, value)
+                    builder.store(
+                        v.multiply_add(builder, value, x_scale, builder.load(total)), total
+                    )
+    return [[builder.load(total) for total in row] for row in totals]
+
+
+def _sum_steps(
+    builder: Any, variant: _Variant, block: Any, xs: list[Any], steps: range
+) -> list[list[Any]]:
+    """Returns the int32 sums of one span."""
+    wide = [[v.WORDS(None) for _ in v.HALVES] for _ in xs]
+    narrow = [[v.SHORTS(None) for _ in v.HALVES] for _ in xs]
+    for step in steps:
+        weights = [
+            read_bytes(builder, variant.packed, block, step, half)
+            if variant.packed
+            else v.load(builder, block, step * ROW_BYTES + half, v.BYTES)
+            for half in v.HALVES
+        ]
+        for row, address in enumerate(xs):
+            x = v.broadcast(builder, v.load(builder, address, 4 * step, I32))
+            for half, weight in enumerate(weights):
+                if HAS_VNNI:
+                    operands = (wide[row][half], builder.bitcast(weight, v.WORDS), x)
+                    wide[row][half] = v.x86(
+                        builder, "avx512.vpdpbusd.256", "vpdpbusd", v.WORDS, *operands
+                    )
+                    continue
+                pairs = _multiply_pairs(builder, weight, x, variant.run == _SIGNED)
+                narrow[row][half] = _pinned(builder, builder.add(narrow[row][half], pairs))
+                if (step + 1) % max(1, variant.run) == 0 or step == steps[-1]:
+                    by_one = (narrow[row][half], v.constant(v.SHORTS, 1))
+                    fours = v.x86(builder, "avx2.pmadd.wd", "pmaddw.d", v.WORDS, *by_one)
+                    wide[row][half] = _pinned(builder, builder.add(wide[row][half], fours))
+                    narrow[row][half] = v.SHORTS(None)
+    return wide
+
+
+def _multiply_pairs(builder: Any, weights: Any, x: Any, signed: bool) -> Any:
+    """The instruction wants unsigned weights, so signed ones hand their signs to the inputs."""
+    x = builder.bitcast(x, v.BYTES)
+    if signed:
+        if LANES == 8:
+            x = call(builder, "llvm.x86.avx2.psign.b", v.BYTES, x, weights)
+        else:
+            x = builder.select(builder.icmp_signed("<", weights, v.BYTES(None)), builder.neg(x), x)
+        weights = call(builder, f"llvm.abs.v{4 * LANES}i8", v.BYTES, weights, ir.IntType(1)(0))
+    return v.x86(builder, "avx2.pmadd.ub.sw", "pmaddubs.w", v.SHORTS, weights, x)
+
+
+def _pinned(builder: Any, value: Any) -> Any:
+    """Keeps LLVM from reordering the sums, which would make them spill from the registers."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], True)
+
+
+def _emit_rounding(builder: Any, job: Rounding) -> None:
+    floats, words = ir.VectorType(F32, BLOCK), ir.VectorType(I32, BLOCK)
+    with v.repeat(builder, job.blocks) as index:
+        x = v.load(builder, v.advance(builder, job.x, index, 4 * BLOCK), 0, floats)
+        sizes = builder.and_(builder.bitcast(x, words), v.constant(words, 0x7FFFFFFF))
+        peak = call(builder, f"llvm.vector.reduce.umax.v{BLOCK}i32", I32, sizes)  # NaN is largest
+        peak = builder.fadd(builder.bitcast(peak, F32), F32(1e-30))
+        inverse = v.broadcast(builder, builder.fdiv(F32(127), peak), BLOCK)
+        # Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits.
+        shifted = builder.fadd(builder.fmul(x, inverse), v.constant(floats, 1.5 * 2**23))
+        whole = builder.sub(builder.bitcast(shifted, words), v.constant(words, 0x4B400000))
+        halves = (v.shuffle(builder, whole, whole, [*range(i, i + 16)]) for i in (0, 16))
+        low, high = (call(builder, "llvm.vector.reduce.add.v16i32", I32, half) for half in halves)
+        sums = (builder.sitofp(each, F32) for each in (builder.add(low, high), low, high))
+        out = v.advance(builder, job.out, index, ROUNDED_BLOCK_BYTES)
+        v.store(builder, builder.trunc(whole, ir.VectorType(v.I8, BLOCK)), out, 0)
+        for slot, value in enumerate((builder.fmul(peak, F32(1 / 127)), *sums)):
+            v.store(builder, value, out, BLOCK + 4 * slot)
+
+
+DOT, ROUND = "bulkhead_dot", "bulkhead_round"
+dot, _dot_at = routine(DOT, Dot, _emit_dot)
+round_inputs, _round_at = routine(ROUND, Rounding, _emit_rounding)
+
+
+def dot_at(address: int) -> None:
+    _dot_at(address)
+
+
+def round_at(address: int) -> None:
+    _round_at(address)

@@ -1,0 +1,90 @@
+"""The vector types and the small steps from which the generated kernels are built."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from bulkhead_kernels.cpu.intrinsics import F32, I32, I64, call
+from bulkhead_kernels.cpu.layout import LANES
+
+I8 = ir.IntType(8)
+FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+SHORTS, BYTES = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(I8, 4 * LANES)
+VECTOR_BYTES = 4 * LANES
+HALVES = (0, VECTOR_BYTES)
+"""Where a row of a panel has its two vectors."""
+
+
+def at(builder: Any, address: Any, offset: int, item: Any = FLOATS) -> Any:
+    return builder.inttoptr(builder.add(address, I64(offset)), item.as_pointer())
+
+
+def load(builder: Any, address: Any, offset: int, item: Any = FLOATS) -> Any:
+    return builder.load(at(builder, address, offset, item), align=1)
+
+
+def store(builder: Any, value: Any, address: Any, offset: int) -> None:
+    builder.store(value, at(builder, address, offset, value.type), align=1)
+
+
+def advance(builder: Any, address: Any, count: Any, stride: Any) -> Any:
+    count, stride = (I64(each) if isinstance(each, int) else each for each in (count, stride))
+    return builder.add(address, builder.mul(count, stride))
+
+
+def prefetch(builder: Any, address: Any, count: int) -> None:
+    """Asks for `count` bytes."""
+    for line in range(0, count, 64):
+        target = at(builder, address, line, I8)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(3), I32(1))
+
+
+def constant(vector: Any, value: float) -> Any:
+    return vector([value] * vector.count)
+
+
+def broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
+    return shuffle(builder, vector, vector, [0] * lanes)
+
+
+def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def multiply_add(builder: Any, first: Any, second: Any, total: Any) -> Any:
+    name = f"llvm.fmuladd.v{total.type.count}f32"
+    return call(builder, name, total.type, first, second, total)
+
+
+def x86(builder: Any, avx2: str, avx512: str, result: Any, *arguments: Any) -> Any:
+    """Calls the instruction of this CPU's width, by LLVM's names for it."""
+    name = f"avx512.{avx512}.512" if LANES == 16 else avx2
+    return call(builder, f"llvm.x86.{name}", result, *arguments)
+
+
+def cases(builder: Any, key: Any, options: Iterable[int]) -> Iterator[int]:
+    """Emits a switch. What the caller emits for an option runs when `key` has that value."""
+    done = builder.append_basic_block()
+    switch = builder.switch(key, done)
+    for option in options:
+        builder.position_at_end(builder.append_basic_block())
+        switch.add_case(I64(option), builder.block)
+        yield option
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+@contextmanager
+def repeat(builder: Any, count: Any) -> Iterator[Any]:
+    """Emits a loop, and yields its index."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+
+
+def variable(builder: Any, value: Any) -> Any:
+    """A place for a value that loops and branches change. The compiler keeps it in a register."""
+    return cgutils.alloca_once_value(builder, value)

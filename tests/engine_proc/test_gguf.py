@@ -1,0 +1,256 @@
+"""A GGUF file answers as the checkpoint that it was made from, or is refused by name."""
+
+import random
+import struct
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+from gguf import GGMLQuantizationType as Type
+from packaging.version import Version
+
+from bulkhead_kernels.backends import kernels_for
+from engine_proc.protocol import Embed
+from engine_proc.weights.errors import Unsupported
+from engine_proc.weights.gguf.blocks import encoding_of
+from engine_proc.weights.gguf.file import GgufFile
+from engine_proc.weights.opening import open_checkpoint
+from engine_proc.weights.packing import Packer
+from router.backends.download import LoadFailed
+from tests.support.engine import LocalModel, plan_for
+from tests.support.gguf_files import LOGPROBS, PROMPT, rewrite, sample
+
+IS_OLD = Version(transformers.__version__) < Version("5.27")
+KEPT = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "IQ4_NL", "IQ4_XS"]
+CONVERTED = ["Q2_K", "Q3_K", "IQ2_XXS", "IQ3_S", "TQ2_0", "NVFP4"]
+ON_GPU = ("llama3", "gpt-oss", "qwen35", "gemma4", "gpt2")
+
+
+def errors(path, name, device="cpu", **settings):
+    model = LocalModel(path, 512, device, max_num_batched_tokens=16, **settings)
+    assert not any("plain torch" in note or "converts" in note for note in model.ready.notes)
+    return (model.score(PROMPT) - torch.tensor(LOGPROBS[name])).abs()
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        *((n, "cpu") for n in LOGPROBS),
+        *(pytest.param(n, "cuda:0", marks=pytest.mark.gpu) for n in ON_GPU),
+    ],
+)
+def test_each_architecture_gives_its_sources_logprobs(tmp_path, name, device):
+    if IS_OLD and name in ("qwen35moe", "lfm2"):
+        pytest.skip("this transformers has no mapping for it")
+    assert errors(sample(tmp_path, name), name, device, dtype="float32").max() < 3e-4
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3moe"])
+def test_the_default_arithmetic_stays_close(tmp_path, name, device):
+    assert 1e-4 < errors(sample(tmp_path, name), name, device).median() < 0.05
+
+
+def random_blocks(kind, rows, inputs):
+    """Random bytes, drawn until each block's scales are of a sensible size."""
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(
+        256, size=(400 * rows * inputs // weights, size), dtype=np.uint8
+    )
+    with np.errstate(all="ignore"):
+        peaks = abs(gguf.dequantize(blocks, kind)).max(1)
+    return blocks[(peaks > 1e-3) & (peaks < 1e4)][: rows * inputs // weights].reshape(rows, -1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+@pytest.mark.parametrize("kind", KEPT + CONVERTED)
+def test_each_type_has_the_values_that_gguf_gives_it(tmp_path, kind, dtype):
+    source, blocks = sample(tmp_path), random_blocks(Type[kind], 16, 512)
+    path = rewrite(source, tmp_path / "one.gguf", {}, {"probe": (blocks, Type[kind])})
+    weight = GgufFile([path], hollow=False, has_weights=True, is_cuda=False).tensor("probe")
+    spec = type("Spec", (), {"weight_format": "float", "dtype": dtype})
+    packer = Packer(kernels_for(torch.device("cpu"), torch.float32), spec)
+    got = packer.kernels.lookup(packer.pack(weight), torch.arange(16))
+    expected = torch.from_numpy(gguf.dequantize(blocks, Type[kind]))
+    is_lossless = encoding_of(Type[kind]) or dtype == "float32"
+    assert (got - expected).norm() <= (1e-7 if is_lossless else 0.01) * expected.norm()
+    if kind in KEPT:
+        assert (packer.bytes <= 1.06 * blocks.nbytes, packer.notes) == (True, [])
+    else:
+        (note,) = packer.notes
+        assert note.startswith(f"converts {kind} at load")
+
+
+def test_the_plan_has_the_size_that_an_engine_holds_and_names_conversions(tmp_path):
+    def with_down(name, kind):
+        sizes = {"llama.feed_forward_length": 256}
+        tensors = {
+            f"blk.{i}.ffn_{n}.weight": (np.zeros((256, 32), np.float16), Type.F16)
+            for i in (0, 1)
+            for n in ("up", "gate")
+        }
+        tensors |= {
+            f"blk.{i}.ffn_down.weight": (random_blocks(kind, 32, 256), kind) for i in (0, 1)
+        }
+        return plan_for(rewrite(sample(tmp_path), tmp_path / name, sizes, tensors)).found
+
+    kept, converted = with_down("a.gguf", Type.Q4_K), with_down("b.gguf", Type.IQ2_XXS)
+    assert converted.footprint.weights - kept.footprint.weights == 2 * 32 * 256 * (8.5 - 4.625) / 8
+    assert (kept.notes, len(converted.notes)) == ([], 1)
+
+
+def test_matrices_of_one_layer_may_have_different_types(tmp_path):
+    source = sample(tmp_path, "qwen3moe")
+    stored = {each.name: each for each in gguf.GGUFReader(source).tensors}
+    names = ("blk.0.attn_v.weight", "blk.1.ffn_up_exps.weight")
+    floats = {
+        n: (gguf.dequantize(stored[n].data, Type.Q8_0).astype(np.float16), Type.F16) for n in names
+    }
+    model = LocalModel(rewrite(source, tmp_path / "mixed.gguf", {}, floats), dtype="float32")
+    assert "converts F16 with Q8_0 at load" in model.ready.notes[0]
+    torch.testing.assert_close(
+        model.score(PROMPT), torch.tensor(LOGPROBS["qwen3moe"]), atol=3e-4, rtol=0
+    )
+
+
+def test_a_split_file_is_read_from_any_part_or_its_folder_and_needs_all(tmp_path):
+    (folder := tmp_path / "parts").mkdir()
+    rewrite(sample(tmp_path), folder / "m-Q8_0.gguf", split_max_tensors=8)
+    first, second, third = sorted(folder.iterdir())
+    assert errors(second, "llama", dtype="float32").max() < 3e-4
+    for name in (first, folder, f"{folder}:q8_0"):
+        assert [*plan_for(name).engine.snapshot.stamps] == [first.name, second.name, third.name]
+    third.unlink()
+    with pytest.raises(LoadFailed, match=f"{third.name}, a part of the model, does not exist"):
+        plan_for(first)
+    with pytest.raises(LoadFailed, match="is part 1 of 3"):
+        plan_for(first.rename(tmp_path / "sha256-0123"))
+
+
+def test_a_file_that_names_a_pooling_makes_embeddings(tmp_path):
+    path = rewrite(sample(tmp_path, "qwen3"), tmp_path / "e.gguf", {"qwen3.pooling_type": 3})
+    reference = transformers.Qwen3Model.from_pretrained(
+        None,
+        config=(checkpoint := open_checkpoint(plan_for(path).engine)).config,
+        state_dict={name: each.float() for name, each in checkpoint.tensors("model.").items()},
+        dtype=torch.float32,
+    )
+    expected = (
+        reference(torch.tensor([checkpoint.load_tokenizer().encode("Some text")]))
+        .last_hidden_state[0, -1]
+        .detach()
+    )
+    (got,) = LocalModel(path, dtype="float32").pool(Embed(["Some text"]))
+    torch.testing.assert_close(torch.tensor(got), expected / expected.norm())
+
+
+def open_with(tmp_path, tokens, **metadata):
+    stated = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+    stated |= {"tokenizer.ggml.tokens": [*tokens], "tokenizer.ggml.token_type": [*tokens.values()]}
+    stated |= {"general.sampling.temp": 0.5}
+    return open_checkpoint(plan_for(rewrite(sample(tmp_path), tmp_path / "t.gguf", stated)).engine)
+
+
+def test_a_byte_level_vocabulary_keeps_its_special_tokens_and_its_splits(tmp_path):
+    user = "<\uff5cUser\uff5c>"
+    tokens = dict.fromkeys(["1", "2", "12", "a", "Ġ", "Ġa"], 1) | {user: 3, "<think>": 4}
+    tokens |= {"<s>": 3, "<|end|>": 3, "<|im_end|>": 3}
+    options = {
+        "merges": ["1 2", "Ġ a"],
+        "bos_token_id": 8,
+        "eos_token_id": 8,
+        "add_bos_token": True,
+    }
+    for pre, digits in (("gpt-2", [2]), ("smollm", [0, 1])):
+        checkpoint = open_with(tmp_path, tokens, pre=pre, **options)
+        tokenizer = checkpoint.load_tokenizer()
+        assert tokenizer.encode(f"{user}12 a<think>") == [8, 6, *digits, 5, 7]
+    assert tokenizer.decode([6, 7, 5, 10], skip_special_tokens=True) == "<think> a"
+    assert (len(tokenizer), checkpoint.has_chat_template) == (len(tokens), True)
+    defaults = checkpoint.generation_defaults
+    assert (defaults["eos_token_id"], defaults["temperature"]) == ([8, 9, 10], 0.5)
+
+
+@pytest.mark.parametrize(("prefix", "first"), [(None, [7, 6]), (False, [5, 6])])
+def test_a_sentencepiece_vocabulary_merges_by_score_and_falls_back_on_bytes(
+    tmp_path, prefix, first
+):
+    tokens = {"<unk>": 2, "<s>": 3, "<0xC3>": 6, "<0xA9>": 6}
+    tokens |= dict.fromkeys(["▁", "a", "bb", "▁a", "ab", "b"], 1)
+    scores = [0.0, 0.0, 0.0, 0.0, -9.0, -9.0, -1.0, -3.0, -2.0, -9.0]
+    options = {"scores": scores, "bos_token_id": 1, "add_space_prefix": prefix}
+    tokenizer = open_with(tmp_path, tokens, model="llama", **options).load_tokenizer()
+    assert (ids := tokenizer.encode("abb é")) == [1, *first, 4, 2, 3]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "abb é"
+
+
+VECTOR = (np.ones(32, np.float32), Type.F32)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "words"),
+    [
+        ({"general.architecture": "rwkv7"}, {}, "architecture 'rwkv7' is not supported"),
+        ({"llama.logit_scale": 0.5}, {}, "llama.logit_scale: 0.5 is not supported"),
+        ({"llama.attention.causal": False}, {}, "attention.causal: False"),
+        ({"llama.rope.scaling.type": "other"}, {}, "rope scaling, other"),
+        ({"llama.rope.dimension_count": 4}, {}, "only a part of each head"),
+        ({"llama.attention.head_count_kv": [2, 0]}, {}, "layers differ in size"),
+        ({"llama.block_count": 1 << 30}, {}, "too few tensors"),
+        ({"llama.block_count": 1}, {}, "no place for, such as blk.1"),
+        ({"llama.embedding_length": None}, {}, "llama.embedding_length"),
+        ({"llama.pooling_type": 4}, {}, "pooling type, RANK"),
+        ({"tokenizer.ggml.pre": "unheard"}, {}, "pre-tokenizer, 'unheard'"),
+        ({"tokenizer.ggml.model": "rwkv"}, {}, "tokenizer, 'rwkv'"),
+        ({"tokenizer.ggml.merges": ["no such"]}, {}, "vocabulary is corrupt"),
+        ({}, {"blk.0.attn_q.scale": VECTOR}, "no place for, such as blk.0.attn_q.scale"),
+        ({}, {"blk.1.ffn_up.weight": None}, "missing.*layers.1.mlp.up_proj"),
+        ({}, {"blk.1.ffn_up.weight": (np.ones((64, 32), np.int8), Type.I8)}, "stored as I8"),
+    ],
+)
+def test_what_would_change_the_answer_is_refused(tmp_path, metadata, tensors, words):
+    with pytest.raises(LoadFailed, match=words):
+        plan_for(rewrite(sample(tmp_path), tmp_path / "odd.gguf", metadata, tensors))
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "cut short"),
+        (lambda data: data[:700], "cut short"),
+        (lambda data: data[:-40], r"cut short, at \d+ of \d+ bytes"),
+        (lambda data: b"<html>" + data, "not a GGUF file"),
+        (lambda data: data[:4] + struct.pack(">I", 3) + data[8:], "only little-endian"),
+        (lambda data: data[:24] + b"\xff" * 8 + data[32:], "corrupt: its header would be over"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_its_name(tmp_path, damage, words):
+    path = sample(tmp_path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(LoadFailed, match=f"llama.gguf .*{words}"):
+        plan_for(path)
+
+
+def test_any_damage_to_a_header_is_read_or_refused(tmp_path):
+    path, chance, refused = sample(tmp_path), random.Random(0), 0
+    whole, length = path.read_bytes(), gguf.GGUFReader(path).data_offset
+    for _ in range(500):
+        data = bytearray(whole)
+        data[chance.randrange(length)] = chance.randrange(256)
+        path.write_bytes(data)
+        try:
+            GgufFile([path], hollow=True, has_weights=True, is_cuda=False)
+        except Unsupported:
+            refused += 1
+    assert 100 < refused < 500
+
+
+def test_a_file_that_shrinks_while_it_loads_is_an_error_and_no_fault(tmp_path):
+    path = sample(tmp_path)
+    weight = GgufFile([path], hollow=False, has_weights=True, is_cuda=False).tensor(
+        "token_embd.weight"
+    )
+    path.write_bytes(b"GGUF")
+    with pytest.raises(Unsupported, match=r"llama\.gguf"):
+        weight.materialize()

@@ -1,0 +1,3 @@
+from tests.support.backends import kernels
+
+__all__ = ["kernels"]
