@@ -86,6 +86,18 @@ async def speed(shape, folder, limit, jobs):
         return rate
 
 
+async def four_bits(shape, folder, bandwidth):
+    """Groups of 32 with zero points take 4.75 bits a weight, and the head stays at 8."""
+    width, inner, layers, heads, key_heads, vocabulary = SHAPES[shape]
+    weights = layers * width * (2 * width + 2 * width * key_heads // heads + 3 * inner)
+    limit = bandwidth / (weights * 4.75 / 8 + vocabulary * width)
+    async with bulkhead(m=entry(folder, 0.85, quantization="int4")) as client:
+        (engine,) = (await client.model("m"))["engines"]
+        alone = statistics.median([await decode(client, "m", [prompt(128)]) for _ in range(3)])
+        rate = f"{alone:.0f} tokens/s, {alone / limit:.0%} of the limit"
+        print(f"{shape} in int4, one stream: {rate}", *engine["warnings"], sep="; ")
+
+
 async def shares(folder, jobs):
     """Loads three engines in turn and fills each, so that the card's growth is that engine's.
 
@@ -174,6 +186,7 @@ async def main(options, root, jobs):
     for shape in options.shapes:
         limit = options.bandwidth / write_model(root / shape, shape)
         rates[shape] = await row(speed, shape, root / shape, limit, jobs)
+    await row(four_bits, first, root / first, options.bandwidth)
     await row(shares, root / last, jobs)
     await row(faults, first, root / first)
     for shape, ours in rates.items():

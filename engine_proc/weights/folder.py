@@ -1,6 +1,7 @@
 """A checkpoint that is a folder of JSON and safetensors files, as transformers writes it."""
 
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from engine_proc.weights.lazy import LazyWeight, Stored, is_quantized
 from engine_proc.weights.quantized import decode
 from engine_proc.weights.schemes import read_scheme
 
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 _PLAIN = (*FLOATS.values(), torch.float64, torch.int64, torch.int32, torch.bool, torch.uint8)
 
 
@@ -105,7 +107,7 @@ def _refuse_undeclared(tensors: dict[str, Tensor]) -> None:
 
 def _unless_stacked(name: str, tensor: Tensor) -> Tensor:
     """Makes an expert lazy, or transformers would copy all of them into stacks at once."""
-    if isinstance(tensor, LazyWeight) or ".experts." not in name or tensor.ndim != 2:
+    if isinstance(tensor, LazyWeight) or not _EXPERT.search(name) or tensor.ndim != 2:
         return tensor
     read = None if tensor.is_meta else tensor.__getitem__
     return LazyWeight.of(

@@ -142,7 +142,7 @@ class LazyWeight(Tensor):
                 return result
             if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
                 raise NotImplementedError(f"{name} would change a weight that is still in its file")
-            args, kwargs = tree_map_only(cls, cls.materialize, (args, kwargs))
+            args, kwargs = tree_map_only(cls, lambda w: w.materialize().to(w.dtype), (args, kwargs))
             return func(*args, **kwargs)
 
 

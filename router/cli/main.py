@@ -82,7 +82,7 @@ def _options(
 def serve(
     config: Annotated[
         list[str],
-        typer.Argument(metavar="CONFIG | MODEL...", help="A YAML file, or hub ids and folders."),
+        typer.Argument(metavar="CONFIG | MODEL...", help="A YAML file, or hub ids and paths."),
     ],
     host: Annotated[str | None, typer.Option(help="Replaces the file's host.")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="And its port.")] = None,
@@ -97,12 +97,14 @@ def serve(
         elif len(arguments) == 1:
             _run_fast(serve_command.serve, Path(arguments[0]), host, port)
         else:
-            raise ConfigError("Give one config file, or models, which are hub ids or folders.")
+            raise ConfigError(
+                "Give one config file, or models, which are hub ids, folders or GGUF files."
+            )
 
 
 @app.command()
 def init(
-    models: Annotated[list[str] | None, typer.Argument(help="Hub ids or folders.")] = None,
+    models: Annotated[list[str] | None, typer.Argument(help="Hub ids or paths.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file.")] = Path("models.yaml"),
 ) -> None:
     """Write a commented config file to start from."""

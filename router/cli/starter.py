@@ -20,14 +20,15 @@ port: 8000
 # api_keys: ${BULKHEAD_API_KEY}       # clients need one; set it before you change the host
 # admin_keys: ${BULKHEAD_ADMIN_KEY}   # for /admin, /metrics and the dashboard
 
-# Clients ask for a model by its name here. `model` is a hub id, or a folder relative to this file.
+# Clients ask for a model by its name here. `model` is a hub id, a GGUF such as org/repo:Q4_K_M, or
+# the path of a folder or a GGUF file, relative to this file.
 models:
 """
 _OPTIONS = """\
     # device: cuda:0         # or cpu; by default, the GPU with the most memory free
     # memory_fraction: 0.3   # its share of the device; by default, computed from the weights
     # max_model_len: 4096    # the context, in tokens
-    # quantization: int8     # half the memory for the weights
+    # quantization: int8     # or int4: half, or a third, of the memory for the weights
     # replicas: 2            # a sibling takes over at once if an engine is killed
     # aliases: [my-alias]    # more names for clients
     # on_demand: true        # load at the first request, and take turns with other such models
@@ -38,9 +39,10 @@ _OPTIONS = """\
 def is_config(argument: str) -> bool:
     """Whether an argument of `serve` names a config file, and not a model."""
     path = Path(argument)
-    return path.suffix.lower() in (".yaml", ".yml", ".json") or (
-        path.exists() and not path.is_dir()
-    )
+    if path.suffix.lower() in (".yaml", ".yml", ".json"):
+        return True
+    is_gguf = path.suffix.lower() == ".gguf" or path.name.startswith("sha256-")  # as Ollama's are
+    return path.exists() and not path.is_dir() and not is_gguf
 
 
 def starter_text(models: Sequence[str]) -> str:
@@ -63,9 +65,11 @@ def init(path: Path, models: Sequence[str]) -> None:
 
 
 def _source(model: str) -> str:
-    """A folder is made absolute, because the file may be anywhere."""
-    is_folder = Path(model).is_dir() or model.startswith(".")
-    return str(Path(model).absolute()) if is_folder else model
+    """A path is made absolute, because the config file may be anywhere."""
+    path, _, tag = model.rpartition(":")
+    is_path = Path(model).exists() or model.startswith(".") or (path and Path(path).is_dir())
+    is_path = is_path or (not path and tag.lower().endswith(".gguf"))
+    return str(Path(model).absolute()) if is_path else model
 
 
 def _quoted(text: str) -> str:

@@ -183,9 +183,9 @@ class Defaults(_Section):
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_lower)] = (
         "auto"
     )
-    """The type of the weights and the KV cache. auto is the checkpoint's."""
+    """The type of the weights and the KV cache. auto is the checkpoint's. float32 is exact."""
     quantization: Annotated[Literal["int8", "int4"], BeforeValidator(_lower)] | None = None
-    """Converts the linear layers' weights at load."""
+    """Rounds the weights to this many bits at load, unless they have about as few already."""
     max_model_len: Annotated[int, Field(ge=4, le=1 << 24)] | None = None
     """The context in tokens. By default the model's own, lowered to fit the share."""
     max_num_seqs: Annotated[int, Field(ge=1, le=4096)] | None = None
@@ -242,7 +242,7 @@ OWN_ENGINE_KEYS = (
 
 class ModelConfig(Defaults):
     model: Text
-    """A hub id, or a folder relative to this file. With a command, its name for the model."""
+    """A hub id, org/repo:Q4_K_M, a folder or a GGUF file. With a command, its name for it."""
     command: Command | None = None
     """Runs another OpenAI-compatible server as the engine. Takes {port} and {memory_fraction}."""
     revision: Text | None = None

@@ -106,7 +106,8 @@ def test_narrow_types_stay_close_to_float32(tmp_path, family, settings, device):
     assert ours.ready.notes == []
     _, scores = ours.run([request])
     expected = expected_logprobs(AutoModelForCausalLM.from_pretrained(folder), prompt)
-    assert 0 < (torch.tensor(scores[0][1:]) - expected).abs().mean() < 0.05
+    most = 0.07 if "quantization" in settings else 0.05  # the CPU then rounds the inputs too
+    assert 0 < (torch.tensor(scores[0][1:]) - expected).abs().mean() < most
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

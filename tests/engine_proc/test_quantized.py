@@ -58,7 +58,9 @@ def test_each_layout_gives_the_logprobs_of_its_weights(tmp_path, layout):
 )
 def test_experts_and_other_families_keep_their_codes(tmp_path, family, layout, device):
     reference = make_quantized(tmp_path, layout, family)
-    model = LocalModel(tmp_path, 512, device, dtype="float32", max_num_batched_tokens=16)
+    model = LocalModel(
+        tmp_path, 512, device, dtype="float32", max_num_batched_tokens=16, max_model_len=64
+    )
     assert_scores_as(reference, model)
     assert model.ready.notes == []
     assert model.found.footprint.weights < 1.15 * (tmp_path / "model.safetensors").stat().st_size

@@ -11,7 +11,9 @@ from typer.testing import CliRunner
 
 from gpu_share.devices import Device
 from router.cli.main import app
+from router.cli.starter import is_config
 from router.config.load import load_config
+from tests.support.gguf_files import sample
 from tests.support.hub import serving_hub
 from tests.support.server import BULKHEAD
 
@@ -76,6 +78,16 @@ def test_with_a_full_disk_it_says_so_and_exits(env):
 def test_a_file_is_never_taken_for_a_model(arguments):
     result = CliRunner().invoke(app, ["serve", *arguments])
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
+
+
+def test_a_gguf_file_is_taken_for_a_model_wherever_the_config_goes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder").mkdir()
+    local = [sample(tmp_path).name, sample(tmp_path, "gpt2").rename("sha256-ab").name, "folder:F16"]
+    assert not any(map(is_config, local))
+    assert CliRunner().invoke(app, ["init", "folder/m.yaml", *local, "org/a:Q4_0"]).exit_code == 0
+    models = load_config(tmp_path / "folder/m.yaml", DEVICES)[0].models.values()
+    assert [entry.model for entry in models] == [*(f"{tmp_path}/{n}" for n in local), "org/a:Q4_0"]
 
 
 def test_init_writes_a_file_whose_every_suggestion_works_and_replaces_none(tmp_path, monkeypatch):

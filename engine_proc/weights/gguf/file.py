@@ -65,16 +65,15 @@ class GgufFile:
         return self.metadata[f"{self.architecture}.{key}"]
 
     def tensor(self, name: str) -> Tensor:
-        """A vector is read at once, and a matrix when it is packed."""
+        """A matrix of weights is read when it is packed, and any other tensor at once."""
         info = self.tensors[name]
         if not is_readable(info.type):
             raise Unsupported(f"{name} is stored as {info.type.name}, which is not supported")
         read = None if self._is_hollow else partial(_read_rows, self._paths[name], info)
         bits = 8 * info.row_bytes / info.shape[-1]
-        weight = LazyWeight.of(
-            Stored(info.type.name, info.shape, bits, read, encoding_of(info.type)), self.dtype
-        )
-        return weight if info.shape[1:] else weight.materialize()
+        stored = Stored(info.type.name, info.shape, bits, read, encoding_of(info.type))
+        weight = LazyWeight.of(stored, FLOATS.get(info.type, self.dtype))
+        return weight if info.shape[1:] and name.endswith(".weight") else weight.materialize()
 
     def numbers(self, name: str) -> list[float]:
         """A vector that belongs in the config. A dry run has ones in its place."""
