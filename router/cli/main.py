@@ -97,9 +97,7 @@ def serve(
         elif len(arguments) == 1:
             _run_fast(serve_command.serve, Path(arguments[0]), host, port)
         else:
-            raise ConfigError(
-                "Give one config file, or models, which are hub ids, folders or GGUF files."
-            )
+            raise ConfigError("Give one config file, or models, which are hub ids or paths.")
 
 
 @app.command()

@@ -41,7 +41,7 @@ def vectors(model, request):
     ("family", "kind", "settings"),
     [
         ("bert", "embed", {}),
-        ("bert", "embed", {"quantization": "int8"}),
+        ("bert", "embed", {"quantization": "int8", "dtype": "float32"}),
         ("xlm-roberta", "embed", {}),
         ("qwen3", "embed", {}),
         ("bert", "rerank", {}),

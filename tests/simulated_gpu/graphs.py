@@ -47,7 +47,7 @@ class Graph:
                 self._inputs[storage.data_ptr()] = weakref.ref(storage)
             return _pointer_to(value)
         if isinstance(value, list | tuple):
-            return type(value)([self._addresses(each) for each in value])
+            return getattr(value, "_make", type(value))([self._addresses(each) for each in value])
         if isinstance(value, dict):
             return {key: self._addresses(each) for key, each in value.items()}
         if dataclasses.is_dataclass(value):
