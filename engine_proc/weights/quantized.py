@@ -265,6 +265,8 @@ def _per_row(
     stored = layer.take(name, *types)
     grid = stored.view(torch.uint8) if stored.dtype in _POWERS else stored
     matrices, outputs = math.prod(shape[:-2]), shape[-2]
+    if grid.numel() == 1:
+        grid = grid.reshape(1).expand(matrices)
     if grid.ndim == 4:  # ModelOpt's blocks are [rows, 1, columns, 1]
         grid = grid.squeeze((1, 3))
     if grid.ndim > len(shape) or not grid.numel() or grid.numel() % matrices:

@@ -114,6 +114,26 @@ def test_matrices_of_one_layer_may_have_different_types(tmp_path):
     )
 
 
+def test_a_window_in_a_llama_file_is_honoured_and_idle_keys_are_not_refused(tmp_path):
+    stated = {"llama.attention.sliding_window": 8, "llama.expert_shared_feed_forward_length": 0}
+    path = rewrite(sample(tmp_path), tmp_path / "window.gguf", stated | {"llama.expert_count": 0})
+    off = errors(path, "llama", dtype="float32")
+    assert off[:8].max() < 3e-4 < off[8:].median()
+
+
+@pytest.mark.parametrize(
+    ("name", "stated"),
+    [
+        ("gpt-oss", {"rope.scaling.yarn_truncate": False}),
+        ("qwen35", {"attention.recurrent_layers": [True, False], "full_attention_interval": 4}),
+    ],
+)
+def test_the_keys_that_later_converters_add_are_read(tmp_path, name, stated):
+    stated = {f"{name}.{key}": value for key, value in stated.items()}
+    path = rewrite(sample(tmp_path, name), tmp_path / "later.gguf", stated)
+    assert errors(path, name, dtype="float32").max() < 3e-4
+
+
 def test_a_split_file_is_read_from_any_part_or_its_folder_and_needs_all(tmp_path):
     (folder := tmp_path / "parts").mkdir()
     rewrite(sample(tmp_path), folder / "m-Q8_0.gguf", split_max_tensors=8)
@@ -193,6 +213,7 @@ VECTOR = (np.ones(32, np.float32), Type.F32)
     [
         ({"general.architecture": "rwkv7"}, {}, "architecture 'rwkv7' is not supported"),
         ({"llama.logit_scale": 0.5}, {}, "llama.logit_scale: 0.5 is not supported"),
+        ({"prism.hadamard.version": 1}, {}, "prism.hadamard.version"),
         ({"llama.attention.causal": False}, {}, "attention.causal: False"),
         ({"llama.rope.scaling.type": "other"}, {}, "rope scaling, other"),
         ({"llama.rope.dimension_count": 4}, {}, "only a part of each head"),

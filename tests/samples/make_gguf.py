@@ -148,7 +148,7 @@ def main(llama_cpp, *names):
             expected[name] = [round(each, 5) for each in make_source(folder, *MODELS[name])]
             stated = json.loads((folder / "config.json").read_text())
             kind = conversion.get_model_class(*stated["architectures"])
-            kind.set_vocab = set_vocabulary
+            kind.set_vocab, kind.no_mtp = set_vocabulary, True
             kind(
                 folder,
                 gguf.LlamaFileType.MOSTLY_Q8_0,

@@ -19,10 +19,16 @@ Config = dict[str, Any]
 
 # These only repeat what the tensors' shapes say, or describe a tower that is left out.
 _REDUNDANT = re.compile(
-    r"vocab_size|context_length|feed_forward_length|attention\.(head_count(_kv)?|(key|value)_length(_swa)?)"
-    r"|expert_feed_forward_length|tensor_data_layout|rope\.scaling\.finetuned|(vision|audio|mm)\..*"
+    r"vocab_size|context_length|(expert_(shared_)?)?feed_forward_length|tensor_data_layout"
+    r"|attention\.(head_count(_kv)?|(key|value)_length(_swa)?)|rope\.scaling\.finetuned"
+    r"|(vision|audio|mm)\..*"
 )
 _NEUTRAL = {"attention.causal": True, "expert_count": 0, "expert_used_count": 0}
+_NEUTRAL |= {
+    "attention.sliding_window": 0,
+    "nextn_predict_layers": 0,
+    "rope.scaling.attn_factor": 1,
+}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
@@ -44,6 +50,8 @@ def read_config(file: GgufFile) -> Config:
         metadata = Metadata(file.metadata | {"tokenizer.ggml.tokens": vocab_size})
         config: Config = GGUF_CONFIG_ARCHS[name](metadata, tuple(file.tensors))
         file.metadata.unread &= metadata.unread
+        if recurrent := file.get("attention.recurrent_layers", [])[: config["num_hidden_layers"]]:
+            config["layer_types"] = ["linear_attention" if own else _FULL for own in recurrent]
     else:
         model_type, complete = _ARCHITECTURES[name]
         mapped = GGUF_CONFIG_MAPPING[name if name in GGUF_CONFIG_MAPPING else model_type]
@@ -61,7 +69,7 @@ def _refuse_unread(file: GgufFile) -> None:
     for key in sorted(file.metadata.unread):
         section, _, own = key.partition(".")
         is_known = _REDUNDANT.fullmatch(own) or file.metadata[key] == _NEUTRAL.get(own)
-        if section == file.architecture and not is_known:
+        if (section == file.architecture and not is_known) or "hadamard" in own:  # a rotation
             raise Unsupported(f"its metadata {key}: {file.metadata[key]!r:.60} is not supported")
 
 
@@ -96,6 +104,8 @@ def _llama(file: GgufFile) -> Config:
     }
     if "partial_rotary_factor" in config["rope_parameters"]:
         raise Unsupported("it rotates only a part of each head, which Llama's code cannot")
+    if window := file.get("attention.sliding_window"):
+        config |= {"model_type": "mistral", "sliding_window": window}
     if experts := file.get("expert_count"):
         config |= {"model_type": "mixtral", "num_local_experts": experts}
         config |= {"num_experts_per_tok": file["expert_used_count"]}
@@ -103,7 +113,6 @@ def _llama(file: GgufFile) -> Config:
 
 
 def _qwen2_moe(file: GgufFile) -> Config:
-    file.get("expert_shared_feed_forward_length")  # old files lack it
     shared = {"shared_expert_intermediate_size": _size(file, "ffn_up_shexp")}
     return _rotary(file) | shared | {"moe_intermediate_size": _size(file, "ffn_down_exps", -1)}
 
@@ -115,7 +124,7 @@ def _qwen3_moe(file: GgufFile) -> Config:
 def _gpt_oss(file: GgufFile) -> Config:
     config = _rotary(file) | {"sliding_window": file["attention.sliding_window"]}
     if config["rope_parameters"]["rope_type"] == "yarn":
-        config["rope_parameters"]["truncate"] = False
+        config["rope_parameters"].setdefault("truncate", False)
     return config
 
 

@@ -14,15 +14,12 @@ from typing import Any
 from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
 from gguf.constants import GGUFValueType as Type
 
-LARGEST_HEADER = 100 << 20
+_LARGEST_HEADER = 100 << 20
+_FIRST_READ = 1 << 18
 _NUMBERS = {Type.UINT8: "B", Type.INT8: "b", Type.UINT16: "H", Type.INT16: "h", Type.BOOL: "?"}
 _NUMBERS |= {Type.UINT32: "I", Type.INT32: "i", Type.FLOAT32: "f"}
 _NUMBERS |= {Type.UINT64: "Q", Type.INT64: "q", Type.FLOAT64: "d"}
 _LENGTH = struct.Struct("<Q")
-
-
-class _CutShort(Exception):
-    """The header goes on past the bytes at hand, to at least the given length."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,12 +44,15 @@ class Header:
     tensors: dict[str, TensorInfo]
 
 
-def _parse(data: bytes) -> Header:
-    """Takes the start of a file. Raises `ValueError`, with words that follow the file's name."""
-    if not b"GGUF".startswith(data[:4]):
+def read_header(read: Callable[[int], bytes]) -> tuple[Header, bytearray]:
+    """`read(count)` gives the file's next bytes. Also returns all that was read.
+
+    Raises `ValueError`, with words that follow the file's name.
+    """
+    reader = _Reader(read)
+    if reader.numbers("s", 4) != (b"GGUF",):
         raise ValueError("is not a GGUF file")
-    reader = _Reader(data)
-    _, version, tensor_count, key_count = reader.numbers("IIQQ")
+    version, tensor_count, key_count = reader.numbers("IQQ")
     if version not in (2, 3):
         raise ValueError(f"has the GGUF version {version}; only little-endian 2 and 3 are read")
     metadata = {reader.text(): reader.value(*reader.numbers("I")) for _ in range(key_count)}
@@ -67,19 +67,7 @@ def _parse(data: bytes) -> Header:
     ordered = sorted(tensors.values(), key=lambda info: info.start)
     if any(one.stop > other.start for one, other in pairwise(ordered)):
         raise ValueError("is corrupt: its tensors overlap")
-    return Header(metadata, tensors)
-
-
-def read_header(read: Callable[[int], bytes]) -> tuple[Header, bytes]:
-    """`read(count)` gives the file's next bytes. Also returns all that was read."""
-    data = read(1 << 18)
-    while True:
-        try:
-            return _parse(data), data
-        except _CutShort as error:
-            if not (more := read(max(error.args[0] - len(data), len(data)))):
-                raise ValueError("is cut short; it may still be being copied") from None
-            data += more
+    return Header(metadata, tensors), reader.data
 
 
 def _info(name: str, shape: tuple[int, ...], kind: int, start: int) -> TensorInfo:
@@ -94,27 +82,30 @@ def _info(name: str, shape: tuple[int, ...], kind: int, start: int) -> TensorInf
 
 
 class _Reader:
-    def __init__(self, data: bytes) -> None:
-        self._data = data
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
+        self.data = bytearray()
         self.position = 0
 
     def _skip(self, count: int) -> int:
         """Returns the position before."""
         start, self.position = self.position, self.position + count
-        if self.position > LARGEST_HEADER:
-            raise ValueError(f"is corrupt: its header would be over {LARGEST_HEADER >> 20} MiB")
-        if self.position > len(self._data):
-            raise _CutShort(self.position)
+        if self.position > _LARGEST_HEADER:
+            raise ValueError(f"is corrupt: its header would be over {_LARGEST_HEADER >> 20} MiB")
+        if (missing := self.position - len(self.data)) > 0:
+            self.data += self._read(max(missing, len(self.data), _FIRST_READ))
+            if self.position > len(self.data):
+                raise ValueError("is cut short; it may still be being copied")
         return start
 
     def numbers(self, kinds: str, count: int = 1) -> tuple[Any, ...]:
         start = self._skip(count * struct.calcsize(f"<{kinds}"))
-        return struct.unpack_from(f"<{count}{kinds}", self._data, start)
+        return struct.unpack_from(f"<{count}{kinds}", self.data, start)
 
     def text(self) -> str:
-        (length,) = _LENGTH.unpack_from(self._data, self._skip(8))
+        (length,) = _LENGTH.unpack_from(self.data, self._skip(8))
         start = self._skip(length)
-        return self._data[start : start + length].decode(errors="replace")
+        return self.data[start : start + length].decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind != Type.ARRAY:

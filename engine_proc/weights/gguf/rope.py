@@ -14,6 +14,7 @@ DIVIDED_ROPE = "divided"
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attn_factor": "attention_factor"}
+_YARN |= {"truncate": "truncate"}
 
 
 def rope_parameters(file: GgufFile, head_dim: int) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def rope_parameters(file: GgufFile, head_dim: int) -> dict[str, Any]:
         return rope | {"attention_factor": file.get("rope.scaling.attn_factor", 1.0)}
     if kind == "yarn" and divisors not in file.tensors:
         stated = {ours: file.get(f"rope.scaling.yarn_{key}") for key, ours in _YARN.items()}
-        rope |= {name: value for name, value in stated.items() if value}
+        rope |= {name: value for name, value in stated.items() if value is not None}
         return rope | original | {"rope_type": "yarn", "factor": factor}
     if kind not in ("linear", "none"):
         raise Unsupported(f"its rope scaling, {kind}, is not supported")
