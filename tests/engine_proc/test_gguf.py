@@ -134,6 +134,36 @@ def test_the_keys_that_later_converters_add_are_read(tmp_path, name, stated):
     assert errors(path, name, dtype="float32").max() < 3e-4
 
 
+@pytest.mark.parametrize(
+    ("name", "merged"),
+    [
+        (
+            "llama3",
+            {"attn_qkv.weight": "attn_q attn_k attn_v", "attn_qkv.bias": "attn_q attn_k attn_v"},
+        ),
+        (
+            "qwen35",
+            {
+                "attn_qkv_gate.weight": "attn_qkv attn_gate",
+                "ssm_beta_alpha.weight": "ssm_beta ssm_alpha",
+            },
+        ),
+    ],
+)
+def test_layers_that_a_converter_has_merged_are_separated(tmp_path, name, merged):
+    source, tensors = sample(tmp_path, name), {}
+    stored = {each.name: each for each in gguf.GGUFReader(source).tensors}
+    for whole, parts in merged.items():
+        own = [stored[f"blk.0.{part}.{whole.partition('.')[2]}"] for part in parts.split()]
+        tensors |= {each.name: None for each in own}
+        tensors[f"blk.0.{whole}"] = (
+            np.concatenate([each.data for each in own]),
+            own[0].tensor_type,
+        )
+    path = rewrite(source, tmp_path / "merged.gguf", {}, tensors)
+    assert errors(path, name, dtype="float32").max() < 3e-4
+
+
 def test_a_split_file_is_read_from_any_part_or_its_folder_and_needs_all(tmp_path):
     (folder := tmp_path / "parts").mkdir()
     rewrite(sample(tmp_path), folder / "m-Q8_0.gguf", split_max_tensors=8)

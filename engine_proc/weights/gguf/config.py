@@ -88,18 +88,19 @@ def _rotary(file: GgufFile) -> Config:
         for key in ("attention.head_count_kv", "feed_forward_length")
     ):
         raise Unsupported("its layers differ in size, which transformers' model cannot express")
-    head_dim = _size(file, "attn_q") // heads if _has(file, "attn_q.weight") else None
-    rope = rope_parameters(file, head_dim or file["embedding_length"] // heads)
-    config = {
-        "rope_parameters": rope,
+    head_dim = file.get("attention.key_length") or file["embedding_length"] // heads
+    if _has(file, "attn_q.weight"):  # old files do not state it
+        head_dim = _size(file, "attn_q") // heads
+    return {
+        "rope_parameters": rope_parameters(file, head_dim),
         "num_key_value_heads": file.get("attention.head_count_kv", heads),
+        "head_dim": head_dim,
     }
-    return config | ({"head_dim": head_dim} if head_dim else {})
 
 
 def _llama(file: GgufFile) -> Config:
     config: Config = _rotary(file) | {
-        "attention_bias": _has(file, "attn_q.bias"),
+        "attention_bias": _has(file, "attn_output.bias"),
         "mlp_bias": _has(file, "ffn_up.bias"),
     }
     if "partial_rotary_factor" in config["rope_parameters"]:
@@ -207,6 +208,7 @@ def _gemma4(file: GgufFile) -> Config:
 
 def _falcon(file: GgufFile) -> Config:
     config, norms = _rotary(file), 1 + _has(file, "attn_norm_2.weight")
+    del config["head_dim"]  # its config computes this
     return config | {
         "num_kv_heads": config["num_key_value_heads"],
         "new_decoder_architecture": config["num_key_value_heads"] > 1 or norms > 1,

@@ -75,6 +75,18 @@ class GgufFile:
         weight = LazyWeight.of(stored, FLOATS.get(info.type, self.dtype))
         return weight if info.shape[1:] and name.endswith(".weight") else weight.materialize()
 
+    def split(self, name: str, rows: dict[str, int]) -> None:
+        """Replaces a tensor with several, each of which has so many of its rows."""
+        whole, path = self.tensors.pop(name), self._paths.pop(name)
+        if sum(rows.values()) != whole.shape[0]:
+            raise Unsupported(
+                f"{name} has {whole.shape[0]} rows, and its layers need {sum(rows.values())}"
+            )
+        start = whole.start
+        for part, count in rows.items():
+            self.tensors[part] = TensorInfo((count, *whole.shape[1:]), whole.type, start)
+            self._paths[part], start = path, self.tensors[part].stop
+
     def numbers(self, name: str) -> list[float]:
         """A vector that belongs in the config. A dry run has ones in its place."""
         return (

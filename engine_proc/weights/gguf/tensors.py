@@ -27,6 +27,11 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
     r"router\.per_expert_scale": [("ffn_down_exps.scale",)],
     r"dt_bias": [("ssm_dt.bias",), ("ssm_dt",)],
 }
+_MERGED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 _TOWERS = re.compile(r"(v|a|mm)\..*")
 _KEYS_AND_VALUES = re.compile(r"attn_(k|v|k_norm)\.weight")
 _RAISED_NORMS = ("gemma2", "gemma3", "nemotron", "qwen35", "qwen35moe")  # are stored with 1 added
@@ -43,7 +48,13 @@ class Tensors:
         self._map = gguf.get_tensor_name_map(
             architectures[file.architecture], config.num_hidden_layers
         )
-        self.sources = {name: found for name in self.shapes if (found := self._find(name))}
+        choices = {name: self._choices(name) for name in self.shapes}
+        self._separate({own[0]: self.shapes[n] for n, each in choices.items() for own in each})
+        self.sources = {
+            name: found[0]
+            for name, each in choices.items()
+            if (found := [own for own in each if all(part in file.tensors for part in own)])
+        }
         taken = {each for found in self.sources.values() for each in found}
         if spare := [name for name in file.tensors if name not in taken and self._matters(name)]:
             raise Unsupported(
@@ -51,14 +62,27 @@ class Tensors:
                 f"such as {spare[0]:.100}"
             )
 
-    def _find(self, name: str) -> tuple[str, ...] | None:
+    def _choices(self, name: str) -> list[tuple[str, ...]]:
+        """The sets of the file's tensors that may hold this one."""
         layer = next(filter(str.isdigit, name.split(".")), "")
         own = next((each for end, each in _NAMES.items() if re.search(rf"\.{end}$", name)), [])
         choices = [tuple(f"blk.{layer}.{each}" for each in choice) for choice in own]
         for key in (name, name.removeprefix("transformer.")):
             if mapped := self._map.get_name(key, (".weight", ".bias")):
                 choices += [(mapped,), (f"{mapped}.weight",)]
-        return next((c for c in choices if all(each in self._file.tensors for each in c)), None)
+        return choices
+
+    def _separate(self, wanted: dict[str, torch.Size]) -> None:
+        """Splits the tensors that a converter has made of several layers with the same input."""
+        for name in [name for name in self._file.tensors if name not in wanted]:
+            match = re.fullmatch(r"(blk\.\d+\.)(\w+)(\.\w+)", name)
+            parts = (
+                [f"{match[1]}{each}{match[3]}" for each in _MERGED.get(match[2], ())]
+                if match
+                else []
+            )
+            if parts and all(part in wanted for part in parts):
+                self._file.split(name, {part: wanted[part][0] for part in parts})
 
     def _matters(self, name: str) -> bool:
         """Layers for speculation come last. A layer that shares a cache needs no keys."""
