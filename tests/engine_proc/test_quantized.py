@@ -36,7 +36,8 @@ def assert_scores_as(reference, model):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_layout_gives_the_logprobs_of_its_weights(tmp_path, layout):
+def test_each_layout_gives_the_logprobs_of_its_weights(tmp_path, layout, monkeypatch):
+    monkeypatch.setattr("bulkhead_kernels.reference._SLICE", 4096)  # so each matrix has several
     reference, model = make_quantized(tmp_path, layout), LocalModel(tmp_path, dtype="float32")
     assert_scores_as(reference, model)
     is_widened = "-bit" in layout and "8-bit" not in layout
@@ -95,6 +96,26 @@ def test_int4_converts_at_load(tmp_path, family, device):
     int8, int4 = ((each - exact).abs().mean() for each in scores)
     assert 0 < 3 * int8 < int4 < 0.1
     assert models[2].found.footprint.weights < models[1].found.footprint.weights
+
+
+@pytest.mark.parametrize(
+    ("layout", "quantization"), [("awq", None), ("w8a8", "int4"), (None, "int4")]
+)
+def test_a_load_unpacks_only_slices_of_experts(tmp_path, layout, quantization, monkeypatch):
+    make_model(tmp_path, "qwen3_moe", **SIZES | EXPERTS)
+    if layout:
+        quantize_folder(tmp_path, layout)
+    sizes, gather = [], LazyWeight._gather
+
+    def counting(*arguments):
+        found = gather(*arguments)
+        sizes.append(len(found[0]))
+        return found
+
+    monkeypatch.setattr("bulkhead_kernels.reference._SLICE", 4096)
+    monkeypatch.setattr(LazyWeight, "_gather", counting)
+    LocalModel(tmp_path, quantization=quantization)
+    assert (max(sizes), sum(sizes) >= 3 * (96 + 96 + 64)) == (32, True)
 
 
 def test_quantization_only_ever_lowers_the_bits(tmp_path):
