@@ -34,6 +34,7 @@ def errors(path, name, device="cpu", **settings):
     return (model.score(PROMPT) - torch.tensor(LOGPROBS[name])).abs()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "device"),
     [
@@ -98,6 +99,17 @@ def test_the_plan_has_the_size_that_an_engine_holds_and_names_conversions(tmp_pa
     kept, converted = with_down("a.gguf", Type.Q4_K), with_down("b.gguf", Type.IQ2_XXS)
     assert converted.footprint.weights - kept.footprint.weights == 2 * 32 * 256 * (8.5 - 4.625) / 8
     assert (kept.notes, len(converted.notes)) == ([], 1)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
+def test_a_file_of_floats_keeps_their_type(tmp_path, kind, dtype):
+    source = sample(tmp_path)
+    quantized = [t for t in gguf.GGUFReader(source).tensors if t.tensor_type == Type.Q8_0]
+    values = {t.name: gguf.dequantize(t.data, Type.Q8_0) for t in quantized}
+    tensors = {name: (gguf.quantize(own, Type[kind]), Type[kind]) for name, own in values.items()}
+    path = rewrite(source, tmp_path / "floats.gguf", {}, tensors)
+    assert errors(path, "llama", dtype="float32").max() < 3e-4
+    assert open_checkpoint(plan_for(path).engine).dtype is dtype
 
 
 def test_matrices_of_one_layer_may_have_different_types(tmp_path):

@@ -60,6 +60,7 @@ def hub(tmp_path):
         yield hub
 
 
+@pytest.mark.slow
 def test_check_plans_and_refuses_from_headers_alone(hub, tmp_path):
     models = {"good": "org/gguf:q8_0", "odd": "hf.co/org/gguf:Q4_0", "hqq": "org/hqq"}
     models |= {"absent": "org/gguf:Q6_K", "untagged": "org/gguf"}
