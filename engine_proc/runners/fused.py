@@ -44,9 +44,9 @@ class FusedRunner(BatchingRunner):
         self._max_tokens = checkpoint.spec.max_num_batched_tokens
         reader = _Reader(checkpoint, packer)
         table = (config.vocab_size, config.hidden_size)
-        self._embedding = self._head = reader.open("model.embed_tokens").matrix("", table)
+        self._embedding = self._head = reader.open("model.embed_tokens").table(table)
         if _has_own_head(checkpoint):
-            self._head = reader.open("lm_head").matrix("", table)
+            self._head = reader.open("lm_head").table(table)
         windows = enumerate(family_of(config).fused_windows() or ())
         self._layers = [_layer(reader, config, index, window) for index, window in windows]
         self._norm = reader.open("model.norm").norm("", config.hidden_size)
@@ -84,6 +84,11 @@ def _has_own_head(checkpoint: Checkpoint) -> bool:
     return head is not None and table is not None and not torch.equal(head, table)
 
 
+def _share_an_encoding(weights: list[Tensor]) -> bool:
+    whole = torch.cat(weights) if all(map(is_quantized, weights)) else None
+    return isinstance(whole, LazyWeight) and whole.quantized() is not None
+
+
 class _Reader:
     """Packs one module's tensors at a time, and checks their shapes for the kernels."""
 
@@ -96,18 +101,21 @@ class _Reader:
         self._tensors = self._checkpoint.tensors(f"{module}.")
         return self
 
+    def table(self, shape: tuple[int, int]) -> Matrix:
+        """The open module itself, which is the embedding or the head."""
+        weight, bias = self._tensor("weight", shape), self._bias({"": shape})
+        return self._packer.pack(weight, bias, is_vocabulary=True)
+
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         weight, bias = self._tensor(f"{name}weight", shape), self._bias({name: shape})
-        return self._packer.pack(weight, bias, has_tokens=not name)
+        return self._packer.pack(weight, bias)
 
     def joined(self, parts: dict[str, tuple[int, int]]) -> list[Matrix]:
         """The linear layers named in `parts`, as one unless their encodings differ."""
         weights = [self._tensor(f"{name}weight", shape) for name, shape in parts.items()]
-        if any(map(is_quantized, weights)):
-            whole = torch.cat(weights) if all(map(is_quantized, weights)) else None
-            if not (isinstance(whole, LazyWeight) and whole.quantized()):
-                return [self.matrix(name, shape) for name, shape in parts.items()]
-        return [self._packer.pack(torch.cat(weights), self._bias(parts))]
+        if not any(map(is_quantized, weights)) or _share_an_encoding(weights):
+            return [self._packer.pack(torch.cat(weights), self._bias(parts))]
+        return [self.matrix(name, shape) for name, shape in parts.items()]
 
     def _bias(self, parts: dict[str, tuple[int, int]]) -> Tensor | None:
         if not any(f"{name}bias" in self._tensors for name in parts):

@@ -77,7 +77,7 @@ class FolderCheckpoint(Checkpoint):
                 f"its config says that it is pre-quantized by {self._scheme.method}, "
                 "but none of its layers is stored in that way"
             )
-        return {name: _unless_stacked(name, tensor) for name, tensor in found.items()}
+        return {name: _lazy_if_expert(name, tensor) for name, tensor in found.items()}
 
     def _read_headers(self) -> Headers:
         headers: Headers = {}
@@ -105,7 +105,7 @@ def _refuse_undeclared(tensors: dict[str, Tensor]) -> None:
             )
 
 
-def _unless_stacked(name: str, tensor: Tensor) -> Tensor:
+def _lazy_if_expert(name: str, tensor: Tensor) -> Tensor:
     """Makes an expert lazy, or transformers would copy all of them into stacks at once."""
     if isinstance(tensor, LazyWeight) or not _EXPERT.search(name) or tensor.ndim != 2:
         return tensor

@@ -75,7 +75,7 @@ def read_model(
             f"another shape, such as {wrong[0]}"
         )
     zeros = _zero_biases(tensors) if checkpoint.has_dummy_biases else set()
-    spare = (name for name in report["unexpected_keys"] if _place(name) not in zeros)
+    spare = (name for name in report["unexpected_keys"] if _lasting_name(name) not in zeros)
     if ignored := sorted(name for name in spare if _matters(model, name)):
         raise Unsupported(
             f"its layers have {len(ignored)} tensors that config.json does not account for, "
@@ -121,10 +121,10 @@ def _leave_out(model: nn.Module, pattern: str | None) -> list[str]:
 
 def _zero_biases(tensors: dict[str, Tensor]) -> set[tuple[str, ...]]:
     biases = ((name, own) for name, own in tensors.items() if name.endswith(".bias"))
-    return {_place(name) for name, bias in biases if bias.is_meta or not bias.any()}
+    return {_lasting_name(name) for name, bias in biases if bias.is_meta or not bias.any()}
 
 
-def _place(name: str) -> tuple[str, ...]:
+def _lasting_name(name: str) -> tuple[str, ...]:
     """The parts of a tensor's name that transformers keeps when it renames the modules above."""
     *above, module, own = "", *name.split(".")
     return (*filter(str.isdigit, above), module, own)

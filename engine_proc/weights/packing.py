@@ -93,25 +93,24 @@ class Packer:
         self.has_quantized = False
         self._wanted = _WANTED.get(spec.weight_format)
         self._is_exact = spec.dtype == "float32"
-        self._converted: dict[str, list[float]] = {}  # bytes in the file and in memory, by format
+        self._converted: list[tuple[str, float, int]] = []  # format, bytes in the file, in memory
 
     @property
     def notes(self) -> list[str]:
         if not self._converted:
             return []
-        stored, held = (
-            format_bytes(int(sum(n))) for n in zip(*self._converted.values(), strict=True)
-        )
-        return [f"converts {', '.join(sorted(self._converted))} at load, from {stored} to {held}"]
+        formats, stored, held = zip(*self._converted, strict=True)
+        sizes = f"from {format_bytes(int(sum(stored)))} to {format_bytes(sum(held))}"
+        return [f"converts {', '.join(sorted(set(formats)))} at load, {sizes}"]
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, *, has_tokens: bool = False
+        self, weight: Tensor, bias: Tensor | None = None, *, is_vocabulary: bool = False
     ) -> Matrix:
         """Quantized weights keep their codes, unless `quantization` asks for fewer bits.
 
-        A matrix that `has_tokens`, a table or a head, is never rounded below 8 bits.
+        `is_vocabulary` marks an embedding or a head, which is never rounded below 8 bits.
         """
-        wanted = self._wanted and (rounding.INT8 if has_tokens else self._wanted)
+        wanted = self._wanted and (rounding.INT8 if is_vocabulary else self._wanted)
         if not isinstance(weight, LazyWeight) or not is_quantized(weight):
             return self._round(weight, bias, wanted)
         if wanted and weight.bits > wanted.codes.bits + 1:
@@ -124,8 +123,7 @@ class Packer:
             )
         if not codes or weight.bits < codes.encoding.codes.bits:
             formats = " with ".join(sorted({part.format for part in weight.parts}))
-            sizes = self._converted.setdefault(formats, [0, 0])
-            sizes[:] = sizes[0] + weight.numel() * weight.bits / 8, sizes[1] + matrix.nbytes
+            self._converted.append((formats, weight.numel() * weight.bits / 8, matrix.nbytes))
         return matrix
 
     def pack_floats(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -184,7 +182,7 @@ class Packer:
                 if type(child) in (nn.Linear, Conv1D):  # a subclass may compute something else
                     layer: Any = child
                     weight = layer.weight.T if type(child) is Conv1D else layer.weight
-                    matrix = self.pack(weight, layer.bias, has_tokens=len(weight) == vocab_size)
+                    matrix = self.pack(weight, layer.bias, is_vocabulary=len(weight) == vocab_size)
                     if layer.weight in tied:
                         tied[layer.weight] = matrix
                     del layer.weight  # a converted weight is no mapping, and is freed here
@@ -194,7 +192,7 @@ class Packer:
             is_narrow = weight.itemsize < self.kernels.activation_dtype.itemsize
             is_large = len(weight) >= vocab_size and (is_narrow or self._wanted)
             if not tied[weight] and (is_large or is_quantized(weight)):
-                tied[weight] = self.pack(weight, has_tokens=True)
+                tied[weight] = self.pack(weight, is_vocabulary=True)
             if shared := tied[weight]:
                 del table.weight
                 table.weight = PackedWeight.of(self.kernels, shared)

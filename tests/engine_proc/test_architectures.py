@@ -101,13 +101,11 @@ def test_a_model_with_few_positions_is_traced(tmp_path):
 )
 def test_narrow_types_stay_close_to_float32(tmp_path, family, settings, device):
     folder, prompt = make_model(tmp_path, family), prompts()[0]
-    request = Generate(prompt, Sampling(max_tokens=0, logprobs=0), echo=True)
     ours = LocalModel(folder, 8192, device, max_num_batched_tokens=64, **settings)
     assert ours.ready.notes == []
-    _, scores = ours.run([request])
     expected = expected_logprobs(AutoModelForCausalLM.from_pretrained(folder), prompt)
     most = 0.07 if "quantization" in settings else 0.05  # the CPU then rounds the inputs too
-    assert 0 < (torch.tensor(scores[0][1:]) - expected).abs().mean() < most
+    assert 0 < (ours.score(prompt) - expected).abs().mean() < most
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -27,10 +27,9 @@ def edit_tensors(folder, edit):
 
 
 def assert_scores_as(theirs, folder, **settings):
-    request = Generate(PROMPT, Sampling(max_tokens=0, logprobs=0), echo=True)
-    _, scores = LocalModel(folder, dtype="float32", **settings).run([request])
+    scores = LocalModel(folder, dtype="float32", **settings).score(PROMPT)
     expected = expected_logprobs(theirs, PROMPT)
-    torch.testing.assert_close(torch.tensor(scores[0][1:]), expected, atol=3e-4, rtol=1e-4)
+    torch.testing.assert_close(scores, expected, atol=3e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma"])

@@ -74,9 +74,8 @@ def test_narrow_types_stay_close_to_float32(tmp_path, name, settings, device):
     folder, prompt = make_family(tmp_path, name), prompts()[0]
     ours = LocalModel(folder, 8192, device, max_num_batched_tokens=16, **settings)
     assert not any("plain torch" in note for note in ours.ready.notes)
-    _, scores = ours.run([Generate(prompt, Sampling(max_tokens=0, logprobs=0), echo=True)])
     expected = expected_logprobs(load_reference(folder), prompt)
-    assert 0 < (torch.tensor(scores[0][1:]) - expected).abs().median() < 0.05
+    assert 0 < (ours.score(prompt) - expected).abs().median() < 0.05
 
 
 def test_a_recurrent_step_that_runs_out_of_memory_halfway_is_computed_again(tmp_path, monkeypatch):

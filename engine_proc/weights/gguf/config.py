@@ -43,7 +43,8 @@ def read_config(file: GgufFile) -> Config:
     if "token_embd.weight" not in file.tensors or not 0 < file["block_count"] < len(file.tensors):
         raise Unsupported("the file has too few tensors for the model that it describes")
     vocab_size = file.tensors["token_embd.weight"].shape[0]
-    file["embedding_length"]  # a config's default must never stand in for this, or for the epsilon
+    # A config's default must never stand in for the width or the epsilon.
+    file["embedding_length"]  # raises if it is missing
     if not any(key.endswith("_epsilon") for key in file.metadata):
         raise Unsupported("its GGUF metadata has no epsilon for its norms")
     if name in GGUF_CONFIG_ARCHS:
@@ -69,7 +70,8 @@ def _refuse_unread(file: GgufFile) -> None:
     for key in sorted(file.metadata.unread):
         section, _, own = key.partition(".")
         is_known = _REDUNDANT.fullmatch(own) or file.metadata[key] == _NEUTRAL.get(own)
-        if (section == file.architecture and not is_known) or "hadamard" in own:  # a rotation
+        rotates_inputs = "hadamard" in own  # such keys are outside the architecture's section
+        if (section == file.architecture and not is_known) or rotates_inputs:
             raise Unsupported(f"its metadata {key}: {file.metadata[key]!r:.60} is not supported")
 
 
@@ -154,12 +156,13 @@ def _gemma(file: GgufFile, layers_of_27b: int) -> Config:
 
 
 def _gemma2(file: GgufFile) -> Config:
-    config = _gemma(file, 46)  # the first files had no caps, and the config's defaults are right
+    """Early files state no soft caps, and the config's defaults are right for them."""
+    config = _gemma(file, layers_of_27b=46)
     return {key: value for key, value in config.items() if value is not None}
 
 
 def _gemma3(file: GgufFile) -> Config:
-    config = _gemma(file, 62) | _windows(file)
+    config = _gemma(file, layers_of_27b=62) | _windows(file)
     local = {"rope_type": "default", "rope_theta": file.get("rope.freq_base_swa", 1e4)}
     return config | {"rope_parameters": {_FULL: config["rope_parameters"], _SLIDING: local}}
 

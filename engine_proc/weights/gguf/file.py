@@ -109,7 +109,7 @@ def _open(path: Path, has_weights: bool) -> Header:
 
 
 def _read_rows(path: Path, info: TensorInfo, rows: slice) -> Any:
-    """Reads, where a mapping would keep the whole file resident, and fault if the file shrank."""
+    """Does not map the file, which would stay resident, and raise SIGBUS if it shrank."""
     count, start = rows.stop - rows.start, info.start + rows.start * info.row_bytes
     with refusing(path.name):
         data = np.fromfile(path, np.uint8, count * info.row_bytes, offset=start)
