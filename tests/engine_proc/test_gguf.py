@@ -67,12 +67,12 @@ def random_blocks(kind, rows, inputs):
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
 @pytest.mark.parametrize("kind", KEPT + CONVERTED)
 def test_each_type_has_the_values_that_gguf_gives_it(tmp_path, kind, dtype):
-    source, blocks = sample(tmp_path), random_blocks(Type[kind], 16, 512)
+    source, blocks = sample(tmp_path), random_blocks(Type[kind], 32, 512)
     path = rewrite(source, tmp_path / "one.gguf", {}, {"probe.weight": (blocks, Type[kind])})
     weight = GgufFile([path], hollow=False, has_weights=True, is_cuda=False).tensor("probe.weight")
     spec = type("Spec", (), {"weight_format": "float", "dtype": dtype})
     packer = Packer(kernels_for(torch.device("cpu"), torch.float32), spec)
-    got = packer.kernels.lookup(packer.pack(weight), torch.arange(16))
+    got = packer.kernels.lookup(packer.pack(weight), torch.arange(32))
     expected = torch.from_numpy(gguf.dequantize(blocks, Type[kind]))
     is_lossless = encoding_of(Type[kind]) or dtype == "float32"
     assert (got - expected).norm() <= (1e-7 if is_lossless else 0.01) * expected.norm()
