@@ -19,40 +19,16 @@ from itertools import pairwise
 from pathlib import Path
 
 import pynvml
-import torch
 import transformers
 
 from benchmarks.harness import Answer, bulkhead, prompt
+from benchmarks.shapes import LLAMAS, write_llama
 from benchmarks.throughput import decode
 from engine_proc.doctor.checkpoints import add_faults, word_tokenizer
 from gpu_share.devices import detect_devices
-from tests.support.models import checkpoint_file
 
-SHAPES = {  # width, inner width, layers, heads, key heads, vocabulary
-    "8B": (4096, 14336, 32, 32, 8, 128256),
-    "1B": (2048, 8192, 16, 32, 8, 128256),
-    "tiny": (32, 64, 1, 2, 1, 30000),  # to rehearse on the simulated GPU
-}
 SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 0.9}
 ILLEGAL_ACCESS = [5, 9, 5, 9, 0]  # see engine_proc/doctor/modeling_faulting.py
-
-
-def write_model(folder, shape):
-    """Returns the bytes of weights that one step reads."""
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    sizes = dict(zip((*names, "num_key_value_heads", "vocab_size"), SHAPES[shape], strict=True))
-    config = transformers.LlamaConfig(max_position_embeddings=4096, dtype="bfloat16", **sizes)
-    word_tokenizer(config.vocab_size).save_pretrained(folder)
-    # Each matrix is a stretch of the same random values, which is much quicker than drawing all.
-    values = (0.02 * torch.randn(1 << 24 | 1)).bfloat16().view(torch.uint8).numpy().data
-    ones = torch.ones(config.hidden_size).bfloat16().view(torch.uint8).numpy().data
-    read = 0
-    with checkpoint_file(folder, config) as (file, weights):
-        for index, (name, weight) in enumerate(weights.items()):
-            source, size = values[2 * index :] if weight.ndim > 1 else ones, 2 * weight.numel()
-            file.writelines(source[: size - done] for done in range(0, size, len(source)))
-            read += size * ("embed" not in name)
-    return read
 
 
 def make_jobs(count, longest):
@@ -88,7 +64,7 @@ async def speed(shape, folder, limit, jobs):
 
 async def four_bits(shape, folder, bandwidth):
     """Groups of 32 with zero points take 4.75 bits a weight, and the head stays at 8."""
-    width, inner, layers, heads, key_heads, vocabulary = SHAPES[shape]
+    width, inner, layers, heads, key_heads, vocabulary = LLAMAS[shape]
     weights = layers * width * (2 * width + 2 * width * key_heads // heads + 3 * inner)
     limit = bandwidth / (weights * 4.75 / 8 + vocabulary * width)
     async with bulkhead(m=entry(folder, 0.85, quantization="int4")) as client:
@@ -184,7 +160,8 @@ async def main(options, root, jobs):
 
     rates, first, last = {}, options.shapes[0], options.shapes[-1]
     for shape in options.shapes:
-        limit = options.bandwidth / write_model(root / shape, shape)
+        word_tokenizer(LLAMAS[shape][-1]).save_pretrained(root / shape)
+        limit = options.bandwidth / write_llama(root / shape, shape)
         rates[shape] = await row(speed, shape, root / shape, limit, jobs)
     await row(four_bits, first, root / first, options.bandwidth)
     await row(shares, root / last, jobs)
@@ -197,7 +174,7 @@ async def main(options, root, jobs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["8B", "1B"])
+    parser.add_argument("--shapes", nargs="+", choices=LLAMAS, default=["8B", "1B"])
     parser.add_argument("--bandwidth", type=float, default=3.0e12, help="bytes/s; an H100's")
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--longest", type=int, default=1024, help="tokens, in and out")

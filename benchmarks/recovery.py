@@ -1,4 +1,8 @@
-"""The longest pause in any of four short streams when an engine gets SIGKILL."""
+"""What a crash costs: the longest pause in any stream, and the memory and time of the remedies.
+
+`pause` signals an engine in mid-stream. `replicas` compares the memory of two replicas with that
+of one. `wake` times an on-demand model's first token. `upgrade` sends SIGUSR2 under traffic.
+"""
 
 import argparse
 import asyncio
@@ -8,38 +12,108 @@ import statistics
 import time
 from itertools import pairwise
 
+import psutil
+
 from benchmarks.harness import SMOL, Answer, bulkhead, prompt
 
-ROUNDS = 7
+SETTLE_SECONDS = 8  # between two crashes, in which the next spare engine loads
 
 
-async def ready_engines(client):
+def report(what, seconds):
+    print(f"{what}: median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s", end="")
+    print(f", of {len(seconds)}", flush=True)
+
+
+async def settled(client, replicas=1):
     """A replica that waits to be restarted has no engine in the list."""
-    return sum(engine["state"] == "ready" for engine in (await client.model("m"))["engines"])
-
-
-async def pause(client, replicas):
-    while await ready_engines(client) < replicas:
+    while sum(e["state"] == "ready" for e in (await client.model("m"))["engines"]) < replicas:
         await asyncio.sleep(0.1)
-    answers = [Answer(time.perf_counter()) for _ in range(4)]
-    streams = asyncio.gather(*(client.stream("m", prompt(32), 64, answer) for answer in answers))
+    await asyncio.sleep(SETTLE_SECONDS)
+
+
+async def one_pause(client, prompts, number, after_tokens):
+    """From the last token before the signal, so the step that was under way counts too."""
+    answers = [Answer(time.perf_counter()) for _ in prompts]
+    jobs = zip(prompts, answers, strict=True)
+    streams = asyncio.gather(*(client.stream("m", ids, 48, answer) for ids, answer in jobs))
     pid = (await client.model("m"))["engines"][0]["pid"]
-    while min(len(answer.times) for answer in answers) < 16:
+    while min(len(answer.times) for answer in answers) < after_tokens:
         await asyncio.sleep(0.002)
     killed = time.perf_counter()
-    os.kill(pid, signal.SIGKILL)
+    os.kill(pid, number)
     await streams
     gaps = (pair for answer in answers for pair in pairwise(answer.times))
     return max(later - earlier for earlier, later in gaps if later > killed)
 
 
-async def main(replicas):
-    async with bulkhead(m={"model": SMOL, "replicas": replicas}) as client:
-        pauses = [await pause(client, replicas) for _ in range(ROUNDS)]
-    print(f"median {statistics.median(pauses):.2f} s, worst {max(pauses):.2f} s, of {ROUNDS} kills")
+async def pause(options):
+    async with bulkhead(m={"model": options.model, "replicas": options.replicas}) as client:
+        prompts = [prompt(options.context) for _ in range(options.streams)]
+        await asyncio.gather(*(client.stream("m", ids, 1) for ids in prompts))
+        for number in (signal.SIGKILL, signal.SIGSEGV):
+            pauses = []
+            for turn in range(options.rounds):
+                await settled(client, options.replicas)
+                # Each answer is new, and is cut at another place in its block.
+                own = [ids[:-4] + prompt(4) for ids in prompts]
+                pauses.append(await one_pause(client, own, number, 5 + 5 * turn))
+            report(f"{number.name}, {options.streams} x {options.context} tokens", pauses)
+
+
+async def replicas(options):
+    """The proportional set size of the router and all its descendants."""
+    sizes = []
+    for count in (1, 2):
+        async with bulkhead(m={"model": options.model, "replicas": count}) as client:
+            await settled(client, count)
+            await asyncio.gather(*(client.stream("m", prompt(32), 16) for _ in range(4)))
+            router = psutil.Process(client.pid)
+            tree = [router, *router.children(recursive=True)]
+            sizes.append(sum(process.memory_full_info().pss for process in tree) >> 20)
+    print(f"one replica {sizes[0]} MiB, two {sizes[1]} MiB: {sizes[1] / sizes[0]:.2f}")
+
+
+async def wake(options):
+    """The first load packs the weights and fills the disk cache. The later ones are wakes."""
+    seconds = []
+    async with bulkhead(m={"model": options.model, "on_demand": True}) as client:
+        for _ in range(1 + options.rounds):
+            answer = await client.stream("m", prompt(options.context), 1)
+            seconds.append(answer.times[0] - answer.began)
+            async with client.session.post(f"{client.url}/admin/models/m/unload") as response:
+                response.raise_for_status()
+            await asyncio.sleep(1)
+    report(f"wake, to the first token after {options.context}", seconds[1:])
+
+
+async def upgrade(options):
+    """Four clients on kept-alive connections. Any failed request ends the benchmark."""
+    waits, done = [], asyncio.Event()
+
+    async def traffic(client):
+        while not done.is_set():
+            answer = await client.stream("m", prompt(options.context), 16)
+            waits.append(answer.times[0] - answer.began)
+
+    async with bulkhead(m={"model": options.model}) as client:
+        engine = psutil.Process((await client.model("m"))["engines"][0]["pid"])
+        clients = asyncio.gather(*(traffic(client) for _ in range(4)))
+        os.kill(client.pid, signal.SIGUSR2)
+        while engine.is_running() and not clients.done():
+            await asyncio.sleep(0.1)
+        done.set()
+        await clients
+    print(f"{len(waits)} requests, none failed; the longest waited {max(waits):.1f} s")
 
 
 if __name__ == "__main__":
+    rows = {row.__name__: row for row in (pause, replicas, wake, upgrade)}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("row", nargs="?", choices=rows, default="pause")
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--context", type=int, default=32, help="tokens in each prompt")
+    parser.add_argument("--streams", type=int, default=4)
     parser.add_argument("--replicas", type=int, default=1)
-    asyncio.run(main(parser.parse_args().replicas))
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    asyncio.run(rows[options.row](options))

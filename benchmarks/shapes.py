@@ -1,16 +1,25 @@
-"""Writes a checkpoint with random weights, in the shape of a hybrid or of a mixture of experts.
+"""Writes a checkpoint with random weights: a Llama, a hybrid or a mixture of experts.
 
-Both have SmolLM2's tokenizer, so that any server can load them. Give the folder to
-`benchmarks.throughput` as its `--model`.
+All have SmolLM2's tokenizer, so that any server can load them. Give the folder to
+`benchmarks.throughput` or `benchmarks.recovery` as its `--model`.
 """
 
 import argparse
+from pathlib import Path
 
 import torch
 import transformers
 
 from benchmarks.harness import SMOL
+from tests.support.models import checkpoint_file
 
+LLAMAS = {  # width, inner width, layers, heads, key heads, vocabulary
+    "8B": (4096, 14336, 32, 32, 8, 128256),
+    "3B": (3072, 8192, 28, 24, 8, 49152),
+    "1.1B": (2048, 5632, 22, 32, 4, 49152),
+    "1B": (2048, 8192, 16, 32, 8, 128256),
+    "tiny": (32, 64, 1, 2, 1, 30000),  # to rehearse on the simulated GPU
+}
 COMMON = {"hidden_size": 1024, "num_hidden_layers": 24, "max_position_embeddings": 4096}
 COMMON |= {"tie_word_embeddings": True, "eos_token_id": 2}
 SHAPES = {
@@ -24,21 +33,41 @@ SHAPES = {
 }
 
 
+def write_llama(folder, shape):
+    """Writes no tokenizer. Returns the bytes of weights that one step reads."""
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    sizes = dict(zip((*names, "num_key_value_heads", "vocab_size"), LLAMAS[shape], strict=True))
+    config = transformers.LlamaConfig(max_position_embeddings=4096, dtype="bfloat16", **sizes)
+    # Each matrix is a stretch of the same random values, which is much quicker than drawing all.
+    values = (0.02 * torch.randn(1 << 24 | 1)).bfloat16().view(torch.uint8).numpy().data
+    ones = torch.ones(config.hidden_size).bfloat16().view(torch.uint8).numpy().data
+    read = 0
+    with checkpoint_file(folder, config) as (file, weights):
+        for index, (name, weight) in enumerate(weights.items()):
+            source, size = values[2 * index :] if weight.ndim > 1 else ones, 2 * weight.numel()
+            file.writelines(source[: size - done] for done in range(0, size, len(source)))
+            read += size * ("embed" not in name)
+    return read
+
+
 def main(shape, folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.save_pretrained(folder)
+    if shape in LLAMAS:
+        write_llama(folder, shape)
+        return
     config = transformers.AutoConfig.for_model(**COMMON | SHAPES[shape])
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     # Only tokens of whole characters get a score: llama.cpp fails on text that is not UTF-8.
     texts = tokenizer.batch_decode([[token] for token in range(config.vocab_size)])
     unwanted = [token for token, text in enumerate(texts) if not (text and text.isascii())]
     model.get_output_embeddings().weight.data[unwanted] = 0
     model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("folder")
+    parser.add_argument("shape", choices=[*LLAMAS, *SHAPES])
+    parser.add_argument("folder", type=Path)
     main(**vars(parser.parse_args()))

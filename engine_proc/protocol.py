@@ -5,6 +5,7 @@ A frame is a 4-byte big-endian length, followed by the JSON array [message type,
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
@@ -50,6 +51,21 @@ def no_images() -> RequestError:
 
 class ProtocolError(Exception):
     """A frame that is not a message, or a message that is not valid at this point."""
+
+
+# Regions: the memory that outlives an engine. While it loads, an engine has a second socket. On
+# it, a question is an action and a kind, and an answer is one byte. Both may carry descriptors.
+
+MAX_DESCRIPTORS = 250  # Linux sends no more than 253 at once
+YES, NO = b"y", b"n"
+
+
+class RegionAction(IntEnum):
+    GET, DROP, PUT = range(3)
+
+
+class RegionKind(IntEnum):
+    WEIGHTS, CACHE = range(2)
 
 
 # What to load
@@ -301,12 +317,37 @@ class Inspect:
 
 
 @dataclass(frozen=True, slots=True)
+class WeightCache:
+    folder: str
+    size: int
+
+
+Source = Literal["regions", "files", "private"]
+"""Where the weights and the KV cache come from.
+
+`regions` takes what is kept in memory or on disk. `files` trusts none of that, and replaces it.
+`private` also makes no region, for a model that writes to its own weights.
+"""
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     spec: EngineSpec
     tune: Tune
     kv_tokens: int | None  # the cache size that the first engine with this spec measured
     fatal_parts: dict[str, str] = field(default_factory=dict)  # see `loading.self_check`
     slots: int | None = None  # measured with `kv_tokens`
+    failed_parts: dict[str, str] | None = None  # as the first engine's `Ready` gave them
+    source: Source = "regions"
+    is_spare: bool = False  # it loads as far as it can beside a live engine, and waits
+    weight_cache: WeightCache | None = None  # set by the machine that it runs on
+
+
+@dataclass(frozen=True, slots=True)
+class TakeOver:
+    """Tells a spare that the engine before it is gone. It answers as it would to `Load`."""
+
+    tune: Tune
 
 
 @dataclass(frozen=True, slots=True)
@@ -320,6 +361,7 @@ class Submit:
     generated: list[tuple[int, list[int]]]  # each unfinished choice and its tokens so far
     scored: bool  # whether the prompt's logprobs have been delivered
     request_id: str = ""  # for the log
+    recompute: bool = False  # use no cached block, since the request is on trial
 
 
 @dataclass(frozen=True, slots=True)
@@ -364,6 +406,9 @@ class Ready:
     max_text_bytes: int = MAX_FRAME_BYTES  # the largest request that it has the memory to decode
     takes_images: bool = False  # if so, a request's images do not count towards that size
     slots: int | None = None  # see `Footprint.bytes_per_slot`
+    failed_parts: dict[str, str] = field(default_factory=dict)  # in its self-check, and how
+    shared_bytes: int = 0  # of the weights, if they are in a region
+    keeps_cache: bool = False  # whether the next engine will find this one's KV cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -372,6 +417,7 @@ class Refused:
 
     message: str
     files_changed: bool = False
+    needs_own_weights: bool = False  # it can load once a copy of its own has been reserved
 
 
 @dataclass(frozen=True, slots=True)
@@ -521,7 +567,7 @@ class Pong:
     cache_used: float | None = None  # the part of the KV cache that open requests hold
 
 
-Command = Inspect | Load | Tune | Submit | Abort | Ping
+Command = Inspect | Load | TakeOver | Tune | Submit | Abort | Ping
 _Progress = Preparing | Accepted | Answered | Rejected | Released | Scored | Stepped | Relayed
 Event = Inspected | Checking | Ready | Refused | Crashed | Pong | _Progress
 

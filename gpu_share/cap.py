@@ -13,23 +13,41 @@ from gpu_share.nvml import process_memory
 from gpu_share.sizes import MIB
 
 _context_bytes = CUDA_CONTEXT_BYTES  # as last measured. A process has one CUDA context.
+_mapped_bytes = 0  # of regions, which lie outside torch's allocator too
+_budget = 0
 
 
 def apply_cap(budget: int) -> None:
-    """Limits torch's CUDA allocator to what the context leaves of `budget`.
+    """Limits torch's CUDA allocator to what the context and the regions leave of `budget`.
 
     Host memory has no such allocator: there the router watches the engine's resident size.
     """
-    total = torch.cuda.get_device_properties(0).total_memory
-    fraction = (budget - cuda_context_bytes()) / total
+    global _budget
+    _budget, total = budget, torch.cuda.get_device_properties(0).total_memory
+    fraction = (budget - cuda_context_bytes() - _mapped_bytes) / total
     torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, fraction)), 0)
+
+
+def count_mapped(change: int) -> None:
+    """Counts a region's memory against the share. Raises torch's `OutOfMemoryError` past it."""
+    global _mapped_bytes
+    _mapped_bytes += change
+    if change > 0:
+        apply_cap(_budget)
+        if memory_used(torch.device("cuda", 0)) > _budget:
+            raise torch.OutOfMemoryError("a region does not fit in the share")
+
+
+def mapped_bytes() -> int:
+    return _mapped_bytes
 
 
 def cuda_context_bytes() -> int:
     """The allowance, or more if the driver counts more. Coarse, so that all starts agree."""
     global _context_bytes
     counted = process_memory(os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()) or 0
-    measured = -(-(counted - torch.cuda.memory_reserved()) // (128 * MIB)) * 128 * MIB
+    outside = counted - torch.cuda.memory_reserved() - _mapped_bytes
+    measured = -(-outside // (128 * MIB)) * 128 * MIB
     _context_bytes = max(CUDA_CONTEXT_BYTES, measured)
     return _context_bytes
 
@@ -45,5 +63,5 @@ def settled_memory(device: torch.device) -> int:
 def memory_used(device: torch.device) -> int:
     """What counts against the share."""
     if device.type == "cuda":
-        return torch.cuda.memory_reserved(device) + _context_bytes
+        return torch.cuda.memory_reserved(device) + _mapped_bytes + _context_bytes
     return psutil.Process().memory_info().rss

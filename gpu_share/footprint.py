@@ -40,6 +40,7 @@ class Footprint:
     context_is_fixed: bool
     max_num_seqs: int
     bytes_per_slot: int = 0  # what a sequence needs at any length: windows and recurrent state
+    spare: int = 0  # what a spare engine adds, if the share has room for one
 
     @property
     def overhead(self) -> int:
@@ -47,7 +48,7 @@ class Footprint:
 
     def default_share(self) -> int:
         """Room for one full context, and for ordinary traffic beside it."""
-        return self.share_for(*self._usual_cache()) + _HEADROOM
+        return self.share_for(*self._usual_cache()) + self.spare + _HEADROOM
 
     def fit(self, budget: int) -> Capacity:
         """Divides the room as a default share does, but a fixed context comes first.
@@ -58,6 +59,7 @@ class Footprint:
         least = self.context if self.context_is_fixed else min(self.context, SHORTEST_CONTEXT)
         if room < self.cache_bytes(least):
             raise DoesNotFit(self._shortage(budget, room, least))
+        room -= max(0, min(self.spare, room - self.cache_bytes(*self._usual_cache())))
         # Past these, more would only cost bookkeeping. Half of the slots may hold snapshots.
         most_tokens = _round_up(self.context) * max(self.max_num_seqs, 32)
         slots = 2 * self.max_num_seqs

@@ -13,10 +13,29 @@ from gpu_share.sizes import format_bytes
 
 
 @dataclass(frozen=True)
+class SharedWeights:
+    """The part of a share that a model's replicas on one device hold once, if `key` is equal."""
+
+    key: str
+    size: int
+    is_claimed_once: bool  # not in a stated share, which is claimed whole for each replica
+
+
+@dataclass(frozen=True)
 class Share:
     device: str
     size: int
     on_demand: bool = False
+    weights: SharedWeights | None = None
+
+
+def used_together(shares: Iterable[Share]) -> int:
+    """The memory that one model's engines with these shares of a device may use together."""
+    listed = list(shares)
+    weights = [share.weights for share in listed if share.weights]
+    copies = {each.key: each.size for each in weights}
+    own = sum(share.size for share in listed) - sum(each.size for each in weights)
+    return own + sum(copies.values())
 
 
 @dataclass(eq=False)
@@ -70,11 +89,10 @@ class Ledger:
         leases = self._on(share.device)
         owed = _largest(share.device, self._claims, on_demand=False)
         owed.pop(model, None)
-        for lease in leases:
-            owed[lease.model] = max(0, owed.get(lease.model, 0) - lease.share.size)
-        taken = sum(owed.values()) + sum(lease.share.size for lease in leases)
+        used = _by_model([*leases, second])
+        taken = sum(max(owed.get(name, 0), used.get(name, 0)) for name in {*owed, *used})
         waiting = not all(lease.granted for lease in leases)
-        if waiting or taken + share.size > self.totals[share.device]:
+        if waiting or taken > self.totals[share.device]:
             return False
         second.granted = True
         self._leases.append(second)
@@ -86,7 +104,7 @@ class Ledger:
         self._settle()
 
     def leased(self, device: str) -> int:
-        return sum(lease.share.size for lease in self._on(device) if lease.granted)
+        return sum(_by_model(lease for lease in self._on(device) if lease.granted).values())
 
     def _checked(self, model: str, shares: Iterable[Share]) -> dict[str, list[Share]]:
         claims = {**self._claims, model: list(shares)}
@@ -102,7 +120,8 @@ class Ledger:
         for device, total in self.totals.items():
             leases, victims = self._on(device), []
             for waiter in (lease for lease in leases if not lease.granted):
-                missing = self.leased(device) + waiter.share.size - total
+                granted = (lease for lease in leases if lease.granted or lease is waiter)
+                missing = sum(_by_model(granted).values()) - total
                 if missing > 0:
                     victims = self._victims(leases, missing, waiter.model)
                     break
@@ -140,6 +159,13 @@ def check_fits(device: str, total: int, claims: Mapping[str, list[Share]]) -> No
             f"({sizes} = {format_bytes(needed)} of {format_bytes(total)}). "
             "Lower a memory_fraction, or set on_demand: true on models that may take turns."
         )
+
+
+def _by_model(leases: Iterable[Lease]) -> dict[str, int]:
+    shares: dict[str, list[Share]] = {}
+    for lease in leases:
+        shares.setdefault(lease.model, []).append(lease.share)
+    return {model: used_together(own) for model, own in shares.items()}
 
 
 def _largest(device: str, claims: Mapping[str, list[Share]], *, on_demand: bool) -> dict[str, int]:

@@ -1,10 +1,9 @@
 """Chooses a device for each replica of a model. No I/O and no clock."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gpu_share.ledger import Ledger, Share
+from gpu_share.ledger import Ledger, Share, used_together
 
 Place = tuple[Share, ...]
 """What one engine reserves: a share of one device, or of each that it spans."""
@@ -40,10 +39,12 @@ def place(
 
 def combined(places: Iterable[Place]) -> list[Share]:
     """The claim that covers all of `places` at once: one share on each device."""
-    sizes: Counter[Share] = Counter()
+    groups: dict[Share, list[Share]] = {}
     for share in (share for each in places for share in each):
-        sizes[replace(share, size=0)] += share.size
-    return [replace(share, size=size) for share, size in sizes.items()]
+        is_once = share.weights and share.weights.is_claimed_once
+        counted = share if is_once else replace(share, weights=None)
+        groups.setdefault(Share(share.device, 0, share.on_demand), []).append(counted)
+    return [replace(claim, size=used_together(shares)) for claim, shares in groups.items()]
 
 
 def _node(device: str) -> str:

@@ -25,7 +25,7 @@ from router.status import Change, ReloadResult
 
 log = structlog.get_logger()
 
-_FIXED_KEYS = ("host", "port", "state_dir", "devices", "cluster")
+_FIXED_KEYS = ("host", "port", "state_dir", "weight_cache", "devices", "cluster")
 _SHUTTING_DOWN = "The server is shutting down."
 
 

@@ -1,5 +1,6 @@
 """What the router says of its models."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -29,6 +30,7 @@ class EngineStatus:
     replica: int = 0
     node: str | None = None
     warnings: list[str] = field(default_factory=list)  # what makes it slower or smaller
+    spare_pid: int | None = None  # of the engine that waits to take its place
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class ShareStatus:
     used_bytes: int
     on_demand: bool
     loaded: bool
+    shared_weights_bytes: int = 0  # of the one copy that several of its engines use
+    sharing_engines: int = 0
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,23 @@ def device_status(device: Device, models: Iterable[ModelState], ledger: Ledger) 
             ]
             reserved, used = max(s.size for s in claims), sum(s.memory_used() for s in replicas)
             on_demand = all(share.on_demand for share in claims)
-            shares.append(ShareStatus(model.name, reserved, used, on_demand, bool(replicas)))
+            copies = _copies(replicas)
+            used = max(0, used - sum(size * (engines - 1) for size, engines in copies))
+            shared = max((copy for copy in copies if copy[1] > 1), default=(0, 0))
+            shares.append(
+                ShareStatus(model.name, reserved, used, on_demand, bool(replicas), *shared)
+            )
     return DeviceStatus(device.name, device.node, device.memory, shares)
+
+
+def _copies(replicas: Iterable[Replica]) -> list[tuple[int, int]]:
+    """Returns the size of each copy of the weights that can be shared, and how many use it."""
+    users = Counter(
+        (replica.spec.share.weights.key, replica.engine.shared_bytes)
+        for replica in replicas
+        if replica.spec.share.weights and replica.engine and replica.engine.shared_bytes
+    )
+    return [(size, engines) for (_, size), engines in users.items()]
 
 
 def model_status(model: ModelState) -> ModelStatus:
@@ -157,4 +176,5 @@ def _engine_status(model: ModelState, replica: Replica) -> EngineStatus:
         replica=replica.index,
         node=generation.engine.device.node,
         warnings=replica.engine.warnings,
+        spare_pid=replica.spare.handle.pid if replica.spare else None,
     )

@@ -31,6 +31,7 @@ settings.load_profile("seeded")
 GPU_FILES = [
     "test_gpu_serving.py",
     "test_gpu_engine.py",
+    "test_regions.py",
     "test_against_reference.py",
     "test_encodings.py",
     "test_doctor.py",

@@ -3,18 +3,28 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
+from engine_proc.cache.index import BlockIndex
+
 
 class BlockPool:
     """A block is empty, or in use by some sequences, or idle with contents that may be reused."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, index: BlockIndex | None = None) -> None:
+        """The blocks that an earlier engine has entered in `index` start out as idle."""
         self.count = count
-        self._touched = 0  # blocks from here on have never been used, and take no host memory
+        self.index = index
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._users: Counter[int] = Counter()
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
+        for block, digest in index.adopt() if index else ():
+            self.withdraw(digest)  # two sequences may have computed the same prefix
+            self.publish(block, digest)
+            self._idle[block] = None
+        # Blocks from here on have never been used, and take no host memory.
+        self._touched = max((*self._idle, *self._empty), default=-1) + 1
+        self._empty = [block for block in range(self._touched) if block not in self._idle]
 
     @property
     def available(self) -> int:
@@ -36,18 +46,25 @@ class BlockPool:
             block, _ = self._idle.popitem(last=False)
             del self._block_of[self._digest_of.pop(block)]
         self._users[block] = 1
+        if self.index:
+            self.index.strike(block)
+            self.index.mark(block, in_use=True)
         return block
 
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)
             self._users[block] += 1
+            if self.index:
+                self.index.mark(block, in_use=True)
 
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._users[block] -= 1
             if not self._users[block]:
                 del self._users[block]
+                if self.index:
+                    self.index.mark(block, in_use=False)
                 if block in self._digest_of:
                     self._idle[block] = None
                 else:
@@ -61,6 +78,17 @@ class BlockPool:
     def withdraw(self, digest: bytes) -> None:
         if (block := self._block_of.pop(digest, None)) is not None:
             del self._digest_of[block]
+            if self.index:
+                self.index.strike(block)
             if block in self._idle:
                 del self._idle[block]
                 self._empty.append(block)
+
+    def note(self, block: int, digest: bytes, tokens: int) -> None:
+        """Has the block entered in the index, if the step that is under way succeeds."""
+        if self.index:
+            self.index.note(block, digest, tokens)
+
+    def withdraw_unverified(self) -> None:
+        for block in list(self.index.unverified) if self.index else ():
+            self.withdraw(self._digest_of[block])

@@ -25,6 +25,10 @@ class PoolSizes:
     window_blocks: tuple[int, ...] = ()
     slots: int = 1  # recurrent states, or images for cross-attention
 
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return (self.blocks, *self.window_blocks, self.slots)
+
 
 @dataclass(frozen=True)
 class CacheLayout:

@@ -3,33 +3,42 @@
 There is a pool of blocks for the layers that see the whole context, and one for each length of
 window. A window's blocks are released once they fall behind it. A recurrent state cannot be cut
 back to a prefix, so snapshots of it are kept at the places where a later prompt is likely to part.
+
+If the cache outlives the engine, each pool has an index, from which the next engine adopts blocks.
 """
 
+import sys
 from array import array
-from hashlib import blake2b
-from itertools import takewhile
+from collections.abc import Iterable
+from itertools import product, takewhile, zip_longest
 
 from engine_proc.cache.blocks import BlockPool
+from engine_proc.cache.digests import block_digest, partial_digest
+from engine_proc.cache.index import BlockIndex
 from engine_proc.cache.layout import CacheLayout, PoolSizes, Window
 from engine_proc.cache.sequence import NO_SLOT, Sequence
 
 _PROMPT_TAIL = 8  # tokens. A template opens the reply with a few that the next turn may not repeat.
 _RELEASED = -1
+_ENTRY_TOKENS = 8  # a block is entered in its index each time that it has gained so many
 
 
 class CacheManager:
-    def __init__(self, layout: CacheLayout, sizes: PoolSizes) -> None:
+    def __init__(
+        self, layout: CacheLayout, sizes: PoolSizes, indexes: Iterable[BlockIndex] = ()
+    ) -> None:
+        """`indexes` is empty, or has one for each of `sizes.counts`."""
         self.layout = layout
+        self.indexes = list(indexes)
         self._size = layout.block_size
-        self._blocks = BlockPool(sizes.blocks)
-        self._windows = list(zip(layout.windows, map(BlockPool, sizes.window_blocks), strict=True))
-        self._slots = BlockPool(sizes.slots)
+        self._pools = [BlockPool(*each) for each in zip_longest(sizes.counts, self.indexes)]
+        self._blocks, *windows, self._slots = self._pools
+        self._windows = list(zip(layout.windows, windows, strict=True))
 
     @property
     def used_part(self) -> float:
         """That of the fullest pool."""
-        pools = (self._blocks, self._slots, *(pool for _, pool in self._windows))
-        return max(1 - pool.available / pool.count for pool in pools)
+        return max(1 - pool.available / pool.count for pool in self._pools)
 
     def is_stale(self, sequence: Sequence) -> bool:
         """Whether the sequence has grown past a length at which all its keys change."""
@@ -37,11 +46,9 @@ class CacheManager:
 
     def admit(self, sequence: Sequence) -> bool:
         """Allocates what a sequence needs to start, reusing a cached prefix. False if it cannot."""
-        if self.layout.variant and self.is_stale(sequence):
-            sequence.variant, sequence.digests = self.layout.variant(sequence), []
-        most = sequence.first_logit // self._size if self.layout.batches else 0
-        found = (self._blocks.find(self._digest(sequence, index)) for index in range(most))
-        blocks = [block or 0 for block in takewhile(lambda block: block is not None, found)]
+        self._refresh_variant(sequence)
+        self._verify(sequence)
+        blocks = self._known_blocks(sequence)
         known, reused = len(blocks), self._reusable(sequence.digests[: len(blocks)])
         digests, total = sequence.digests[:reused], self.layout.blocks_for(len(sequence.tokens))
         windows = []
@@ -66,8 +73,20 @@ class CacheManager:
             sequence.window_blocks.append(array("i", [_RELEASED] * (reused - len(shared)) + shared))
         if self.layout.recurrent:
             self._start_state(sequence, known)
+        elif self.indexes and reused == known:
+            self._continue_block(sequence)
         sequence.image_slots = [self._slots.take() for _ in range(images)]
         return self.grow(sequence)
+
+    def discard(self, sequence: Sequence) -> None:
+        """Forgets all that is cached of a new sequence, so that it is computed from its start."""
+        self._refresh_variant(sequence)
+        full = len(sequence.tokens) // self._size
+        digests = [self._digest(sequence, index) for index in range(full)]
+        for index in range(full + 1):
+            digests += self._partial_digests(sequence, index).values()
+        for pool, digest in product(self._pools, digests):
+            pool.withdraw(digest)
 
     def grow(self, sequence: Sequence) -> bool:
         """Covers all of a sequence's tokens, and in the windows its smallest next chunk."""
@@ -84,7 +103,7 @@ class CacheManager:
     def prepare(self, sequence: Sequence, stop: int) -> int:
         """Gets ready for a chunk that goes up to `stop`, and returns how far it can go."""
         if self.layout.recurrent:
-            if sequence.computed % self._size == 0:
+            if self._is_snapshot_due(sequence):
                 self._take_snapshot(sequence)
             stop = min([stop, *(at for at in sequence.snapshot_at if at > sequence.computed)])
         return self._extend_windows(sequence, stop) if self._windows else stop
@@ -101,6 +120,8 @@ class CacheManager:
                 self._blocks.publish(sequence.blocks[index], digest)
                 for (_, pool), table in zip(self._windows, sequence.window_blocks, strict=True):
                     pool.publish(table[index], digest)
+        if computed // _ENTRY_TOKENS != before // _ENTRY_TOKENS and self.indexes:
+            self._note(sequence, before)
         for (window, pool), table in zip(self._windows, sequence.window_blocks, strict=True):
             for index in range(*(self._first_block(window, at) for at in (before, computed))):
                 pool.release([table[index]])
@@ -143,23 +164,26 @@ class CacheManager:
             sequence.source_slot = snapshot
         sequence.slot = self._slots.take()
 
+    def _is_snapshot_due(self, sequence: Sequence) -> bool:
+        at = sequence.computed
+        is_wanted = at >= sequence.prompt_length or at in sequence.snapshot_at
+        return at > 0 and at % self._size == 0 and is_wanted
+
     def _take_snapshot(self, sequence: Sequence) -> None:
         """Leaves the state in its slot, and has the next step write to another. Nothing is copied.
 
         Of the snapshots in an answer, only the latest is kept.
         """
-        at, is_answering = sequence.computed, sequence.computed >= sequence.prompt_length
-        if not at or not (is_answering or at in sequence.snapshot_at):
-            return
-        digest = self._digest(sequence, at // self._size - 1)
-        if sequence.source_slot != NO_SLOT or self._slots.find(digest) is not None:
-            return
-        if is_answering:
-            self._slots.withdraw(sequence.last_snapshot)
-            sequence.last_snapshot = digest
-        if self._slots.available:
-            self._slots.publish(sequence.slot, digest)
-            sequence.source_slot, sequence.slot = sequence.slot, self._slots.take()
+        digest = self._digest(sequence, sequence.computed // self._size - 1)
+        if sequence.source_slot == NO_SLOT and self._slots.find(digest) is None:
+            if sequence.computed >= sequence.prompt_length:
+                self._slots.withdraw(sequence.last_snapshot)
+                sequence.last_snapshot = digest
+            if self._slots.available:
+                self._slots.publish(sequence.slot, digest)
+                sequence.source_slot, sequence.slot = sequence.slot, self._slots.take()
+        if self._slots.index:  # without a snapshot, the next step overwrites what was entered
+            self._slots.index.strike(sequence.slot)
 
     def _extend_windows(self, sequence: Sequence, stop: int) -> int:
         for (_, pool), table in zip(self._windows, sequence.window_blocks, strict=True):
@@ -172,14 +196,71 @@ class CacheManager:
     def _first_block(self, window: Window, position: int) -> int:
         return window.first_seen(position) // self._size
 
+    def _refresh_variant(self, sequence: Sequence) -> None:
+        if self.layout.variant and self.is_stale(sequence):
+            sequence.variant, sequence.digests = self.layout.variant(sequence), []
+
     def _digest(self, sequence: Sequence, index: int) -> bytes:
-        """Hashes a full block together with all the tokens and images before it."""
-        digests, size = sequence.digests, self._size
-        while len(digests) <= index:
-            start = len(digests) * size
-            parts = [digests[-1] if digests else sequence.variant.to_bytes(8) + sequence.salt]
-            parts.append(array("i", sequence.tokens[start : start + size]).tobytes())
-            # All images have the same placeholder tokens.
-            parts += [t.digest for t in sequence.tiles if start <= t.span.start < start + size]
-            digests.append(blake2b(b"".join(parts), digest_size=16).digest())
-        return digests[index]
+        return block_digest(sequence, index, self._size)
+
+    def _partial_digests(self, sequence: Sequence, index: int) -> dict[int, bytes]:
+        """Returns the digests under which a block may be in an index before it is full."""
+        most = min(self._size - 1, sequence.first_logit - index * self._size)
+        counts = range(_ENTRY_TOKENS, most + 1, _ENTRY_TOKENS)
+        return {count: partial_digest(sequence, index, self._size, count) for count in counts}
+
+    def _verify(self, sequence: Sequence) -> None:
+        """Checks the adopted blocks that a sequence is about to find.
+
+        One damaged block condemns all that have not been checked, because the engine before may
+        have read it to compute them.
+        """
+        if not any(index.unverified for index in self.indexes):
+            return
+        known = len(self._known_blocks(sequence))
+        digests = [*sequence.digests[:known], *self._partial_digests(sequence, known).values()]
+        found = [{pool.find(digest) for digest in digests} for pool in self._pools]
+        due = [
+            (index, index.unverified & own) for index, own in zip(self.indexes, found, strict=True)
+        ]
+        if all(index.verify(blocks) for index, blocks in due):
+            for index, blocks in due:
+                index.unverified -= blocks
+        else:
+            print("the KV cache of the engine before is damaged, and is not used", file=sys.stderr)
+            for pool in self._pools:
+                pool.withdraw_unverified()
+
+    def _known_blocks(self, sequence: Sequence) -> list[int]:
+        most = sequence.first_logit // self._size if self.layout.batches else 0
+        found = (self._blocks.find(self._digest(sequence, index)) for index in range(most))
+        return [block or 0 for block in takewhile(lambda block: block is not None, found)]
+
+    def _continue_block(self, sequence: Sequence) -> None:
+        """Gives the sequence a block that it had partly filled in the engine before."""
+        pools, tables = self._pools[:-1], (sequence.blocks, *sequence.window_blocks)
+        for count, digest in self._partial_digests(sequence, len(sequence.blocks)).items():
+            if None not in (blocks := [pool.find(digest) for pool in pools]):
+                for pool, table, block in zip(pools, tables, blocks, strict=True):
+                    table.append(block or 0)
+                    pool.share(table[-1:])
+                    pool.withdraw(digest)  # it will be written again
+                self.advance(sequence, sequence.computed + count)
+                return
+
+    def _note(self, sequence: Sequence, before: int) -> None:
+        """Notes for the indexes all that a sequence has gained since the position `before`."""
+        size, stop = self._size, sequence.computed // _ENTRY_TOKENS * _ENTRY_TOKENS
+        pools = list(zip(self._pools, (sequence.blocks, *sequence.window_blocks), strict=False))
+        for index in range(before // size, -(-stop // size)):
+            tokens = min(size, stop - index * size)
+            if tokens == size:
+                digest = self._digest(sequence, index)
+            elif self.layout.recurrent:  # its state is kept only where a block ends
+                break
+            else:
+                digest = partial_digest(sequence, index, size, tokens)
+            for pool, table in pools:
+                pool.note(table[index], digest, tokens)
+        if self.layout.recurrent and self._is_snapshot_due(sequence):
+            self._slots.note(sequence.slot, sequence.digests[stop // size - 1], size)

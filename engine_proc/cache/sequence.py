@@ -42,6 +42,7 @@ class Sequence:
     image_positions: np.ndarray | None = None  # [3, prompt length], for M-RoPE
     reservation: object = None  # held for the memory of its request's images
     salt: bytes = b""  # only sequences with the same one share cached blocks
+    recomputes: bool = False  # whether what is cached of it is thrown away when it arrives
     prompt_scores: PromptScores | None = None  # None if none are due
     scored: int | None = None  # how many prompt tokens have been scored; None if none are due
 

@@ -11,12 +11,14 @@ have been read, so penalties and grammars always see a whole history.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from engine_proc.cache.manager import CacheManager
 from engine_proc.cache.sequence import Batch, Sequence
 from engine_proc.core.out_of_memory import OutOfMemory, catching_out_of_memory, does_not_fit
 from engine_proc.core.pacer import Pacer
@@ -35,6 +37,8 @@ from engine_proc.protocol import (
 )
 from engine_proc.runners.base import Runner
 from gpu_share.cap import memory_used
+
+_FIRST_CHORE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -55,13 +59,30 @@ class Engine:
         self._overlaps = runner.kernels.asynchronous and scheduler.cache.layout.batches
         self._launched: _Launched | None = None
         self._last_read = 0.0
+        self._chores: Iterator[None] | None = None
+        self._chore_due = 0.0
+
+    def replace_cache(self, cache: CacheManager) -> None:
+        """Call this only while it has no work."""
+        self._scheduler.cache = cache
+
+    def defer(self, chores: Iterator[None]) -> None:
+        """Does a piece of this work between steps, in at most half of the time while it is busy."""
+        self._chores, self._chore_due = chores, time.perf_counter() + _FIRST_CHORE_SECONDS
 
     @property
     def has_work(self) -> bool:
+        return self._has_sequences or self._chores is not None
+
+    @property
+    def _has_sequences(self) -> bool:
         return bool(self._scheduler.running or self._scheduler.waiting or self._launched)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
-        self._scheduler.waiting.extend(sequences)
+        for sequence in sequences:
+            if sequence.recomputes:
+                self._scheduler.cache.discard(sequence)
+            self._scheduler.waiting.append(sequence)
 
     def abort(self, ticket: int) -> bool:
         if self._launched:  # if the step in flight faults, the request must still be a suspect
@@ -79,6 +100,8 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Event]:
         """Running out of memory shrinks the next step. Any other exception is a fault."""
+        if self._chores:
+            self._do_a_chore(self._chores)
         if failure := self._encode_a_tile():
             return [failure]
         batch, started = self._next_batch(), time.perf_counter()
@@ -97,6 +120,14 @@ class Engine:
         if not self._overlaps:
             events += self._read()
         return events or [Stepped([])]
+
+    def _do_a_chore(self, chores: Iterator[None]) -> None:
+        if (began := time.perf_counter()) >= self._chore_due:
+            if next(chores, False) is False:
+                self._chores = None
+            self._chore_due = 2 * time.perf_counter() - began if self._has_sequences else 0.0
+        elif not self._has_sequences:
+            time.sleep(0.01)  # the requests that it is to resume may still be on their way
 
     def _encode_a_tile(self) -> Rejected | None:
         """Encodes at most one image tile in a step, so that other streams keep moving."""
@@ -127,6 +158,9 @@ class Engine:
             if sequence.generated + 1 < sequence.writer.max_tokens:  # else this was its last token
                 sequence.tokens.append(~row)
         self._launched = _Launched(batch, sampled, started)
+        for index in self._scheduler.cache.indexes:
+            with suppress(OutOfMemory), catching_out_of_memory():  # the step itself has fitted
+                index.launch()
 
     def _read(self) -> list[Event]:
         """Waits for the step that is under way, if there is one, and records its results."""
@@ -134,6 +168,8 @@ class Engine:
         if launched is None:
             return []
         tokens, logprobs = self._sampler.results(launched.sampled)
+        for index in self._scheduler.cache.indexes:
+            index.enter()
         began, self._last_read = max(launched.started, self._last_read), time.perf_counter()
         self._pacer.after_step(launched.batch, self._last_read - began)
         return self._record(launched.sampled, tokens, logprobs)

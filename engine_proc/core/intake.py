@@ -130,6 +130,7 @@ class Intake:
                     image_positions=prompt.image_positions,
                     reservation=reservation,
                     salt=salt and blake2b(salt).digest(),
+                    recomputes=submit.recompute,
                 )
             )
         echo = yield from self._echo(request, ids)

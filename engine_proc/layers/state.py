@@ -1,15 +1,16 @@
 """The state that each layer keeps for its sequences, and the memory that holds it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.operands import Attention, Cache, Span
-from bulkhead_kernels.reference import Kernels, Size
+from bulkhead_kernels.operands import Attention, Cache, Pool, Span
+from bulkhead_kernels.reference import Allocate, Kernels, Size
 from engine_proc.cache.layout import CacheLayout, PoolSizes, Window
 from engine_proc.cache.sequence import NO_SLOT
 
@@ -48,6 +49,8 @@ class LayerStates:
         self.layers: list[PagedKV | Recurrent] = []
         self.layout = CacheLayout(kernels.block_size)
         self.image_bytes = 0  # of the features that a sequence keeps for cross-attention
+        self.pools: list[Pool | None] = []  # as `PoolSizes.counts` orders them
+        self._tensors: list[list[Tensor]] = []  # of each pool
         self._context = context
 
     def add(self, layer: PagedKV | Recurrent) -> None:
@@ -64,23 +67,44 @@ class LayerStates:
                 windows = tuple(sorted({*self.layout.windows, window}))
                 self.layout = replace(self.layout, windows=windows)
 
-    def allocate(self, sizes: PoolSizes) -> None:
+    def allocate(self, sizes: PoolSizes, memory: Allocate | None = None) -> None:
         """Replaces all the memory."""
+        self.pools, self._tensors = [], []
         for layer in self.layers:
             delattr(layer, "cache" if isinstance(layer, PagedKV) else "tensors")
         torch.cuda.empty_cache()  # does nothing in an engine that has not used CUDA
         pools = zip((None, *self.layout.windows), (sizes.blocks, *sizes.window_blocks), strict=True)
         for table, (window, blocks) in enumerate(pools):
             owners = self._owners(window)
-            caches = self.kernels.new_caches(blocks, [layer.shape for layer in owners], table)
+            with self.kernels.allocating(memory):
+                caches = self.kernels.new_caches(blocks, [layer.shape for layer in owners], table)
             for owner, cache in zip(owners, caches, strict=True):
                 owner.cache = cache
-        tensors = iter(self.kernels.new_states(sizes.slots, self._state_sizes()))
+            self._add_pool([tensor for cache in caches for tensor in cache.tensors], True)
+        with self.kernels.allocating(memory):
+            self._add_pool(self.kernels.new_states(sizes.slots, self._state_sizes()), False)
+        tensors = iter(self._tensors[-1])
         for layer in self.layers:
             if isinstance(layer, Recurrent):
                 layer.tensors = [next(tensors) for _ in layer.sizes]
             elif layer.owner:
                 layer.cache = layer.owner.cache
+
+    def _add_pool(self, tensors: list[Tensor], has_tokens: bool) -> None:
+        self._tensors.append(tensors)
+        self.pools.append(self.kernels.pool_of(tensors, has_tokens=has_tokens) if tensors else None)
+
+    @contextmanager
+    def undoing_dummy_steps(self) -> Iterator[None]:
+        """Afterwards restores what such steps write: the first two blocks, and the first slot."""
+        *caches, states = self._tensors
+        parts = [*(each[:2] for own in caches for each in own), *(each[:1] for each in states)]
+        saved = [part.clone() for part in parts]
+        try:
+            yield
+        finally:
+            for part, before in zip(parts, saved, strict=True):
+                part.copy_(before)
 
     def dummy_span(self, start: int, stop: int, block: int = 0) -> Span:
         """A span in one block, which reads no recurrent state."""

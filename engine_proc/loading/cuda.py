@@ -1,9 +1,10 @@
 """Opens an engine's GPU, and says in plain words why it cannot be used or has no room."""
 
+import importlib
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -41,6 +42,13 @@ def open_gpu(device: Device, budget: int) -> tuple[torch.device, list[str]]:
         slow = "Triton does not use its tensor cores, and it emulates bfloat16; set dtype: float16"
         warnings.append(f"{card} is older than 8.0 and will be slow: {slow}")
     return gpu, warnings
+
+
+def import_triton() -> None:
+    """Does the slow imports of a CUDA engine, none of which opens the GPU."""
+    importlib.import_module("bulkhead_kernels.cuda.kernels")
+    with suppress(ImportError):
+        importlib.import_module("engine_proc.memory.cuda")
 
 
 def _check_triton_cache() -> list[str]:

@@ -14,6 +14,7 @@ LOGIT_ROWS = 32
 """A step computes at most this many rows of logits, or one per sequence if that is more."""
 
 _CPU_RUNTIME_BYTES = 512 * MIB  # Python, torch and the compiled kernels, as resident in an engine
+_SPARE_BYTES = 96 * MIB  # what a spare engine does not share, besides its tokenizer
 _TOKENIZER_BYTES = 1024  # for each entry of the vocabulary
 # In float32: the logits, a copy for logprobs, and a grammar's masks. On CUDA, also the head's own
 # result, once in the graphs' pool and once outside it.
@@ -77,6 +78,7 @@ def footprint(checkpoint: Checkpoint, sizes: Sizes, is_fused: bool = False) -> F
     if is_cuda:  # the allocator rounds each tensor up, and packs small ones into segments
         step += CUDA_SLACK_BYTES + _CUBLAS_BYTES + sizes.weights // 50
     host = _CPU_RUNTIME_BYTES + sizes.vocabulary * _TOKENIZER_BYTES
+    has_spare = not (is_cuda or spec.trust_remote_code)  # a GPU's spare takes only host memory
     return Footprint(
         weights=sizes.weights,
         runtime=CUDA_CONTEXT_BYTES if is_cuda else host,
@@ -86,4 +88,5 @@ def footprint(checkpoint: Checkpoint, sizes: Sizes, is_fused: bool = False) -> F
         context_is_fixed=spec.max_model_len is not None,
         max_num_seqs=sequences,
         bytes_per_slot=sizes.per_slot,
+        spare=(_SPARE_BYTES + sizes.vocabulary * _TOKENIZER_BYTES) * has_spare,
     )

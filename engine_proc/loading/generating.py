@@ -1,11 +1,13 @@
 """Builds the engine of a model that generates text, with a KV cache sized from its share."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 
-from engine_proc.cache.layout import PoolSizes
+from bulkhead_kernels.operands import NotCapturable
+from bulkhead_kernels.reference import Capture
 from engine_proc.cache.manager import CacheManager
 from engine_proc.core.engine import Engine
 from engine_proc.core.intake import Intake
@@ -13,6 +15,7 @@ from engine_proc.core.sampler import Sampler
 from engine_proc.core.scheduler import Scheduler
 from engine_proc.loading import trials
 from engine_proc.loading.estimate import CUDA_SLACK_BYTES, LOGIT_ROWS
+from engine_proc.loading.regions import Regions
 from engine_proc.loading.self_check import SelfCheck
 from engine_proc.media.image_encoder import ImageEncoder
 from engine_proc.protocol import Generate, Load, Ready, Rejected, Sampling, Submit
@@ -22,7 +25,7 @@ from engine_proc.text.pieces import finish
 from engine_proc.text.vocabulary import Vocabulary
 from engine_proc.weights.checkpoint import Checkpoint
 from engine_proc.weights.packing import Packer
-from gpu_share.cap import cuda_context_bytes, settled_memory
+from gpu_share.cap import cuda_context_bytes, mapped_bytes, settled_memory
 from gpu_share.footprint import DoesNotFit, Footprint, max_text_bytes
 from gpu_share.sizes import MIB
 
@@ -35,11 +38,14 @@ def load_generating(
     vocabulary: Vocabulary,
     packer: Packer,
     check: SelfCheck,
+    regions: Regions,
     report_progress: Callable[[int], None],
-) -> tuple[Engine, Intake, Ready]:
+) -> tuple[Engine, Intake, Callable[[], Ready]]:
+    """The last result gives the engine the KV cache. Call it once no other engine has that."""
     spec, kernels = command.spec, packer.kernels
     with check.comparing_kernels():
         runner, image_encoder = load_runner(checkpoint, packer, spec.unbatched)
+        packer.store.finish()
         states, layout, own_context = runner.states, runner.states.layout, runner.context
         limits = trials.StepLimits(
             tokens=spec.max_num_batched_tokens,
@@ -49,6 +55,7 @@ def load_generating(
         )
         if check.applies:
             list(trials.small_steps(runner, limits))
+            trials.small_checksums(states)
             trials.small_draws(kernels, runner.vocab_size)
             if image_encoder and packer.has_quantized:  # only then does it call our kernels
                 image_encoder.warm_up()
@@ -67,7 +74,8 @@ def load_generating(
     context, pools = min(own_context, kv_tokens), layout.sizes(kv_tokens, slots)
     if image_encoder and layout.keeps_images:
         image_encoder.most_images = slots
-    _allocate(runner, pools, replace(limits, context=context), check)
+    limits = replace(limits, context=context)
+    runner.allocate(pools, regions.open_cache(states, pools))
     notes = list(runner.notes)
     if context < own_context:
         notes.append(f"context lowered from {own_context} to {context} to fit the share")
@@ -83,19 +91,48 @@ def load_generating(
     intake = Intake(
         checkpoint, vocabulary, image_encoder, runner.vocab_size, context, report_progress
     )
-    _pass_canary(engine, intake, vocabulary.encode("Hello")[:1] or [0])
-    ready = Ready(runner.name, context, kv_tokens, notes, takes_images=image_encoder is not None)
-    return engine, intake, replace(ready, max_text_bytes=max_text_bytes(context), slots=slots)
+    if command.failed_parts is None:
+        _capture_now(runner, limits, check)
+    with states.undoing_dummy_steps():
+        _pass_canary(engine, intake, vocabulary.encode("Hello")[:1] or [0])
+
+    def start() -> Ready:
+        indexes = regions.take_cache(states, pools)
+        engine.replace_cache(CacheManager(layout, pools, indexes))
+        if command.failed_parts is not None and layout.batches:  # streams may be waiting
+            check.try_graphs(lambda capture: engine.defer(_capture_later(runner, limits, capture)))
+        return Ready(
+            *(runner.name, context, kv_tokens, notes),
+            max_text_bytes=max_text_bytes(context),
+            takes_images=image_encoder is not None,
+            slots=slots,
+            keeps_cache=bool(indexes),
+        )
+
+    return engine, intake, start
 
 
-def _allocate(
-    runner: Runner, pools: PoolSizes, limits: trials.StepLimits, check: SelfCheck
-) -> None:
-    """Makes the cache, and then the graphs, which hold its addresses."""
-    runner.allocate(pools)
+def _capture(runner: Runner, limits: trials.StepLimits, capture: Capture) -> Iterator[None]:
+    """Yields after each graph, with the cache as it was before."""
+    sizes = {"max_tokens": limits.tokens, "max_rows": limits.logit_rows}
+    graphs = runner.capture(capture, **sizes, context=limits.context)
+    while True:
+        with runner.states.undoing_dummy_steps():
+            if next(graphs, False) is False:
+                return
+        yield
+
+
+def _capture_now(runner: Runner, limits: trials.StepLimits, check: SelfCheck) -> None:
     if runner.states.layout.batches:
-        sizes = {"max_tokens": limits.tokens, "max_rows": limits.logit_rows}
-        check.try_graphs(lambda capture: runner.capture(capture, **sizes, context=limits.context))
+        check.try_graphs(lambda capture: list(_capture(runner, limits, capture)))
+
+
+def _capture_later(runner: Runner, limits: trials.StepLimits, capture: Capture) -> Iterator[None]:
+    try:
+        yield from _capture(runner, limits, capture)
+    except (NotCapturable, torch.OutOfMemoryError) as reason:
+        print(f"runs without CUDA graphs, which is slower, because {reason}", file=sys.stderr)
 
 
 def _measure_cpu(planned: Footprint) -> Footprint:
@@ -117,14 +154,17 @@ def _measure_cuda(
 ) -> Footprint:
     """Corrects the estimate by the allocator's peak, with the graphs and the largest step."""
     pools = runner.states.layout.trial_sizes(2)  # the blocks that capturing graphs needs
-    _allocate(runner, pools, limits, check)
+    runner.allocate(pools)
+    _capture_now(runner, limits, check)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     trials.largest_step(runner, sampler, limits)
     if image_encoder:
         image_encoder.warm_up()
     cache = runner.states.bytes_of(pools)
-    step = torch.cuda.max_memory_reserved() - cache - planned.weights + CUDA_SLACK_BYTES
+    peak = torch.cuda.max_memory_reserved() + mapped_bytes()
+    step = peak - cache - planned.weights + CUDA_SLACK_BYTES
+    runner.allocate(pools)  # frees the graphs
     return replace(planned, step=step, runtime=cuda_context_bytes())
 
 

@@ -44,7 +44,7 @@ class HollowKernels(Kernels):
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return _untouched(tensor.shape, dtype or self.activation_dtype)
 
-    def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
+    def _own_zeros(self, count: int, dtype: torch.dtype) -> Tensor:
         return _untouched((count,), dtype)
 
     def block_sizes(self, shape: Attention) -> list[Size]:

@@ -8,11 +8,13 @@ import torch
 
 from bulkhead_kernels.backends import kernels_for
 from engine_proc.core.loop import Heartbeat, RequestIntake, SteppingEngine
-from engine_proc.loading.cuda import explaining_out_of_memory, open_gpu
+from engine_proc.loading.cuda import explaining_out_of_memory, import_triton, open_gpu
 from engine_proc.loading.generating import load_generating
 from engine_proc.loading.pooling import load_pooling
+from engine_proc.loading.regions import Regions
 from engine_proc.loading.self_check import SelfCheck
-from engine_proc.protocol import Event, Load, Ready
+from engine_proc.memory.keeper import Keeper
+from engine_proc.protocol import Event, Load, Ready, Tune
 from engine_proc.text.vocabulary import Vocabulary
 from engine_proc.weights.opening import open_checkpoint
 from engine_proc.weights.packing import Packer
@@ -23,22 +25,32 @@ from gpu_share.sizes import format_bytes
 
 @torch.inference_mode()
 def load(
-    command: Load, announce: Callable[[Event], None] = lambda _: None
+    command: Load,
+    keeper: Keeper,
+    announce: Callable[[Event], None],
+    await_turn: Callable[[], Tune],
 ) -> tuple[SteppingEngine[Any], RequestIntake[Any], Ready]:
-    """Raises `Unsupported` or `DoesNotFit` if no further try could succeed."""
+    """Raises `Unsupported` or `DoesNotFit` if no further try could succeed.
+
+    A spare calls `await_turn` before it needs anything that the live engine has: on the CPU the KV
+    cache, and on a GPU the memory for a context.
+    """
     spec, device, notes = command.spec, torch.device("cpu"), list[str]()
+    checkpoint = open_checkpoint(spec)
+    vocabulary = Vocabulary(checkpoint.load_tokenizer())
     with explaining_out_of_memory(spec.device, spec.budget):
         if spec.device.is_cuda:
+            if command.is_spare:
+                import_triton()
+                command = replace(command, tune=await_turn(), is_spare=False)
             device, notes = open_gpu(spec.device, spec.budget)
-        checkpoint = open_checkpoint(spec)
         kernels = kernels_for(device, checkpoint.dtype, exact=spec.dtype == "float32")
         kernels.set_threads(command.tune.threads)
-        check = SelfCheck(kernels, command.fatal_parts, announce)
-        vocabulary = Vocabulary(checkpoint.load_tokenizer())
-        packer = Packer(kernels, spec)
+        check, regions = SelfCheck(kernels, command, announce), Regions(command, keeper, kernels)
+        packer = Packer(kernels, spec, regions.open_weights(checkpoint))
         arguments = (command, checkpoint, vocabulary, packer, check)
-        engine, intake, ready = (
-            load_generating(*arguments, Heartbeat(announce))
+        engine, intake, start = (
+            load_generating(*arguments, regions, Heartbeat(announce))
             if spec.kind == "generate"
             else load_pooling(*arguments)
         )
@@ -49,8 +61,10 @@ def load(
             f"it uses {format_bytes(used)} once loaded, and its share is "
             f"{format_bytes(spec.budget)}. Raise memory or memory_fraction."
         )
-    return (
-        engine,
-        intake,
-        replace(ready, notes=[*notes, *ready.notes, *packer.notes, *check.warnings]),
-    )
+    regions.cache_on_disk()
+    if command.is_spare:
+        engine.tune(await_turn())
+    ready = start()
+    notes += [*ready.notes, *packer.notes, *check.warnings, *regions.warnings]
+    ready = replace(ready, failed_parts=check.failed_parts, shared_bytes=regions.shared_bytes)
+    return engine, intake, replace(ready, notes=notes)

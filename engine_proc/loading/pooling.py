@@ -1,5 +1,6 @@
 """Builds the engine of an embedding or a rerank model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -63,9 +64,10 @@ def open_pooler(checkpoint: Checkpoint, vocabulary: Vocabulary, packer: Packer) 
 
 def load_pooling(
     command: Load, checkpoint: Checkpoint, vocabulary: Vocabulary, packer: Packer, check: SelfCheck
-) -> tuple[PoolingEngine, PoolingIntake, Ready]:
+) -> tuple[PoolingEngine, PoolingIntake, Callable[[], Ready]]:
     spec, kernels = command.spec, packer.kernels
     pooler = open_pooler(checkpoint, vocabulary, packer)
+    packer.store.finish()
     intake, own = pooler.intake, pooler.intake.context
     context = intake.context = min(own, spec.footprint.fit(spec.budget).context)
     notes = [f"context lowered from {own} to {context} to fit the share"] * (context < own)
@@ -89,4 +91,4 @@ def load_pooling(
     # No KV cache fills the rest of the share. On a GPU, the host's memory is outside the share.
     spare = spec.budget - (0 if spec.device.is_cuda else spec.footprint.share_for(context))
     ready = Ready("pooling", context, None, notes, max_text_bytes=max_text_bytes(context, spare))
-    return engine, intake, ready
+    return engine, intake, lambda: ready

@@ -1,6 +1,6 @@
 """Tests a CUDA engine's kernels and graphs at load, and falls back where they fail."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from bulkhead_kernels.checking import KERNELS, KernelCheck
 from bulkhead_kernels.operands import NotCapturable
 from bulkhead_kernels.reference import Capture, Kernels
-from engine_proc.protocol import Checking
+from engine_proc.protocol import Checking, Load
 
 GRAPHS = "graphs"
 
@@ -18,23 +18,31 @@ class SelfCheck:
 
     A part can also fail in a way that ends the process: a compiler aborts, or a kernel makes an
     illegal access. So each attempt is announced, and the router tells the next engine which parts
-    have been fatal.
+    have been fatal. Once an engine has passed, later ones take over its findings.
     """
 
     def __init__(
-        self, kernels: Kernels, fatal: Mapping[str, str], announce: Callable[[Checking], None]
+        self, kernels: Kernels, command: Load, announce: Callable[[Checking], None]
     ) -> None:
         self.kernels = KernelCheck(kernels, self._attempt)
-        self.applies = kernels.device.type == "cuda"
+        self._is_cuda = kernels.device.type == "cuda"
+        self.applies = self._is_cuda and command.failed_parts is None
         self.no_graphs: str | None = None  # the reason
         self._backend = kernels
         self._announce = announce
-        for part, cause in fatal.items():
-            reason = f"brought the engine down ({cause})"
+        fatal = {
+            part: f"{'capturing them ' * (part == GRAPHS)}brought the engine down ({cause})"
+            for part, cause in command.fatal_parts.items()
+        }
+        for part, reason in ((command.failed_parts or {}) | fatal).items():
             if part == GRAPHS:
-                self.no_graphs = f"capturing them {reason}"
+                self.no_graphs = reason
             elif part in KERNELS:
                 self.kernels.replace(part, reason)
+
+    @property
+    def failed_parts(self) -> dict[str, str]:
+        return self.kernels.replaced | ({GRAPHS: self.no_graphs} if self.no_graphs else {})
 
     @property
     def warnings(self) -> list[str]:
@@ -50,7 +58,7 @@ class SelfCheck:
         """Kernels that are called inside are compared with the reference."""
         return self.kernels.watching() if self.applies else nullcontext()
 
-    def try_graphs(self, build: Callable[[Capture], None]) -> None:
+    def try_graphs(self, build: Callable[[Capture], object]) -> None:
         """Calls `build` unless graphs are known not to work. It may raise `NotCapturable`."""
         if self.no_graphs or not (capture := self._backend.graph_pool()):
             return
@@ -69,5 +77,5 @@ class SelfCheck:
         self._announce(Checking(None))
 
     def _settle(self) -> None:
-        if self.applies:
+        if self._is_cuda:
             torch.cuda.synchronize()

@@ -12,6 +12,7 @@ from bulkhead_kernels.reference import Kernels
 from bulkhead_kernels.transfers import upload
 from engine_proc.cache.sequence import NO_SLOT, Batch, Chunk, Sequence
 from engine_proc.core.sampler import DRAWN, Sampler, SamplingPlan
+from engine_proc.layers.state import LayerStates
 from engine_proc.protocol import Sampling
 from engine_proc.runners.base import Runner
 
@@ -47,6 +48,14 @@ def small_steps(runner: Runner, limits: StepLimits) -> Iterator[Tensor]:
         if runner.states.layout.image_tokens:
             chunk.images = [range(1, prompt - 1)]
         yield runner.forward(Batch([decode, chunk]))
+
+
+def small_checksums(states: LayerStates) -> None:
+    """Takes a part and the whole of each pool's first block. Call it after `small_steps`."""
+    kernels = states.kernels
+    entries = upload([(0, 8), (0, kernels.block_size)], np.int32, kernels.device)
+    for pool in filter(None, states.pools):
+        kernels.checksums(pool, entries)
 
 
 def small_draws(kernels: Kernels, vocab_size: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""The programs that the router starts: the fork server, the downloader and the reaper."""
+"""The programs that the router starts: the fork server, downloader, compiler and reaper."""

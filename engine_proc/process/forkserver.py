@@ -1,8 +1,8 @@
 """Imports torch and transformers once, then forks an engine whenever the router asks.
 
 It does no tensor work and makes no CUDA call, because neither survives a fork. A request is one
-byte on the control socket, with five descriptors: the engine's channel, output, stack dumps and
-lifeline, and a status pipe. On that go two lines: the engine's pid, and later its exit code.
+byte on the control socket, with six descriptors: the engine's channel, socket for regions, output,
+stack dumps and lifeline, and a status pipe. On that go two lines: its pid, and later its exit code.
 """
 
 import faulthandler
@@ -26,9 +26,10 @@ def serve(control: socket.socket, lifeline: int) -> None:
     if not kernel_can_signal():
         print("this system cannot signal a closed pipe, so a frozen engine can outlive the router")
     gc.disable()  # imports make millions of objects and little garbage
-    from engine_proc.process.main import main, preload
+    from engine_proc.process.main import before_fork, main, preload
 
     preload()
+    before_fork()
     gc.freeze()  # a collection in a child would copy every page that holds an object
     gc.enable()
     engines: dict[int, tuple[Any, int]] = {}  # by sentinel: the process and its status pipe
@@ -41,9 +42,10 @@ def serve(control: socket.socket, lifeline: int) -> None:
                 os.close(status)
                 process.close()
                 continue
-            request, descriptors, _, _ = socket.recv_fds(control, 1, 5)
+            request, descriptors, _, _ = socket.recv_fds(control, 1, 6)
             if not request:
                 return
+            before_fork()
             *own, status = descriptors
             foreign = [control.fileno(), lifeline, status, *(pipe for _, pipe in engines.values())]
             process = multiprocess.get_context("fork").Process(
@@ -57,9 +59,10 @@ def serve(control: socket.socket, lifeline: int) -> None:
 
 
 def _become_engine(
-    main: Callable[[Connection], None],
+    main: Callable[[Connection, socket.socket], None],
     foreign: list[int],
     channel: int,
+    regions: int,
     output: int,
     stacks: int,
     lifeline: int,
@@ -70,11 +73,11 @@ def _become_engine(
         os.dup2(output, stream.fileno())
     for descriptor in (*foreign, output):
         os.close(descriptor)
-    for descriptor in (channel, stacks):
+    for descriptor in (channel, regions, stacks):
         os.set_inheritable(descriptor, False)
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
-    main(Connection(channel))
+    main(Connection(channel), socket.socket(fileno=regions))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import importlib
 import os
+import socket
 import traceback
+from functools import partial
 
 import transformers
 from multiprocess.connection import Connection
@@ -12,8 +14,11 @@ from engine_proc.core.channel import Channel
 from engine_proc.core.loop import EngineLoop
 from engine_proc.loading.dry_run import dry_run
 from engine_proc.loading.load import load
-from engine_proc.protocol import Crashed, Inspect, Load, ProtocolError, Refused
+from engine_proc.loading.regions import NeedsOwnWeights
+from engine_proc.memory.keeper import Keeper
+from engine_proc.protocol import Crashed, Inspect, Load, ProtocolError, Refused, TakeOver, Tune
 from engine_proc.weights.errors import Unsupported, explain_cache_error
+from engine_proc.weights.identity import code_version
 from gpu_share.footprint import DoesNotFit
 
 _REPORT_CHARACTERS = 1 << 16
@@ -31,12 +36,22 @@ def preload() -> None:
         importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     get_checkpoint_conversion_mapping("bert")  # the first call compiles a thousand patterns
     transformers.logging.disable_progress_bar()
+    code_version()
 
 
-def main(connection: Connection) -> None:
+def before_fork() -> None:
+    """The first engine of an install compiles the CPU kernels, and later ones inherit them."""
+    from bulkhead_kernels.cpu.build import load_before_fork
+
+    load_before_fork()
+
+
+def main(connection: Connection, regions: socket.socket) -> None:
     channel = Channel(connection)
     try:
-        if loop := _start(channel):
+        with regions:
+            loop = _start(channel, Keeper(regions))
+        if loop:
             loop.run()
     except BaseException as error:  # after a device fault, nothing in this process can be trusted
         summary = traceback.format_exception_only(error)[0].strip()
@@ -47,7 +62,7 @@ def main(connection: Connection) -> None:
         os._exit(1)
 
 
-def _start(channel: Channel) -> EngineLoop | None:
+def _start(channel: Channel, keeper: Keeper) -> EngineLoop | None:
     command = channel.receive()
     if not isinstance(command, Inspect | Load):
         raise ProtocolError(f"{type(command).__name__} came before Load")
@@ -57,9 +72,14 @@ def _start(channel: Channel) -> EngineLoop | None:
             channel.send(dry_run(command))
             return None
         if not snapshot.changed_files():
-            engine, intake, ready = load(command, channel.send)
+            engine, intake, ready = load(
+                command, keeper, channel.send, partial(_await_turn, channel)
+            )
     except (Unsupported, DoesNotFit) as error:
         channel.send(Refused(str(error)))
+        return None
+    except NeedsOwnWeights:
+        channel.send(Refused("it cannot share another replica's weights", needs_own_weights=True))
         return None
     except OSError as error:
         if not (problem := explain_cache_error(error)):
@@ -71,3 +91,11 @@ def _start(channel: Channel) -> EngineLoop | None:
         return None
     channel.send(ready)
     return EngineLoop(channel, engine, intake)
+
+
+def _await_turn(channel: Channel) -> Tune:
+    print(f"the spare engine {os.getpid()} is ready")
+    command = channel.receive()
+    if not isinstance(command, TakeOver):
+        raise ProtocolError(f"{type(command).__name__} came before TakeOver")
+    return command.tune

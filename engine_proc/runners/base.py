@@ -1,12 +1,13 @@
 """The interface of a model runner."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 from torch import Tensor
 
 from bulkhead_kernels.operands import NotCapturable
-from bulkhead_kernels.reference import Capture
+from bulkhead_kernels.reference import Allocate, Capture
 from bulkhead_kernels.transfers import upload
 from engine_proc.cache.layout import PoolSizes
 from engine_proc.cache.sequence import Batch
@@ -30,13 +31,18 @@ class Runner(ABC):
         A batching runner also takes tokens that are still on the device: `~row` is `drawn[row]`.
         """
 
-    def capture(self, capture: Capture, *, max_tokens: int, max_rows: int, context: int) -> None:
-        """Captures small steps as graphs, until the next `allocate`. Raises `NotCapturable`."""
+    def capture(
+        self, capture: Capture, *, max_tokens: int, max_rows: int, context: int
+    ) -> Iterator[None]:
+        """Captures small steps as graphs, which last until the next `allocate`.
+
+        It yields after each, and steps may run meanwhile. Raises `NotCapturable`.
+        """
         raise NotCapturable("it runs one sequence at a time")
 
-    def allocate(self, sizes: PoolSizes) -> None:
+    def allocate(self, sizes: PoolSizes, memory: Allocate | None = None) -> None:
         """Replaces the caches and the recurrent states."""
-        self.states.allocate(sizes)
+        self.states.allocate(sizes, memory)
 
     def _indices(self, values: list[int]) -> Tensor:
         return upload(values, np.int64, self.kernels.device)

@@ -1,13 +1,14 @@
 """The base of the runners that compute a flat batch."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bulkhead_kernels.operands import Paging
-from bulkhead_kernels.reference import Capture
+from bulkhead_kernels.reference import Allocate, Capture
 from bulkhead_kernels.transfers import upload
 from engine_proc.cache.layout import PoolSizes
 from engine_proc.cache.sequence import Batch
@@ -28,15 +29,22 @@ class BatchingRunner(Runner):
     def logits(self, ids: Tensor, rows: Tensor | None, step: Step) -> Tensor:
         """Returns the logits of `rows`, or of all rows if that is None, in any float type."""
 
-    def allocate(self, sizes: PoolSizes) -> None:
+    def allocate(self, sizes: PoolSizes, memory: Allocate | None = None) -> None:
         self._graphs = None
-        super().allocate(sizes)
+        super().allocate(sizes, memory)
 
-    def capture(self, capture: Capture, *, max_tokens: int, max_rows: int, context: int) -> None:
+    def capture(
+        self, capture: Capture, *, max_tokens: int, max_rows: int, context: int
+    ) -> Iterator[None]:
         size = (min(max_rows, max_tokens), self.vocab_size)
         output = torch.empty(size, dtype=torch.float32, device=self.kernels.device)
         sizes = {"max_tokens": max_tokens, "context": context, "axes": self.positions.axes}
-        self._graphs = StepGraphs(self.states, capture, self.logits, output, **sizes)
+        self._graphs = StepGraphs(self.states, self.logits, output, **sizes)
+        try:
+            yield from self._graphs.capture(capture)
+        except Exception:
+            self._graphs = None
+            raise
 
     def forward(self, batch: Batch, drawn: Tensor | None = None) -> Tensor:
         ids, rows, graphs = self._indices(batch.token_ids()), batch.logit_rows(), self._graphs

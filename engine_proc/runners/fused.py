@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm
+from bulkhead_kernels.reference import Allocate
 from engine_proc.cache.layout import PoolSizes
 from engine_proc.families.base import family_of
 from engine_proc.layers.state import LayerStates, PagedKV
@@ -15,7 +16,7 @@ from engine_proc.runners.batching import BatchingRunner
 from engine_proc.weights.checkpoint import Checkpoint
 from engine_proc.weights.errors import Unsupported
 from engine_proc.weights.gguf.rope import DIVIDED_ROPE
-from engine_proc.weights.lazy import LazyWeight, is_quantized
+from engine_proc.weights.lazy import LazyWeight, is_quantized, lazy
 from engine_proc.weights.packing import Packer
 
 
@@ -57,9 +58,9 @@ class FusedRunner(BatchingRunner):
         for state in self._states:
             self.states.add(state)
 
-    def allocate(self, sizes: PoolSizes) -> None:
+    def allocate(self, sizes: PoolSizes, memory: Allocate | None = None) -> None:
         vars(self).pop("_decoder", None)  # it holds the old caches
-        super().allocate(sizes)
+        super().allocate(sizes, memory)
         caches = [state.cache for state in self._states]
         self._decoder = self.kernels.decoder(self._layers, caches, self._max_tokens)
 
@@ -114,7 +115,7 @@ class _Reader:
         """The linear layers named in `parts`, as one unless their encodings differ."""
         weights = [self._tensor(f"{name}weight", shape) for name, shape in parts.items()]
         if not any(map(is_quantized, weights)) or _share_an_encoding(weights):
-            return [self._packer.pack(torch.cat(weights), self._bias(parts))]
+            return [self._packer.pack(torch.cat([*map(lazy, weights)]), self._bias(parts))]
         return [self.matrix(name, shape) for name, shape in parts.items()]
 
     def _bias(self, parts: dict[str, tuple[int, int]]) -> Tensor | None:

@@ -1,7 +1,7 @@
 """Replays steps as CUDA graphs. One graph serves any batch in its bucket of token counts."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -48,7 +48,6 @@ class StepGraphs:
     def __init__(
         self,
         states: LayerStates,
-        capture: Capture,
         model: Callable[[Tensor, Tensor, Step], Tensor],
         output: Tensor,
         *,
@@ -57,41 +56,51 @@ class StepGraphs:
         axes: int,
     ) -> None:
         """`model` takes token ids, the rows that need logits, and the step. Its result is copied
-        to `output`. Overwrites the first two blocks of each cache. Raises `NotCapturable`."""
-        self.largest = min(max_tokens, _BUCKETS[-1])
-        self._sizes = [*(size for size in _BUCKETS if size < self.largest), self.largest]
+        to `output`."""
         self.output = output  # eager steps write here too, which saves a copy of the logits
+        self._states, self._model, self._axes = states, model, axes
         self._kernels = kernels = states.kernels
+        most = min(max_tokens, _BUCKETS[-1])
         new = partial(torch.zeros, dtype=torch.int32, device=kernels.device)
         tables, blocks = 1 + len(states.layout.windows), -(-context // kernels.block_size)
         # Each row starts at a multiple of 16 bytes: Triton compiles anew for any other pointer.
-        width = self.largest // 2 * 4 + 4 if states.layout.recurrent else self.largest // 4 * 4 + 4
-        self._ids = new(self.largest, dtype=torch.int64)
+        width = most // 2 * 4 + 4 if states.layout.recurrent else most // 4 * 4 + 4
+        self._ids = new(most, dtype=torch.int64)
         self._fields = new(6 + tables + axes, width)  # as `_load` fills them
-        self._tables = [new(min(self.largest, len(output)), blocks) for _ in range(tables)]
-
-        def step(size: int) -> None:
-            rows, positions, starts, lengths, counts, state_slots = self._fields[:6]
-            most = min(size, len(output))  # sequences, and rows of logits
-            own_tables = zip(self._fields[6:], self._tables, strict=False)
-            paging = Paging(
-                *(positions[:size], starts[: most + 1], lengths[:most]),
-                tuple(BlockTable(slots[:size], table[:most]) for slots, table in own_tables),
-                *(counts[:2], (most, min(most, size - 1))),
-                state_slots[: 2 * most].view(most, 2) if states.layout.recurrent else None,
-            )
-            own = Step(states, paging, self._fields[6 + tables :, :size])
-            output[:most] = model(self._ids[:size], rows[:most].long(), own)
-
+        self._tables = [new(min(most, len(output)), blocks) for _ in range(tables)]
+        self._sizes: list[int] = []  # that have a graph, smallest first
         self._replays: dict[int, Work] = {}
-        for size in reversed(self._sizes):  # the smaller ones fit in what the largest leaves
+
+    @property
+    def largest(self) -> int:
+        return self._sizes[-1] if self._sizes else 0
+
+    def capture(self, capture: Capture) -> Iterator[None]:
+        """Yields after each graph. Its steps are dummy steps. Raises `NotCapturable`."""
+        states, kernels, most = self._states, self._kernels, len(self._ids)
+        # The smaller ones fit in the memory that the largest leaves.
+        for size in (most, *(size for size in reversed(_BUCKETS) if size < most)):
             spans = [states.dummy_span(2, 3), states.dummy_span(0, min(3, size - 1), 1)][:size]
             ids = np.arange(sum(span.stop - span.start for span in spans))
-            on_device = upload(ids % output.shape[1], np.int64, kernels.device)
-            self._load(on_device, [0, len(ids) - 1][:size], spans, np.tile(ids, (axes, 1)))
-            self._replays[size] = capture_checked(
-                capture, partial(step, size), output[: len(spans)], kernels.activation_dtype
-            )
+            on_device = upload(ids % self.output.shape[1], np.int64, kernels.device)
+            self._load(on_device, [0, len(ids) - 1][:size], spans, np.tile(ids, (self._axes, 1)))
+            step, output = partial(self._step, size), self.output[: len(spans)]
+            self._replays[size] = capture_checked(capture, step, output, kernels.activation_dtype)
+            self._sizes.insert(0, size)
+            yield
+
+    def _step(self, size: int) -> None:
+        rows, positions, starts, lengths, counts, state_slots = self._fields[:6]
+        most = min(size, len(self.output))  # sequences, and rows of logits
+        own_tables = zip(self._fields[6:], self._tables, strict=False)
+        paging = Paging(
+            *(positions[:size], starts[: most + 1], lengths[:most]),
+            tuple(BlockTable(slots[:size], table[:most]) for slots, table in own_tables),
+            *(counts[:2], (most, min(most, size - 1))),
+            state_slots[: 2 * most].view(most, 2) if self._states.layout.recurrent else None,
+        )
+        step = Step(self._states, paging, self._fields[6 + len(self._tables) :, :size])
+        self.output[:most] = self._model(self._ids[:size], rows[:most].long(), step)
 
     def run(
         self, ids: Tensor, rows: list[int], spans: Sequence[Span], axes: np.ndarray | None

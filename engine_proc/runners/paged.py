@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from bulkhead_kernels.operands import NotCapturable, NotTraceable, Paging
-from bulkhead_kernels.reference import Capture
+from bulkhead_kernels.reference import Allocate, Capture
 from engine_proc.cache.layout import PoolSizes
 from engine_proc.families.base import Inputs, family_of
 from engine_proc.layers.attention import BATCHED, PROBE
@@ -108,9 +109,9 @@ class PagedRunner(BatchingRunner):
         if not takes_positions and any(isinstance(each, PagedKV) for each in self.states.layers):
             raise NotBatchable("it counts positions by itself")
 
-    def allocate(self, sizes: PoolSizes) -> None:
+    def allocate(self, sizes: PoolSizes, memory: Allocate | None = None) -> None:
         self._layers.forget()
-        super().allocate(sizes)
+        super().allocate(sizes, memory)
         try:
             if self.states.needs_host and self.kernels.trace(1):
                 raise NotTraceable(_HOST_WORK)
@@ -131,11 +132,13 @@ class PagedRunner(BatchingRunner):
         step = Step(self.states, paging, axes, spans)
         return self.logits(ids, self._indices([tokens - 1]), step).float()
 
-    def capture(self, capture: Capture, *, max_tokens: int, max_rows: int, context: int) -> None:
+    def capture(
+        self, capture: Capture, *, max_tokens: int, max_rows: int, context: int
+    ) -> Iterator[None]:
         require_library_code(self._model)
         if self.states.needs_host:
             raise NotCapturable(f"it has {_HOST_WORK}")
-        super().capture(capture, max_tokens=max_tokens, max_rows=max_rows, context=context)
+        return super().capture(capture, max_tokens=max_tokens, max_rows=max_rows, context=context)
 
     def logits(self, ids: Tensor, rows: Tensor | None, step: Step) -> Tensor:
         options: Inputs = {STEP: step}

@@ -15,7 +15,7 @@ from engine_proc.protocol import Headers, ModelSpec
 from engine_proc.weights.checkpoint import Checkpoint
 from engine_proc.weights.errors import Unsupported, refusing
 from engine_proc.weights.headers import FLOATS, TYPES, main_dtype, read_header
-from engine_proc.weights.lazy import LazyWeight, Stored, is_quantized
+from engine_proc.weights.lazy import is_quantized, lazy
 from engine_proc.weights.quantized import decode
 from engine_proc.weights.schemes import read_scheme
 
@@ -107,12 +107,7 @@ def _refuse_undeclared(tensors: dict[str, Tensor]) -> None:
 
 def _lazy_if_expert(name: str, tensor: Tensor) -> Tensor:
     """Makes an expert lazy, or transformers would copy all of them into stacks at once."""
-    if isinstance(tensor, LazyWeight) or not _EXPERT.search(name) or tensor.ndim != 2:
-        return tensor
-    read = None if tensor.is_meta else tensor.__getitem__
-    return LazyWeight.of(
-        Stored("floats", tuple(tensor.shape), 8 * tensor.itemsize, read), tensor.dtype
-    )
+    return lazy(tensor) if _EXPERT.search(name) and tensor.ndim == 2 else tensor
 
 
 def _hollow(stored: str, shape: list[int]) -> Tensor:

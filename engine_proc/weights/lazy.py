@@ -146,6 +146,16 @@ class LazyWeight(Tensor):
             return func(*args, **kwargs)
 
 
+def lazy(matrix: Tensor) -> LazyWeight:
+    """A matrix of floats that is not read, even when it is joined with others."""
+    if isinstance(matrix, LazyWeight):
+        return matrix
+    read = None if matrix.is_meta else matrix.__getitem__
+    return LazyWeight.of(
+        Stored("floats", tuple(matrix.shape), 8 * matrix.itemsize, read), matrix.dtype
+    )
+
+
 def materialized(tensor: Tensor) -> Tensor:
     return tensor.materialize() if isinstance(tensor, LazyWeight) else tensor
 

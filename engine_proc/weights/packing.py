@@ -19,6 +19,7 @@ from bulkhead_kernels.reference import Kernels
 from engine_proc.protocol import ModelSpec
 from engine_proc.weights.checkpoint import Checkpoint
 from engine_proc.weights.lazy import LazyWeight, is_quantized, materialized
+from engine_proc.weights.store import WeightStore
 from gpu_share.sizes import format_bytes
 
 _WANTED = {"int8": rounding.INT8, "int4": rounding.INT4}
@@ -87,8 +88,9 @@ class PackedLinear(nn.Module):
 class Packer:
     """Packs and places weights, and counts their bytes."""
 
-    def __init__(self, kernels: Kernels, spec: ModelSpec) -> None:
+    def __init__(self, kernels: Kernels, spec: ModelSpec, store: WeightStore | None = None) -> None:
         self.kernels = kernels
+        self.store = store or WeightStore()
         self.bytes = 0
         self.has_quantized = False
         self._wanted = _WANTED.get(spec.weight_format)
@@ -116,7 +118,7 @@ class Packer:
         if wanted and weight.bits > wanted.codes.bits + 1:
             return self._round(weight, bias, wanted)
         if codes := weight.quantized():
-            matrix = self._counted(self.kernels.pack_quantized(codes, bias))
+            matrix = self._keep(weight, partial(self.kernels.pack_quantized, codes, bias))
         else:
             matrix = self._round(
                 weight, bias, wanted or (None if self._is_exact else rounding.GROUPED_INT8)
@@ -127,23 +129,31 @@ class Packer:
         return matrix
 
     def pack_floats(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._counted(self.kernels.pack(materialized(weight), bias))
+        return self._keep(weight, lambda: self.kernels.pack(materialized(weight), bias))
 
     def _round(self, weight: Tensor, bias: Tensor | None, to: Encoding | None) -> Matrix:
         if to is None:
             return self.pack_floats(weight, bias)
-        read = _row_reader(weight)
-        codes = rounding.quantize(weight.shape, lambda rows: read(rows).to(self.kernels.device), to)
-        return self._counted(self.kernels.pack_quantized(codes, bias))
 
-    def _counted(self, matrix: Matrix) -> Matrix:
+        def pack() -> Matrix:
+            read, device = _row_reader(weight), self.kernels.device
+            codes = rounding.quantize(weight.shape, lambda rows: read(rows).to(device), to)
+            return self.kernels.pack_quantized(codes, bias)
+
+        return self._keep(weight, pack)
+
+    def _keep(self, weight: Tensor, pack: Callable[[], Matrix]) -> Matrix:
+        matrix = self.store.keep(weight, pack)
         self.bytes += matrix.nbytes
         self.has_quantized |= matrix.encoding is not None
         return matrix
 
-    def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def place(
+        self, tensor: Tensor, dtype: torch.dtype | None = None, *, writable: bool = False
+    ) -> Tensor:
         """Returns a copy on the device, by default in the type of the activations."""
-        placed = self.kernels.place(materialized(tensor), dtype)
+        store = WeightStore() if writable else self.store
+        placed = store.keep(tensor, lambda: self.kernels.place(materialized(tensor), dtype))
         self.bytes += placed.nbytes
         return placed
 
@@ -159,13 +169,15 @@ class Packer:
         for module in model.modules():
             for own in (module._parameters, module._buffers):
                 tensors: Any = own
-                for name, tensor in tensors.items():
+                for name, tensor in sorted(tensors.items()):  # the store goes by the order
                     if tensor is not None and tensor not in placed:
                         # transformers has chosen the type of all but the matrices.
                         is_stored = tensor.ndim > 1 and tensor.dtype is checkpoint.stored_dtype
                         is_stored &= name not in module._non_persistent_buffers_set
                         placed[tensor] = self.place(
-                            tensor.detach(), None if is_stored else tensor.dtype
+                            tensor.detach(),
+                            None if is_stored else tensor.dtype,
+                            writable=own is module._buffers,  # a model may update these in place
                         )
                         if own is module._parameters:
                             placed[tensor] = nn.Parameter(placed[tensor], requires_grad=False)

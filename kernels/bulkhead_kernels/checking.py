@@ -13,7 +13,7 @@ from bulkhead_kernels.reference import Kernels
 
 KERNELS = (
     *("linear", "grouped_linear", "lookup", "rms_norm", "silu_mul", "rotary_write"),
-    *("write_cache", "attention", "convolve", "scan", "sample"),
+    *("write_cache", "attention", "convolve", "scan", "sample", "checksums"),
 )
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
@@ -21,7 +21,7 @@ _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 def disagreement(got: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:
     """Says how far the worst row is off, if that is more than rounding in `dtype` explains."""
     if not expected.is_floating_point():
-        return None if torch.equal(got, expected) else "chooses other tokens"
+        return None if torch.equal(got, expected) else "gives other integers"
     got, expected = (x.reshape(len(x), -1).float() for x in (got, expected))
     sizes = expected.norm(dim=1)
     errors = (got - expected).norm(dim=1) / (sizes + 0.01 * sizes.mean() + 1e-12)

@@ -128,6 +128,28 @@ class Cache:
     values: Tensor
     table: int = 0  # which of a batch's block tables it follows
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Leaves out values that are only a view of the keys."""
+        is_view = self.values.storage_offset() == self.keys.storage_offset()
+        return [self.keys] if is_view else [self.keys, self.values]
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """The caches of several layers, or their recurrent states, as 32-bit words.
+
+    A block has a part in each of their tensors. A part is a row of runs, and each run holds the
+    block's tokens in order.
+    """
+
+    words: Tensor  # int32
+    parts: Tensor  # int64 [parts, 3]: where block 0's part begins, its size, and a run's size
+    exponents: tuple[int, int]  # the bits that are all set if a word's high or low float is NaN
+
+
+CHECKSUM_MULTIPLIER, CHECKSUM_PART_STEP = 0x61C88647, 1_000_003
+
 
 @dataclass(slots=True)  # not frozen: a step makes hundreds, and frozen ones are slow to make
 class Span:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import pairwise, product
 from typing import Protocol
 
@@ -12,20 +12,27 @@ from torch import Tensor
 
 from bulkhead_kernels.encodings import Factors, Quantized, dequantize, pack_codes, unpack_codes
 from bulkhead_kernels.operands import (
+    CHECKSUM_MULTIPLIER,
+    CHECKSUM_PART_STEP,
     Attention,
     Cache,
     Layer,
     Matrix,
     Norm,
     Paging,
+    Pool,
     Routing,
     Scan,
 )
+from bulkhead_kernels.transfers import upload
 
 Decoder = Callable[[Tensor, Tensor, Paging], Tensor]
 """Runs all layers: (hidden [tokens, width], cos_sin [tokens, head_dim], paging) to hidden."""
 
 Size = tuple[int, ...]
+Allocate = Callable[[int], Tensor]
+"""Returns so many bytes of the device's memory, as uint8. New memory is zeroed."""
+
 Work = Callable[[], None]
 Capture = Callable[[Work], Work]
 """Takes work that has run before, and returns its replay: the same work on the same tensors.
@@ -38,6 +45,11 @@ _SLICE = 1 << 22
 
 _DECODING_COST = 4  # copies of a slice of weights that are alive while it is dequantized
 _PACKED_TOGETHER = 32  # rows. Slices are packed in multiples of this, which fill any panel.
+_EXPONENTS = {
+    torch.float32: (0x7F800000, 0x7F800000),
+    torch.bfloat16: (0x7F800000, 0x7F80),
+    torch.float16: (0x7C000000, 0x7C00),
+}
 
 
 class Trace(Protocol):
@@ -57,6 +69,10 @@ class Kernels:
     """Activations are [tokens, width] in `activation_dtype`, and their rows may be strided."""
 
     block_size = 16
+    token_dim = 2
+    """The dimension of a cache's tensors that counts the tokens in a block."""
+    weight_layout = "rows"
+    """Names all that decides the bytes of packed weights, besides this package's source."""
     packs_all_weights = False
     """Whether `linear` is faster than torch's own even for weights that are not quantized."""
     asynchronous = False
@@ -66,6 +82,16 @@ class Kernels:
         self.device = device
         self.cache_dtype = dtype
         self.activation_dtype = dtype
+        self._allocate: Allocate | None = None
+
+    @contextmanager
+    def allocating(self, allocate: Allocate | None) -> Iterator[None]:
+        """Weights, caches and states that are made inside get their memory from `allocate`."""
+        self._allocate = allocate
+        try:
+            yield
+        finally:
+            self._allocate = None
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Copies `weight` [outputs, inputs], or a stack of such, into this backend's layout."""
@@ -98,7 +124,7 @@ class Kernels:
 
     def _new_table(self, size: Size, dtype: torch.dtype) -> Tensor:
         """Zeroed memory for [..., outputs, columns], in this backend's layout."""
-        return torch.zeros(size, dtype=dtype, device=self.device)
+        return self.zeros(math.prod(size), dtype).view(size)
 
     def _write_rows(self, table: Tensor, first: int, rows: Tensor) -> None:
         table[first : first + len(rows), : rows.shape[1]] = rows.to(self.device)
@@ -108,10 +134,17 @@ class Kernels:
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A copy of `tensor` on the device, by default in the type of the activations."""
-        return tensor.to(self.device, dtype or self.activation_dtype, copy=True).contiguous()
+        dtype = dtype or self.activation_dtype
+        if self._allocate:
+            return self.zeros(tensor.numel(), dtype).view(tensor.shape).copy_(tensor)
+        return tensor.to(self.device, dtype, copy=True).contiguous()
 
     def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
-        """Memory for caches and states."""
+        if self._allocate:
+            return self._allocate(count * dtype.itemsize).view(dtype)
+        return self._own_zeros(count, dtype)
+
+    def _own_zeros(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(count, dtype=dtype, device=self.device)
 
     def block_sizes(self, shape: Attention) -> list[Size]:
@@ -138,6 +171,37 @@ class Kernels:
         counts = [-(-math.prod(size) // 64) * 64 for size in sizes]
         parts = self.zeros(sum(counts), dtype).split(counts) if sizes else ()
         return (p[: math.prod(size)].view(size) for p, size in zip(parts, sizes, strict=True))
+
+    def pool_of(self, tensors: Sequence[Tensor], *, has_tokens: bool) -> Pool:
+        """Takes the tensors of one call of `new_caches`, or of `new_states`, in their order."""
+        first, last = tensors[0], tensors[-1]
+        parts = []
+        for tensor in tensors:
+            size = math.prod(tensor.shape[1:])
+            run = math.prod(tensor.shape[self.token_dim :]) if has_tokens else size
+            start = tensor.storage_offset() - first.storage_offset()
+            parts.append([items * first.itemsize // 4 for items in (start, size, run)])
+        count = last.storage_offset() - first.storage_offset() + last.numel()
+        words = first.as_strided((count,), (1,)).view(torch.int32)
+        return Pool(words, upload(parts, "int64", self.device), _EXPONENTS[first.dtype])
+
+    def checksums(self, pool: Pool, entries: Tensor) -> Tensor:
+        """Takes int32 [entries, 2]: a block, and how many of its tokens count, a multiple of 8.
+
+        Returns int64 [entries, 2]: the sum of the words, each times an odd number that depends on
+        its place, and whether any float among them is not finite.
+        """
+        out, (high, low) = entries.new_zeros(len(entries), 2, dtype=torch.int64), pool.exponents
+        for part, (start, size, run) in enumerate(pool.parts.tolist()):
+            places = torch.arange(size, device=self.device)
+            weights = (places + part * CHECKSUM_PART_STEP) * CHECKSUM_MULTIPLIER & 0xFFFFFFFF
+            for rows in _slices(len(entries), 4 * size):
+                blocks, tokens = entries[rows].long().T[..., None]
+                counts = places % run < run * tokens // self.block_size
+                words = (pool.words[start + blocks * size + places].long() & 0xFFFFFFFF) * counts
+                out[rows, 0].add_((words * (weights ^ weights >> 15 | 1)).sum(1))
+                out[rows, 1].bitwise_or_(((words & high == high) | (words & low == low)).any(1))
+        return out
 
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
         """Looks up embeddings in a packed matrix, so that tied weights are stored once."""

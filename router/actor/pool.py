@@ -1,10 +1,11 @@
 """Connects a model's replicas to real engines, memory and cores."""
 
+import itertools
 from collections.abc import Callable
 
 from structlog.typing import FilteringBoundLogger
 
-from engine_proc.protocol import Ready
+from engine_proc.protocol import Crashed, Ready, Refused
 from gpu_share.ledger import Lease
 from gpu_share.sizes import format_bytes
 from router.actor.services import Services
@@ -15,6 +16,8 @@ from router.policy.fault import Incident
 from router.policy.messages import FromEngine, Message, SharesChanged
 from router.policy.replica import Replica
 from router.policy.state import ModelState
+
+_numbers = itertools.count()
 
 
 class ReplicaPool:
@@ -34,6 +37,7 @@ class ReplicaPool:
         self._post = post
         self._log = log
         self._machines: dict[Replica, Machine] = {}
+        self._numbers: dict[Replica, int] = {}  # by which their machines know them
 
     def open(self, spec: ReplicaSpec) -> None:
         """Adds a replica, which starts its engine when the ledger has granted its memory."""
@@ -52,6 +56,7 @@ class ReplicaPool:
         self._state.replicas.remove(replica)
         self._services.allocator.release(replica.leases)
         machine = self._machines.pop(replica)
+        machine.free(self._numbers.pop(replica))
         if not replica.spec.is_command:
             machine.release(replica.spec.env)
 
@@ -60,8 +65,12 @@ class ReplicaPool:
             self._post(FromEngine(replica, session, event))
             if isinstance(event, Ready):
                 self._log_ready(replica.spec, event, engine.pid)
+            elif isinstance(event, Crashed | Refused) and replica.is_spare(session):
+                self._log.warning("no spare engine", cause=event.message)
 
-        launch = Launch(replica.spec.engine, replica.spec.env, on_event, self._log)
+        spec, weights = replica.spec, replica.spec.share.weights
+        sharing = (self._numbers[replica], weights and (self._state.name, weights.key))
+        launch = Launch(spec.engine, spec.env, on_event, self._log, *sharing)
         engine = self._machines[replica].start(launch, self._tasks)
         return engine
 
@@ -91,7 +100,7 @@ class ReplicaPool:
             spec.failure = Failure(f"its fork server cannot start: {error}")
             return
         self._state.replicas.append(replica)
-        self._machines[replica] = machine
+        self._machines[replica], self._numbers[replica] = machine, next(_numbers)
 
     def _log_ready(self, spec: ReplicaSpec, ready: Ready, pid: int | None) -> None:
         self._log.info(
@@ -104,4 +113,5 @@ class ReplicaPool:
             kv_tokens=ready.kv_tokens,
         )
         for note in ready.notes:
-            self._log.warning("note", note=note)
+            if not (spec.ready and note in spec.ready.notes):
+                self._log.warning("note", note=note)

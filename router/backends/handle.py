@@ -1,6 +1,6 @@
 """The interface between a replica and its engine, wherever that runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -58,7 +58,10 @@ class EngineHandle(Protocol):
     def kill(self, *, dump_stacks: bool = False) -> None: ...
 
     def resident_bytes(self) -> int:
-        """Host memory in use, measured from outside; 0 if that is not known."""
+        """Host memory in use, measured from outside; 0 if that is not known.
+
+        For a spare, it is only what the spare adds to the live engine's.
+        """
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Launch:
     env: Mapping[str, str]
     on_event: Callable[[EngineEvent], None]
     log: FilteringBoundLogger
+    replica: int  # its engines find one another's regions under this number
+    weights_key: Hashable | None  # equal for the replicas that share one copy of their weights
 
 
 class Machine(Protocol):
@@ -81,6 +86,9 @@ class Machine(Protocol):
         """Keeps a fork server with these variables, until each such call has had its `release`."""
 
     def release(self, env: Mapping[str, str]) -> None: ...
+
+    def free(self, replica: int) -> None:
+        """Frees the regions of a replica whose processes are gone."""
 
     def start(self, launch: Launch, tasks: Background) -> EngineHandle:
         """The engine ends with `tasks` at the latest."""

@@ -3,20 +3,31 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from engine_proc.protocol import WeightCache
 from gpu_share.cores import CoreShares
 from router.backends.external.engine import CommandEngine
 from router.backends.handle import CommandSpec, EngineHandle, Launch
 from router.backends.process.dry_runs import DryRuns
 from router.backends.process.engine import LocalEngine
 from router.backends.process.forkservers import ForkServers
+from router.backends.process.regions import Holdings
 from router.background import Background
 
 
 class LocalMachine:
-    def __init__(self, tasks: Background, state_dir: Path, cores: int) -> None:
+    def __init__(self, tasks: Background, state_dir: Path, cores: int, cache_bytes: int) -> None:
+        """`cache_bytes` bounds the packed weights on disk."""
         self.cores = CoreShares(cores)
         self._fork_servers = ForkServers(tasks, state_dir / "cache")
         self.dry_run = DryRuns(self._fork_servers)
+        self.compile_kernels = self._fork_servers.compile_kernels
+        self._holdings = Holdings()
+        folder = str(state_dir / "cache/weights")
+        self._weight_cache = WeightCache(folder, cache_bytes) if cache_bytes else None
+
+    def close(self) -> None:
+        """Frees all regions. Call it once its tasks have ended."""
+        self._holdings.close()
 
     def keep_warm(self, env: Mapping[str, str]) -> None:
         self._fork_servers.keep_warm(env)
@@ -24,11 +35,15 @@ class LocalMachine:
     def release(self, env: Mapping[str, str]) -> None:
         self._fork_servers.release(env)
 
+    def free(self, replica: int) -> None:
+        self._holdings.free(replica)
+
     def start(self, launch: Launch, tasks: Background) -> EngineHandle:
         if isinstance(launch.spec, CommandSpec):
             server = CommandEngine(launch.spec, launch.on_event, launch.log)
             tasks.start_soon(server.run, launch.env)
             return server
-        engine = LocalEngine(launch.on_event, launch.log)
+        holding = self._holdings.of(launch.replica, launch.weights_key)
+        engine = LocalEngine(launch.on_event, launch.log, holding, self._weight_cache)
         tasks.start_soon(engine.run, self._fork_servers, launch.env)
         return engine

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
 from importlib.util import find_spec
 
 import anyio
@@ -56,6 +56,8 @@ async def open_machines(
 @asynccontextmanager
 async def local_machine(config: Config) -> AsyncIterator[LocalMachine]:
     """Its fork server starts when it is first needed."""
-    async with anyio.create_task_group() as tasks:
-        yield LocalMachine(Background(tasks), config.state_dir, usable_cores())
-        tasks.cancel_scope.cancel()
+    with ExitStack() as afterwards:
+        async with anyio.create_task_group() as tasks:
+            settings = (config.state_dir, usable_cores(), config.weight_cache)
+            yield afterwards.enter_context(closing(LocalMachine(Background(tasks), *settings)))
+            tasks.cancel_scope.cancel()

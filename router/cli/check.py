@@ -1,7 +1,7 @@
 """`bulkhead check`: validates a file and prints its plan, without loading any weights."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import cycle
 from pathlib import Path
 
@@ -28,8 +28,11 @@ from router.planning.spec import ReplicaSpec
 _BAR_WIDTH = 50
 
 
-async def check(path: Path) -> None:
-    """Raises `ConfigError` if the file is not valid, or if a model would not load."""
+async def check(path: Path, ignored: Collection[str] = ()) -> None:
+    """Raises `ConfigError` if the file is not valid, or if a model would not load.
+
+    The problems of the `ignored` models do not count.
+    """
     config, devices = load_config(path)
     if warning := exposure_warning(config, config.host):
         print(plain(f"{path}: warning: {warning}"), file=sys.stderr)
@@ -75,12 +78,12 @@ async def check(path: Path) -> None:
     print_table(
         ("model", "device", "share", "weights", "KV tokens", "context", "runner", "notes"),
         (
-            _row(name, each, plans[name].found, name in stated)
+            _row(name, each, plans[name].found, name in stated, placed[name])
             for name in config.models
             for each in placed.get(name, ())
         ),
     )
-    if problems:
+    if problems := {name: why for name, why in problems.items() if name not in ignored}:
         raise ConfigError("\n".join(f"{path}: {name}: {why}" for name, why in problems.items()))
 
 
@@ -99,7 +102,9 @@ def _print_bar(device: Device, shares: Mapping[str, Share]) -> None:
     print(f"{device.name} [{bar.ljust(_BAR_WIDTH, '.')}] {reserved}", *legend, "", sep="\n")
 
 
-def _row(name: str, plan: ReplicaSpec, found: Inspected | None, stated: bool) -> tuple[object, ...]:
+def _row(
+    name: str, plan: ReplicaSpec, found: Inspected | None, stated: bool, replicas: list[ReplicaSpec]
+) -> tuple[object, ...]:
     size = format_bytes(plan.share.size)
     if found is None:
         devices = ",".join(share.device for share in plan.place)
@@ -107,6 +112,8 @@ def _row(name: str, plan: ReplicaSpec, found: Inspected | None, stated: bool) ->
     footprint = found.footprint
     tokens, context, slots = footprint.fit(plan.share.size)
     notes = [] if stated else ["share computed"]
+    if (sharing := sum(each.share.device == plan.share.device for each in replicas)) > 1:
+        notes.append(f"weights shared by {sharing} replicas{'' if stated else ', reserved once'}")
     if context < footprint.context:
         notes.append(f"context lowered from {footprint.context}; a larger share raises it")
     if footprint.bytes_per_slot:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +17,7 @@ import typer
 from router.cli import check as check_command
 from router.cli import crashes as crashes_command
 from router.cli import drill as drill_command
-from router.cli import remote, starter
+from router.cli import handover, remote, starter, upgrade
 from router.cli import serve as serve_command
 from router.cli.doctor import command as doctor_command
 from router.cli.doctor.machine import PACKAGE
@@ -86,18 +87,39 @@ def serve(
     ],
     host: Annotated[str | None, typer.Option(help="Replaces the file's host.")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="And its port.")] = None,
+    rehearse: Annotated[str | None, typer.Option(hidden=True)] = None,  # for an upgrade
 ) -> None:
-    """Serve the models until SIGINT or SIGTERM. SIGHUP reloads the file."""
-    configure_logging()
+    """Serve the models until SIGINT or SIGTERM. SIGHUP reloads the file, and SIGUSR2 upgrades."""
+    configure_logging(logging.WARNING if rehearse else logging.INFO)
     protect_standard_streams()
     arguments = [str(config)] if isinstance(config, str | Path) else config
+    has_file = any(map(starter.is_config, arguments))
     with _exit_codes():
-        if not any(map(starter.is_config, arguments)):
-            _run_fast(serve_command.serve_models, arguments, host, port)
-        elif len(arguments) == 1:
-            _run_fast(serve_command.serve, Path(arguments[0]), host, port)
-        else:
+        inherited = handover.inherit()
+        while True:
+            with _config_file(arguments, has_file) as path:
+                if rehearse:
+                    return anyio.run(upgrade.rehearse, path, rehearse)
+                inherited = _run_fast(
+                    serve_command.serve, path, host, port, inherited, not has_file
+                )
+            if inherited is None:
+                return None
+            handover.replace_process(inherited)
+
+
+@contextmanager
+def _config_file(arguments: list[str], has_file: bool) -> Iterator[Path]:
+    """Models that are named on the command line get a temporary one."""
+    if has_file:
+        if len(arguments) > 1:
             raise ConfigError("Give one config file, or models, which are hub ids or paths.")
+        yield Path(arguments[0])
+        return
+    with tempfile.TemporaryDirectory(prefix="bulkhead-") as folder:
+        path = Path(folder, "models.yaml")
+        path.write_text(starter.starter_text(arguments), "utf-8")
+        yield path
 
 
 @app.command()

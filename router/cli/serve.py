@@ -6,9 +6,10 @@ import shlex
 import signal
 import socket
 import sys
-import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 import anyio
@@ -17,16 +18,19 @@ import structlog
 from anyio.abc import TaskGroup
 
 from router.cli.collector import collect_garbage
+from router.cli.doctor.machine import PACKAGE
+from router.cli.handover import Handover
 from router.cli.output import CommandError
-from router.cli.starter import starter_text
+from router.cli.upgrade import prepare_upgrade
 from router.config.keys import exposure_warning
 from router.config.load import load_config
 from router.http.app import serve_http
-from router.http.connections import connection_limit
+from router.http.connections import Connections, connection_limit
 from router.router import Router
 
 log = structlog.get_logger()
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
     "embed": ("embeddings", {"input": "Hello!"}),
@@ -34,42 +38,50 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
 }
 
 
-async def serve_models(models: Sequence[str], host: str | None, port: int | None) -> None:
-    """Serves models with no config file. It ends if none loads, since no edit could fix that."""
-    with tempfile.TemporaryDirectory(prefix="bulkhead-") as folder:
-        path = Path(folder, "models.yaml")
-        path.write_text(starter_text(models), "utf-8")
-        await serve(path, host, port, needs_a_model=True)
-
-
 async def serve(
-    path: Path, host: str | None, port: int | None, *, needs_a_model: bool = False
-) -> None:
+    path: Path,
+    host: str | None,
+    port: int | None,
+    inherited: Handover | None = None,
+    needs_a_model: bool = False,
+) -> Handover | None:
+    """Returns what the next version needs, if it ends for an upgrade.
+
+    With `needs_a_model` it ends if none loads, since there is no file that an edit could fix.
+    """
     config, _ = load_config(path)
     with suppress(ValueError):  # each stream is a descriptor, and the usual soft limit is 1,024
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     sys.setswitchinterval(0.001)  # the event loop waits this long for a busy thread's GIL
+    own = inherited or Handover(_listen(host or config.host, config.port if port is None else port))
+    commands = _Commands(path, own)
     with (
-        _listen(host or config.host, config.port if port is None else port) as listener,
-        anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals,
+        anyio.open_signal_receiver(*_SIGNALS) as signals,
         anyio.CancelScope() as everything,
         anyio.CancelScope() as hopeless,
     ):
-        address = listener.getsockname()[:2]
+        address = own.listener.getsockname()[:2]
         if warning := exposure_warning(config, address[0]):
             log.warning("open to the network", cause=warning)
         async with Router.open(path) as router, anyio.create_task_group() as tasks:
-            tasks.start_soon(serve_http, router, listener)
+            connections: Connections = await tasks.start(
+                serve_http, router, own.listener, own.responses
+            )
+            connections.parked = own.connections
+            connections.unpark()
             tasks.start_soon(collect_garbage)
             tasks.start_soon(_announce, router, url_of(*address))
             if needs_a_model:
                 tasks.start_soon(_end_if_all_fail, router, hopeless)
-            await _obey(signals, router, tasks)
+            await commands.obey(signals, router, connections, tasks)
             everything.cancel()  # reached at a second signal, which does not wait
     if hopeless.cancel_called:
         raise CommandError("No model could be loaded.")
+    if commands.successor:
+        return replace(own, listener=commands.successor, connections=connections.parked)
     log.info("stopped")
+    return None
 
 
 def url_of(host: str, port: int) -> str:
@@ -88,21 +100,51 @@ def _listen(host: str, port: int) -> socket.socket:
         raise CommandError(f"Cannot listen on {host}:{port}: {reason}.") from error
 
 
-async def _obey(signals: AsyncIterator[int], router: Router, tasks: TaskGroup) -> None:
-    async def drain() -> None:
-        await router.drain()
-        tasks.cancel_scope.cancel()
+class _Commands:
+    """What the signals ask for."""
 
-    draining = False
-    async for number in signals:
-        if number == signal.SIGHUP:
-            router.reload_soon()
-        elif draining:
-            return
-        else:
-            draining = True
-            log.info("draining; a second signal stops at once")
-            tasks.start_soon(drain)
+    def __init__(self, path: Path, own: Handover) -> None:
+        self.successor: socket.socket | None = None  # its listener, once an upgrade is certain
+        self._path = path
+        self._own = own
+        self._upgrading: anyio.CancelScope | None = None
+
+    async def obey(
+        self,
+        signals: AsyncIterator[int],
+        router: Router,
+        connections: Connections,
+        tasks: TaskGroup,
+    ) -> None:
+        async def drain() -> None:
+            await router.drain()
+            tasks.cancel_scope.cancel()
+
+        async def upgrade(scope: anyio.CancelScope) -> None:
+            with scope:
+                if await prepare_upgrade(router, self._path, connections):
+                    self.successor = self._own.listener.dup()
+                    await drain()
+            self._upgrading = None
+
+        draining = False
+        async for number in signals:
+            if number == signal.SIGHUP:
+                router.reload_soon()
+            elif number == signal.SIGUSR2:
+                if not (draining or self._upgrading):
+                    self._upgrading = anyio.CancelScope()
+                    tasks.start_soon(upgrade, self._upgrading)
+            elif draining:
+                return
+            else:
+                draining, self.successor = True, None
+                if self._upgrading:
+                    self._upgrading.cancel()
+                if self._own.is_from_systemd:  # new clients wait for the service's next start
+                    connections.accepting.cancel()
+                log.info("draining; a second signal stops at once")
+                tasks.start_soon(drain)
 
 
 async def _end_if_all_fail(router: Router, scope: anyio.CancelScope) -> None:
@@ -112,7 +154,9 @@ async def _end_if_all_fail(router: Router, scope: anyio.CancelScope) -> None:
 
 
 async def _announce(router: Router, url: str) -> None:
-    log.info("listening", url=url, max_connections=connection_limit())
+    log.info(
+        "listening", url=url, version=metadata.version(PACKAGE), max_connections=connection_limit()
+    )
     await router.started()
     usable = [model for model in router.status() if model.state != "failed"]
     if not usable or router.is_draining:

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from engine_proc.protocol import ToolParser
-from gpu_share.sizes import MIB
+from gpu_share.sizes import GIB, MIB
 
 _LARGEST_SIZE = 1 << 60
 
@@ -44,6 +44,10 @@ def _size(value: Any) -> int:
     ):
         raise ValueError(f"must be a size with its unit, such as 6GiB or 900 MB, not {value!r}")
     return int(size)
+
+
+def _size_or_off(value: Any) -> int:
+    return 0 if str(value).strip().lower() in ("0", "false", "off", "no") else _size(value)
 
 
 def _seconds(value: Any) -> Any:
@@ -125,6 +129,7 @@ def _entry(value: Any) -> Any:
 
 Fraction = Annotated[float, BeforeValidator(_fraction, json_schema_input_type=float | str)]
 Size = Annotated[int, BeforeValidator(_size, json_schema_input_type=int | str)]
+SizeOrOff = Annotated[int, BeforeValidator(_size_or_off, json_schema_input_type=int | str | bool)]
 Seconds = Annotated[
     float,
     Field(gt=0, allow_inf_nan=False),
@@ -304,6 +309,8 @@ class Config(_Section):
     """The hosts from which image URLs are fetched: host, host:port or *.domain."""
     state_dir: Path = Field(default_factory=default_state_dir)
     """For crash reports and caches."""
+    weight_cache: SizeOrOff = 32 * GIB
+    """The most disk under state_dir for packed weights, which load faster. 0 turns it off."""
     watch: bool = True
     """Applies the file whenever it is saved."""
     devices: dict[DeviceName, DeviceConfig] = {}

@@ -22,7 +22,9 @@ function drawn(device) {
 function describe(share) {
   const reserved = size(share.reserved_bytes);
   if (!share.loaded) return `${reserved}, ${share.on_demand ? "on demand" : "not loaded"}`;
-  return share.used_bytes ? `${size(share.used_bytes)} of ${reserved}` : reserved;
+  const used = share.used_bytes ? `${size(share.used_bytes)} of ${reserved}` : reserved;
+  if (!share.sharing_engines) return used;
+  return `${used}, with ${size(share.shared_weights_bytes)} of weights shared by ${share.sharing_engines} engines`;
 }
 
 export function showDevices(devices, models) {

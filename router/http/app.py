@@ -4,6 +4,7 @@ import socket
 
 import anyio
 from aiohttp import web
+from anyio.abc import TaskStatus
 
 from router.http import admin, catalog, completions, monitoring, pooling, tokenizer
 from router.http.access import check_access
@@ -19,11 +20,16 @@ from router.router import Router
 from router.schemas.budget import Budget
 
 
-async def serve_http(router: Router, listener: socket.socket) -> None:
+async def serve_http(
+    router: Router,
+    listener: socket.socket,
+    store: ResponseStore,
+    task_status: TaskStatus[Connections] = anyio.TASK_STATUS_IGNORED,
+) -> None:
     """Runs until it is cancelled, and then gives open answers two seconds to be sent."""
     checks = (track_connection, assign_id, errors_as_json, check_origin, check_access, read_body)
     app = web.Application(middlewares=[*checks, relay_to_servers])
-    app[ROUTER], app[BUDGET], app[STORE] = router, Budget(), ResponseStore()
+    app[ROUTER], app[BUDGET], app[STORE] = router, Budget(), store
     app.on_response_prepare.extend((answer_with_id, allow_origin))
     for module in (
         completions,
@@ -40,8 +46,9 @@ async def serve_http(router: Router, listener: socket.socket) -> None:
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=2)
     await runner.setup()
     assert runner.server is not None
+    task_status.started(connections := Connections(runner.server))
     try:
-        await Connections(runner.server).serve(listener)
+        await connections.serve(listener)
     finally:
         listener.close()
         with anyio.CancelScope(shield=True):

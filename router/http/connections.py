@@ -42,7 +42,20 @@ class Connections:
         self.open: set[Connection] = set()
         self.occupied: set[Connection] = set()  # by a request to a model
         self.silent_since: OrderedDict[Connection, float] = OrderedDict()  # longest first
+        self.parked: list[socket.socket] = []  # see `parking`
+        self.is_parking = False
+        self.accepting = anyio.CancelScope()  # if cancelled, new clients stay in the backlog
         self.loop = asyncio.get_running_loop()
+
+    def resume(self, parked: socket.socket) -> None:
+        self.open.add(Connection(self, parked, IDLE_SECONDS))
+
+    def unpark(self) -> None:
+        self.is_parking = False
+        for connection in self.open:
+            connection.listen()
+        while self.parked:
+            self.resume(self.parked.pop(0))
 
     async def serve(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -50,16 +63,17 @@ class Connections:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * _BUFFER_BYTES)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._close_overdue)
-            while True:
-                await anyio.wait_readable(listener)
-                if not self._accept(listener):
-                    await anyio.sleep(0.02)  # meanwhile, new clients wait in the kernel's backlog
+            with self.accepting:
+                while True:
+                    await anyio.wait_readable(listener)
+                    if not self._accept(listener):
+                        await anyio.sleep(0.02)  # new clients wait in the kernel's backlog
 
     def _accept(self, listener: socket.socket) -> bool:
         """Returns False if there is no room for another connection."""
         for _ in range(_ACCEPTS_PER_TURN):
             replaced = None
-            if len(self.open) >= self.limit:
+            if len(self.open) + len(self.parked) >= self.limit:
                 replaced, since = next(iter(self.silent_since.items()), (None, math.inf))
                 if self.loop.time() - since < _GRACE_SECONDS:
                     return False
@@ -69,7 +83,10 @@ class Connections:
                 return isinstance(error, BlockingIOError | ConnectionError)
             if replaced:
                 replaced.abort()
-            self.open.add(Connection(self, accepted))
+            if self.is_parking:
+                self.parked.append(accepted)
+            else:
+                self.open.add(Connection(self, accepted, HEADER_SECONDS))
         return True
 
     async def _close_overdue(self) -> None:
@@ -83,7 +100,8 @@ class Connections:
 class Connection(web.RequestHandler):
     """aiohttp's protocol, with a deadline for each thing that it waits for from the client."""
 
-    def __init__(self, pool: Connections, accepted: socket.socket) -> None:
+    def __init__(self, pool: Connections, accepted: socket.socket, patience: float) -> None:
+        """Its first request must come within `patience` seconds."""
         # aiohttp would also inflate the bodies that it discards, without yielding.
         super().__init__(
             pool.server,
@@ -95,9 +113,11 @@ class Connection(web.RequestHandler):
         self._pool = pool
         self._socket: asyncio.Transport | None = None  # aiohttp forgets it before it has closed
         self._body: StreamReader | None = None
-        self._is_serving = False
+        self._is_serving = self._is_answering = False  # the second lasts until all is written
+        self._is_muted = False
+        self._accepted = accepted
         self._header_bytes = 0
-        self._request_due = pool.loop.time() + HEADER_SECONDS
+        self._request_due = pool.loop.time() + patience
         self._read_due = math.inf
         self._opening = pool.loop.create_task(self._open(accepted))
 
@@ -118,7 +138,7 @@ class Connection(web.RequestHandler):
         self._forget()
 
     def data_received(self, data: bytes) -> None:
-        if data and not self._is_serving and (self._body is None or self._body.is_eof()):
+        if data and self._awaits_request:
             self._header_bytes += len(data)
             is_large = self._header_bytes > _LARGE_HEADER_BYTES
             due = self._pool.loop.time() + (_LARGE_HEADER_SECONDS if is_large else HEADER_SECONDS)
@@ -133,6 +153,40 @@ class Connection(web.RequestHandler):
         super().resume_writing()
         self._read_due = math.inf
 
+    @property
+    def _awaits_request(self) -> bool:
+        return not self._is_serving and (self._body is None or self._body.is_eof())
+
+    async def finish_response(
+        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
+    ) -> tuple[web.StreamResponse, bool]:
+        if self._pool.is_parking and self._socket and self._awaits_request:
+            self._is_muted = True  # or a quick client's next request would be read here too
+            self._socket.pause_reading()
+        try:
+            return await super().finish_response(request, resp, start_time)
+        finally:
+            self._is_answering = False
+
+    def listen(self) -> None:
+        if self._is_muted and self._socket and not self._socket.is_closing():
+            self._is_muted = False
+            self._socket.resume_reading()
+
+    def detach(self) -> socket.socket | None:
+        """Gives up its socket, unless it is inside a request or its answer."""
+        transport = self._socket
+        is_idle = self._awaits_request and not (self._header_bytes or self._is_answering)
+        if (
+            not (is_idle and transport)
+            or transport.is_closing()
+            or transport.get_write_buffer_size()
+        ):
+            return None
+        detached = self._accepted.dup()
+        self.abort()
+        return detached
+
     def is_overdue(self, now: float) -> bool:
         return now > self._read_due or (now > self._request_due and not self._is_serving)
 
@@ -142,7 +196,7 @@ class Connection(web.RequestHandler):
         self._forget()
 
     def begin_request(self, body: StreamReader) -> None:
-        self._body, self._is_serving = body, True
+        self._body, self._is_serving, self._is_answering = body, True, True
         self._pool.silent_since.pop(self, None)
 
     def end_request(self) -> None:

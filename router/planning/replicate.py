@@ -2,14 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from hashlib import blake2b
 
+import orjson
+
+from engine_proc.protocol import EngineSpec
 from gpu_share.devices import Device
 from gpu_share.footprint import DoesNotFit
-from gpu_share.ledger import Ledger, Share
+from gpu_share.ledger import Ledger, Share, SharedWeights
 from gpu_share.placement import combined, place
 from router.backends.handle import CommandSpec
 from router.config.schema import ModelConfig
-from router.config.shares import Group, candidates, shares_on
+from router.config.shares import Group, candidates, shares_on, stated_size
 from router.planning.spec import ReplicaSpec
 
 
@@ -47,5 +51,14 @@ def _moved(prepared: ReplicaSpec, entry: ModelConfig, group: Group) -> ReplicaSp
         except DoesNotFit:
             return None
         spec = replace(spec, device=group[0], budget=share.size)
+        share = replace(share, weights=_shared_weights(spec, prepared.env, entry))
     ready = prepared.ready if spec == prepared.engine else None
     return ReplicaSpec(spec, share, prepared.env, ready=ready, further_shares=tuple(further))
+
+
+def _shared_weights(spec: EngineSpec, env: Mapping[str, str], entry: ModelConfig) -> SharedWeights:
+    """An engine checks for itself that the weights which it is given are its own."""
+    settings = (spec.dtype, spec.weight_format, spec.trust_remote_code, spec.kind, spec.unbatched)
+    key = blake2b(orjson.dumps([spec.snapshot, spec.device, settings, env])).hexdigest()
+    size = 0 if spec.trust_remote_code else spec.footprint.weights  # which may be only a guess
+    return SharedWeights(key, size, is_claimed_once=stated_size(entry, spec.device) is None)

@@ -1,4 +1,8 @@
-"""Finds the request that brings an engine down, by replaying each suspect alone."""
+"""Finds the request that brings an engine down, by replaying each suspect alone.
+
+A replay may start from the KV cache that the dead engine left. But that cache may itself be what
+is wrong, so only a replay that has recomputed everything can convict.
+"""
 
 from collections.abc import Collection
 
@@ -16,6 +20,9 @@ class Blame:
         self.culprits: list[RequestRecord] = []
         self.untried: list[RequestRecord] = []  # suspects whose clients left before their replay
         self.batch_size = 0  # of the fault that opened the inquiry
+        self.has_suspects = False  # or all its requests were excused
+        self.recomputes = False  # whether the replay that is under way does
+        self._must_recompute: set[RequestRecord] = set()
         self._suspects: list[RequestRecord] = []  # oldest first
         self._struck: list[RequestRecord] = []  # whose strikes a conviction would explain
         # This request was alone in an engine that died. The next engine's canary convicts it.
@@ -41,14 +48,21 @@ class Blame:
         if not self.is_open:
             self.culprits, self.untried, self._struck = [], [], list(held)
             self.batch_size = sum(len(record.output.open_choices) for record in held)
-        for record in held:
-            record.strikes += 1
-        if self.on_trial:
-            self._accused, self.on_trial = self.on_trial, None
-        elif len(held) == 1 and all(record.ended and record.strikes > 1 for record in held):
-            (self._accused,) = held  # it ran alone, so a replay for no client would add nothing
+            self.has_suspects = False
+            self._must_recompute.clear()
+        on_trial, self.on_trial = self.on_trial, None
+        if on_trial and self.recomputes:
+            on_trial.strikes += 1
+            self._accused = on_trial
+        elif on_trial:
+            self._must_recompute.add(on_trial)
+            self._suspects.append(on_trial)
         else:
-            self._suspects = sorted({*self._suspects, *held}, key=lambda record: record.number)
+            suspects = [record for record in held if not _excuse(record)]
+            for record in suspects:
+                record.strikes += 1
+            self.has_suspects |= bool(suspects) or not held
+            self._suspects = sorted({*self._suspects, *suspects}, key=lambda record: record.number)
 
     def after_canary(self) -> RequestRecord | None:
         """An engine has started, so the model itself is sound. Returns whom that convicts."""
@@ -59,6 +73,7 @@ class Blame:
             while self._struck:
                 if (bystander := self._struck.pop()) is not convicted:
                     bystander.strikes = max(0, bystander.strikes - 1)
+                    bystander.is_excused = False
         return convicted
 
     def after_failed_start(self) -> None:
@@ -66,16 +81,20 @@ class Blame:
             self._suspects.append(self._accused)
             self._accused = None
 
-    def next_trial(self) -> RequestRecord | None:
+    def next_trial(self, cheap_tokens: float) -> RequestRecord | None:
         """Returns the newest suspect. Call this only while the engine holds nothing.
 
-        A suspect that has no client any more is replayed only from its second strike.
+        A suspect that has no client any more is replayed only from its second strike. One of up
+        to `cheap_tokens` is recomputed at once, which may save a restart.
         """
         while self._suspects and self._suspects[-1].ended and self._suspects[-1].strikes < 2:
             self.untried.append(self._suspects.pop())
-        self.on_trial = self._suspects.pop() if self._suspects else None
+        self.on_trial = suspect = self._suspects.pop() if self._suspects else None
         self._steps = 0
-        return self.on_trial
+        if suspect:
+            is_cheap = suspect.context_tokens <= cheap_tokens
+            self.recomputes = is_cheap or suspect.ended or suspect in self._must_recompute
+        return suspect
 
     def after_step(self) -> bool:
         """Counts a step that gave a token. Returns whether the suspect on trial has passed."""
@@ -87,3 +106,20 @@ class Blame:
     def after_release(self) -> None:
         """The engine has let go of a request, and has survived it."""
         self.on_trial = None
+
+
+def _excuse(record: RequestRecord) -> bool:
+    """Lets a stream go on after its first fault, if it has come through a prefill and a decode.
+
+    Few of these are guilty, and replaying them in turn would make a crash a long pause for all.
+    """
+    is_under_way = bool(record.deltas) and record.deltas[-1].index > 0 and not record.ended
+    if (
+        not is_under_way
+        or record.is_excused
+        or record.strikes
+        or record.kills >= KILLS_BEFORE_FAULT
+    ):
+        return False
+    record.is_excused = True
+    return True

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from engine_proc.protocol import RequestError, Validate
+from engine_proc.protocol import EngineSpec, RequestError, Validate
 from router.policy.record import RequestRecord, unavailable
 from router.policy.replica import Replica
 from router.policy.routing import choose, permitted
 from router.policy.state import ModelState
+
+# Of a prefill, counted once for each token.
+_CPU_WEIGHT_BYTES_PER_SECOND, _GPU_WEIGHT_BYTES_PER_SECOND = 2e11, 4e14
+_QUICKEST_RESTART_SECONDS = 0.25
 
 
 def submit(state: ModelState, records: Sequence[RequestRecord], now: float) -> None:
@@ -73,6 +77,7 @@ def forgive(state: ModelState) -> None:
     state.quarantine.clear()
     for record in (record for group in state.queue for record in group.waiting):
         record.strikes, record.kills, record.suspected_at = 0, 0, None
+        record.is_excused = False
 
 
 def advance(state: ModelState, now: float) -> None:
@@ -98,9 +103,21 @@ def _hand_over(state: ModelState, replica: Replica, now: float) -> None:
     """Moves requests whose engine has died to siblings that have room. Suspects stay."""
     siblings = [each for each in state.serving.values() if each is not replica]
     for record in [record for record in replica.backlog if record.suspected_at is None]:
+        if _waits_for_its_cache(record, replica, now):
+            continue
         if sibling := choose(record, permitted(record, siblings)):
             replica.backlog.remove(record)
             sibling.take(record, now)
+
+
+def _waits_for_its_cache(record: RequestRecord, replica: Replica, now: float) -> bool:
+    """A sibling must compute the whole context. We wait for as long as that would roughly take."""
+    spec, ready = replica.spec.engine, replica.spec.ready
+    if not (isinstance(spec, EngineSpec) and ready and ready.keeps_cache):
+        return False
+    rate = _GPU_WEIGHT_BYTES_PER_SECOND if spec.device.is_cuda else _CPU_WEIGHT_BYTES_PER_SECOND
+    seconds = record.context_tokens * spec.footprint.weights / rate
+    return seconds > max(_QUICKEST_RESTART_SECONDS, now - record.interrupted_at)
 
 
 def _dispatch(state: ModelState, now: float) -> None:

@@ -67,6 +67,7 @@ class RequestRecord:
         self.stage: Literal["new", "submitted", "interrupted"] = "new"
         self.suspected_at: int | None = None  # the replica at whose fault it was present
         self.strikes = 0  # faults that it was present at, and that no other request explains
+        self.is_excused = False  # it has gone on without a strike after one fault
         self.kills = 0  # kills from outside that it has lived through
         self.generation: ReplicaSpec | None = None  # what answers it
         self.accepted: Accepted | None = None
@@ -76,6 +77,11 @@ class RequestRecord:
     @property
     def ended(self) -> bool:
         return self.error is not None or not self.output.open_choices
+
+    @property
+    def context_tokens(self) -> int:
+        """The tokens that an engine with no cache would have to compute in order to resume it."""
+        return (self.output.prompt_tokens or 0) + len(self.deltas)
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -135,11 +141,18 @@ class RequestRecord:
         if not self.output.can_resume:
             self.fail(unavailable("The model's server ended during this answer. Send it again."))
 
-    def submission(self, ticket: int) -> Submit:
+    def submission(self, ticket: int, recompute: bool = False) -> Submit:
         prompt_ids = self.accepted.prompt_ids if self.accepted else None
         generated, scored = self.output.resume()
         return Submit(
-            ticket, self.request, self.seed, prompt_ids, generated, scored, self.request_id
+            ticket,
+            self.request,
+            self.seed,
+            prompt_ids,
+            generated,
+            scored,
+            self.request_id,
+            recompute,
         )
 
     def accept(self, accepted: Accepted) -> None:

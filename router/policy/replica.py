@@ -1,23 +1,28 @@
 """One copy of a model. It runs one engine at a time, and starts another after each crash."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from engine_proc.protocol import (
     Checking,
     Crashed,
+    EngineSpec,
     Load,
     ProtocolError,
     Ready,
     Refused,
+    Source,
     Stepped,
+    TakeOver,
     Tune,
     Validate,
 )
 from gpu_share.ledger import Lease
 from gpu_share.sizes import format_bytes
-from router.backends.handle import CommandSpec, EngineEvent, EngineHandle, Gone, Lost
+from router.backends.handle import EngineEvent, EngineHandle, Gone, Lost
 from router.config.schema import ModelConfig
 from router.planning.spec import Failure, ReplicaSpec
 from router.policy.batch_limit import BatchLimit
@@ -27,9 +32,11 @@ from router.policy.quarantine import Quarantine
 from router.policy.record import RequestRecord, unavailable
 from router.policy.restart import RestartPolicy
 from router.policy.session import EngineSession
+from router.policy.spare import DELAY_SECONDS, Spare
 from router.policy.stats import ModelStats
 
 UNKILLABLE_SECONDS = 30.0
+_SOURCES: tuple[Source, ...] = ("regions", "files", "private")  # by failed starts in a row
 
 
 class ReplicaHost(Protocol):
@@ -68,6 +75,7 @@ class Replica:
         self.index = spec.index
         self.leases = leases  # it starts no engine until they are granted
         self.engine: EngineSession | None = None
+        self.spare: Spare | None = None  # until its process is gone
         self.backlog: deque[RequestRecord] = deque()  # taken, but not in the engine now
         self.batch_limit = BatchLimit(spec.engine.max_num_seqs)
         self.has_been_ready = self.has_served = False
@@ -82,6 +90,8 @@ class Replica:
         self._inquiry: list[Incident] = []
         self._sessions = 0
         self._start_at = 0.0
+        self._spare_at = math.inf
+        self._failed_starts = 0
 
     @property
     def is_ready(self) -> bool:
@@ -105,7 +115,11 @@ class Replica:
             return 0
         if self.spec.engine.device.is_cuda:
             return self.engine.reported_memory
-        return self.engine.handle.resident_bytes()
+        spare = self.spare.handle.resident_bytes() if self.spare and not self.spare.is_killed else 0
+        return self.engine.handle.resident_bytes() + spare
+
+    def is_spare(self, session: int) -> bool:
+        return self.spare is not None and self.spare.session == session
 
     def has_room(self, record: RequestRecord) -> bool:
         return not self.backlog and not self._blame.is_open and self._fits(record)
@@ -145,6 +159,8 @@ class Replica:
         if self.ended:
             return
         self.ended, self.spec.failure = True, failure or self.spec.failure
+        if self.spare:
+            self.spare.kill(now)
         if self.engine:
             self._take_back(self.engine, now)
             self.engine.kill(None, now)
@@ -170,13 +186,15 @@ class Replica:
         self.batch_limit.tick(now)
         if not self.is_ready:
             self._expire_backlog(now, settings.queue_timeout)
-        if engine is None:
-            return
-        if engine.killed_at is not None:
-            if now - engine.killed_at > UNKILLABLE_SECONDS and not self.stuck:
+        for process in (engine, self.spare):
+            if process is None or process.killed_at is None or self.stuck:
+                continue
+            if now - process.killed_at > UNKILLABLE_SECONDS:
                 self.stuck = True
-                self.stop(now, Failure(f"its process {engine.handle.pid} has outlived SIGKILL"))
-        elif not engine.is_ready:
+                self.stop(now, Failure(f"its process {process.handle.pid} has outlived SIGKILL"))
+        if engine is None or engine.killed_at is not None:
+            return
+        if not engine.is_ready:
             if now - engine.started_at > (timeout := self._owner.startup_timeout):
                 cause = f"it was not ready within startup_timeout ({timeout:g} s)"
                 engine.kill(Fault("hang", cause), now)
@@ -184,12 +202,21 @@ class Replica:
             engine.kill(Fault("hang", silence), now)
         elif self.spec.is_command:
             return  # its share is passed to it, not enforced
-        elif (used := self.memory_used()) > (share := self.spec.engine.budget):
+        elif (used := self.memory_used()) <= (share := self.spec.engine.budget):
+            self._start_spare(engine, share - used, now)
+        elif self.spare and not self.spare.is_killed and not self.spec.engine.device.is_cuda:
+            self.spare.kill(now)  # it gives way to the live engine
+        else:
             cause = f"it used {format_bytes(used)}, past its share of {format_bytes(share)}"
             engine.kill(Fault("memory", cause), now)
 
     def on_event(self, session: int, event: EngineEvent, now: float) -> None:
         engine = self.engine
+        if self.spare and self.is_spare(session):  # which says nothing unless it fails
+            if isinstance(event, Gone):
+                self.spare = None
+            else:
+                self.spare.kill(now)
         if engine is None or engine.number != session:
             return
         if isinstance(event, Gone):
@@ -204,6 +231,9 @@ class Replica:
             engine.checking = None  # a refusal is about the model or its memory, not about a kernel
             if event.files_changed:
                 self.stop(now, Failure(event.message, "files_changed"))
+            elif event.needs_own_weights:  # the model starts it again, with a lease for them
+                self.spec.share = replace(self.spec.share, weights=None)
+                self.stop(now)
             elif self.has_been_ready:  # these very files have loaded, so it is worth another try
                 engine.kill(Fault("exception", event.message), now)
             else:
@@ -223,15 +253,43 @@ class Replica:
                     engine.recall(self._blame.on_trial)
 
     def _start(self, now: float) -> None:
-        self._sessions += 1
+        spec, tune = self.spec.engine, self._tune(busy=True)
         self.first_started_at = self.first_started_at or now
-        handle = self._host.start_engine(self, self._sessions)
-        spec, tune, first = self.spec.engine, self._tune(busy=True), self.spec.ready
-        self.engine = EngineSession(self._sessions, handle, tune, now, self._owner.stats)
-        kv_tokens, slots = (first.kv_tokens, first.slots) if first else (None, None)
-        fatal = dict(self.spec.fatal_parts)
-        handle.send(
-            tune if isinstance(spec, CommandSpec) else Load(spec, tune, kv_tokens, fatal, slots)
+        if self.spare and not self.spare.is_killed:
+            session, handle, self.spare = self.spare.session, self.spare.handle, None
+            handle.send(TakeOver(tune))
+        else:
+            session, handle = self._new_process()
+            handle.send(self._load(spec, tune) if isinstance(spec, EngineSpec) else tune)
+        self.engine = EngineSession(session, handle, tune, now, self._owner.stats)
+
+    def _start_spare(self, engine: EngineSession, room: int, now: float) -> None:
+        """Each engine gets one spare at most.
+
+        None starts during an inquiry, because a conviction needs a canary from after the fault.
+        """
+        spec = self.spec.engine
+        if now < self._spare_at or self.spare or self._blame.is_open or self.is_retired:
+            return
+        self._spare_at = math.inf
+        if not isinstance(spec, EngineSpec) or spec.trust_remote_code:  # which may do anything
+            return
+        if spec.device.is_cuda or (engine.shared_bytes and room >= spec.footprint.spare):
+            self.spare = Spare(*self._new_process())
+            tune = Tune(1, self.batch_limit.value, self._owner.settings.watchdog_timeout)
+            self.spare.handle.send(replace(self._load(spec, tune), is_spare=True))
+
+    def _new_process(self) -> tuple[int, EngineHandle]:
+        self._sessions += 1
+        return self._sessions, self._host.start_engine(self, self._sessions)
+
+    def _load(self, spec: EngineSpec, tune: Tune) -> Load:
+        source = _SOURCES[min(self._failed_starts, len(_SOURCES) - 1)]
+        load = Load(spec, tune, None, dict(self.spec.fatal_parts), source=source)
+        if (first := self.spec.ready) is None:
+            return load
+        return replace(
+            load, kv_tokens=first.kv_tokens, slots=first.slots, failed_parts=first.failed_parts
         )
 
     def _tune(self, *, busy: bool) -> Tune:
@@ -248,19 +306,27 @@ class Replica:
         if self._blame.is_open:
             if engine.held:
                 return
-            if suspect := self._blame.next_trial():
+            if suspect := self._blame.next_trial(self._cheap_tokens()):
                 if not suspect.ended:
                     self.backlog.remove(suspect)
-                engine.submit(suspect, now)
+                engine.submit(suspect, now, recompute=self._blame.recomputes)
                 return
         if self._inquiry:
             self._give_verdict(now)
         while self.backlog and self._fits(self.backlog[0]):
             engine.submit(self.backlog.popleft(), now)
 
+    def _cheap_tokens(self) -> float:
+        """A context that fits in one step is recomputed. So is any, if no cache is kept."""
+        spec, ready = self.spec.engine, self.spec.ready
+        if isinstance(spec, EngineSpec) and ready and ready.keeps_cache:
+            return spec.max_num_batched_tokens
+        return math.inf
+
     def _after_canary(self, engine: EngineSession, ready: Ready, now: float) -> None:
         engine.become_ready(now, ready.kv_tokens)
-        engine.warnings = ready.notes
+        engine.warnings, engine.shared_bytes = ready.notes, ready.shared_bytes
+        self._failed_starts, self._spare_at = 0, now + DELAY_SECONDS
         if self.spec.down_since is not None:
             self._owner.stats.recovery.observe(now - self.spec.down_since)
             self.spec.down_since = None
@@ -298,6 +364,7 @@ class Replica:
         elif loading:
             incident.verdict = "no request: the engine was still loading"
             self._blame.after_failed_start()
+            self._failed_starts += not fault.from_outside
             delay = self._policy.after_failed_start(now, own_fault=not fault.from_outside)
         else:
             self._owner.restarts += 1
@@ -356,6 +423,8 @@ class Replica:
             self._close_inquiry(f"convicted: {', '.join(convicted)}")
         elif self._blame.untried:
             self._close_inquiry("unresolved: a suspect had ended before its replay")
+        elif not self._blame.has_suspects:
+            self._close_inquiry("no culprit: its streams were under way, and went on together")
         else:
             self.batch_limit.after_unexplained_fault(self._blame.batch_size, now)
             limit = self.batch_limit

@@ -43,6 +43,7 @@ class EngineSession:
         self.fault: Fault | None = None  # the first thing that went wrong
         self.checking: str | None = None  # the part that it is trying, while it loads
         self.warnings: list[str] = []
+        self.shared_bytes = 0  # of its weights, if other engines can share them
         self.reported_memory = 0
         self.cache_used: float | None = None
         self.prefixes = Prefixes(0)
@@ -67,13 +68,13 @@ class EngineSession:
             self._tune = tune
             self.handle.send(tune)
 
-    def submit(self, record: RequestRecord, now: float) -> None:
+    def submit(self, record: RequestRecord, now: float, *, recompute: bool = False) -> None:
         assert self.watchdog is not None
         ticket = record.ticket = next(self._tickets)
         self.held[ticket] = record
         self.sequences += len(record.output.open_choices)
         self.watchdog.entered_intake(ticket, now)
-        self.handle.send(record.submission(ticket))
+        self.handle.send(record.submission(ticket, recompute))
         if record.stage == "new" and not isinstance(record.request, Validate):
             self._stats.queue_time.observe(now - record.arrived_at)
         self._stats.resumed += record.stage == "interrupted" and not record.ended

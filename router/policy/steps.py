@@ -145,7 +145,7 @@ def _tend_replicas(state: ModelState, now: float) -> Step | None:
     wanted = state.wanted
     for replica in state.replicas:
         if replica.ended:
-            if replica.engine is None:
+            if replica.engine is None and replica.spare is None:
                 return Release(replica)
         elif replica.spec in wanted:
             # A retired replica is wanted again when its replacement is rolled back.

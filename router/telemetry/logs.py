@@ -63,6 +63,11 @@ def protect_standard_streams() -> None:
     sys.stdout, sys.stderr = Outlet(sys.stdout), _stderr()
 
 
+def wait_for_log() -> None:
+    """Gives the reader a moment to take the last lines, as the process's exit would."""
+    _outlet.wait_until_written()
+
+
 def dropped_lines() -> int:
     return _outlet.dropped
 

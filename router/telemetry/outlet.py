@@ -73,7 +73,7 @@ class Outlet(io.TextIOBase):
                 if self._thread is None:
                     self._thread = threading.Thread(target=self._run, name="log", daemon=True)
                     self._thread.start()
-                    atexit.register(self._wait_until_written)
+                    atexit.register(self.wait_until_written)
 
     def _run(self) -> None:
         while True:
@@ -115,6 +115,6 @@ class Outlet(io.TextIOBase):
         self._is_torn |= 0 < len(unsent) < len(data)
         return bytes(unsent)
 
-    def _wait_until_written(self) -> None:
+    def wait_until_written(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._pending_bytes, _EXIT_SECONDS)

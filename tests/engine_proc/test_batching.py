@@ -1,8 +1,12 @@
 """The scheduler, the caches' bookkeeping and the pacer, with no model."""
 
+from unittest.mock import patch
+
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from engine_proc.cache.index import ROW_BYTES, BlockIndex
 from engine_proc.cache.layout import CacheLayout, PoolSizes, Window
 from engine_proc.cache.manager import CacheManager
 from engine_proc.cache.sequence import Batch, Chunk, Sequence, Tile
@@ -111,6 +115,83 @@ def test_every_sequence_ends_and_always_reads_its_own_history(
     sequences = [sequence(ticket, *request) for ticket, request in enumerate(requests)]
     aborted = serve(scheduler, sequences, allowances, aborts)
     assert all(s.generated == s.sampling.max_tokens for s in sequences if s.ticket not in aborted)
+    assert scheduler.cache.used_part == 0
+
+
+class ChecksumsOfMemory:
+    """Stands for the kernels, and for one pool. The last pool holds the recurrent states."""
+
+    device, block_size = torch.device("cpu"), SIZE
+
+    def __init__(self, memory, pool):
+        self.memory, self.pool = memory, pool
+
+    def checksums(self, _, entries):
+        return torch.tensor([[hash(repr(self.content(*each))), 0] for each in entries.tolist()])
+
+    def content(self, block, tokens):
+        if self.pool > len(self.memory.layout.windows):
+            return self.memory.states[block]
+        return [self.memory.keys[self.pool, block, offset] for offset in range(tokens)]
+
+
+@settings(max_examples=300)
+@given(
+    requests=st.lists(
+        st.tuples(PROMPTS, st.integers(1, 12), st.none() | st.integers(0, 12)), max_size=6
+    ),
+    crashes=st.dictionaries(st.integers(0, 40), st.sampled_from(["in a step", "between steps"])),
+    windows=WINDOWS,
+    recurrent=st.booleans(),
+    slots=st.integers(1, 5),
+    reads_late=st.booleans(),
+)
+@patch("engine_proc.cache.manager._ENTRY_TOKENS", 2)
+def test_after_any_crash_the_index_names_only_what_the_blocks_hold(
+    requests, crashes, windows, recurrent, slots, reads_late
+):
+    layout = CacheLayout(SIZE, tuple(windows), recurrent, image_tokens=IMAGE)
+    sizes, memory = layout.sizes(BLOCKS * SIZE, slots), Memory(layout)
+    rows = [torch.zeros(count * ROW_BYTES, dtype=torch.uint8) for count in sizes.counts]
+    sequences = [sequence(ticket, *request) for ticket, request in enumerate(requests)]
+
+    def restart():
+        indexes = [BlockIndex(ChecksumsOfMemory(memory, i), True, r) for i, r in enumerate(rows)]
+        cache = CacheManager(layout, sizes, indexes)
+        assert all(index.verify(index.unverified) for index in indexes)
+        scheduler = Scheduler(cache, max_sequences=4, max_tokens=10, max_logit_rows=4)
+        for ticket, old in enumerate(sequences):
+            sequences[ticket] = new = sequence(ticket, *requests[ticket])
+            new.tokens, new.ended = old.tokens, old.ended
+        scheduler.waiting.extend(own for own in sequences if not own.ended)
+        return scheduler, indexes
+
+    scheduler, indexes = restart()
+    for step in range(4000):
+        for own in scheduler.running:
+            if own.tiles and not own.computable and own.next_tile:
+                own.next_tile.features = []
+        memory.run(batch := scheduler.next_batch(WHOLE_STEP))
+        if crashes.get(step) == "in a step":
+            scheduler, indexes = restart()
+            continue
+        for index in indexes:  # a GPU's step is read after the next has been launched
+            index.enter()
+        for chunk in batch.chunks:
+            scheduler.record(chunk)
+        for index in indexes:
+            index.launch()
+            if not reads_late:
+                index.enter()
+        for own in (chunk.sequence for chunk in batch.chunks if chunk.is_last):
+            own.tokens.append(len(own.tokens) % 2)
+            if own.generated == own.sampling.max_tokens:
+                scheduler.finish(own)
+        if step in crashes:
+            scheduler, indexes = restart()
+        if not (scheduler.running or scheduler.waiting):
+            break
+    assert all(own.generated == own.sampling.max_tokens for own in sequences)
     assert scheduler.cache.used_part == 0
 
 

@@ -91,6 +91,8 @@ def launch_all(capability):
             kernels.rms_norm(qkv, Norm(qkv[0], 1e-5))
             kernels.silu_mul(qkv)
             launch_quantized(kernels, qkv, everything=dtype is torch.bfloat16 and capability == 90)
+    pool = kernels.pool_of(cache.tensors, has_tokens=True)
+    kernels.checksums(pool, torch.ones(2, 2, dtype=torch.int32))
     kernels.sample(torch.ones(2, 151936), torch.ones(2, 5))
 
 

@@ -314,3 +314,28 @@ def test_reference_sampling_follows_the_filtered_distribution():
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(1000, -1)
     chosen = Kernels(CPU, torch.float32).sample(logits, settings)
     assert chosen.bincount(minlength=4).tolist() == [0, 571, 0, 429]
+
+
+@also_in_half
+def test_a_checksum_covers_just_the_filled_tokens_of_its_block(kernels):
+    shapes = [Attention(2, 2, 24, 1.0), Attention(4, 1, 300, 1.0, other_value_dim=40, latent=True)]
+    caches, size = kernels.new_caches(3, shapes), kernels.block_size
+    pool = kernels.pool_of([each for cache in caches for each in cache.tensors], has_tokens=True)
+    entries = torch.tensor([[0, size], [1, 8], [1, size]], dtype=torch.int32).to(kernels.device)
+
+    def write(start, stop, scale=1.0):
+        batch = Paging.of([Span(start, stop, [0, 1])], size, kernels.device)
+        for shape, cache in zip(shapes, caches, strict=True):
+            keys = kernels.place(noise(stop - start, shape.kv_heads * shape.head_dim) * scale)
+            kernels.write_cache(
+                keys, keys[:, : shape.kv_heads * shape.value_dim], shape, cache, batch
+            )
+        sums = kernels.checksums(pool, entries).tolist()
+        assert sums == Kernels.checksums(kernels, pool, entries).tolist()
+        return sums
+
+    first, second = write(0, 2 * size), write(size + 8, size + 9)
+    assert [a == b for a, b in zip(first, second, strict=True)] == [True, True, False]
+    third = write(size + 7, size + 8)
+    assert [a == b for a, b in zip(second, third, strict=True)] == [True, False, False]
+    assert [bad for _, bad in write(size + 9, size + 10, torch.inf)] == [0, 0, 1]

@@ -168,7 +168,7 @@ def test_a_request_that_crashes_in_decode_ends_with_an_error_event(server, fault
     bystander = server.stream("m", max_tokens=100)
     assert poison.join().error["code"] == "request_crashed_engine"
     assert bystander.text() == server.complete("m", max_tokens=100).text
-    assert server.model("m")["restarts"] == 2
+    assert server.model("m")["restarts"] == 3  # a stream that is under way is excused once
 
 
 def test_a_fault_that_needs_a_batch_lowers_the_batch_limit(server, faulty):

@@ -4,7 +4,6 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, rule
 
-from gpu_share.devices import Device
 from router.backends.handle import Gone
 from router.policy.prefixes import Prefixes
 from tests.router import test_state_machine as single
@@ -19,7 +18,7 @@ class Replicated(single.World):
         self.model.serving[1].spec.number = self.model.serving[0].spec.number
 
     def open_replica(self, index=0, weights=1):
-        self.add_replica(index, weights=weights, max_num_seqs=8, device=Device(f"cuda:{index}", 1))
+        self.add_replica(index, weights, sequences=8, device=f"cuda:{index}")
 
     def where(self, record):
         return next((each.index for each in self.model.replicas if record in each.running), None)

@@ -1,7 +1,6 @@
 """A model's requests under any order of faults, aborts, reloads, and late or lost events."""
 
 from collections import deque
-from types import SimpleNamespace
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -17,8 +16,13 @@ from router.policy.messages import Abort, Submit, Tick, handle
 from router.policy.record import RequestGroup, RequestRecord
 from router.policy.replica import Replica
 from router.policy.state import ModelState
+from tests.simulation.world import FOOTPRINT
 
 POISON = "poison"
+
+
+def weights_of(spec):
+    return int(spec.engine.snapshot.folder)
 
 
 class ScriptedEngine:
@@ -47,7 +51,7 @@ class ScriptedEngine:
     def read(self):
         match self.commands.popleft() if self.alive and self.commands else None:
             case wire.Load():
-                self.events.append(wire.Ready("scripted", 99, 99, []))
+                self.events.append(wire.Ready("scripted", 99, 99, [], keeps_cache=True))
             case wire.Submit(ticket, request, generated=generated):
                 self.work[ticket] = (request, {choice: len(had) for choice, had in generated})
                 self.events.append(wire.Accepted(ticket, 1, [1], ""))
@@ -63,7 +67,7 @@ class ScriptedEngine:
         for ticket, (request, lengths) in list(self.work.items()) if self.alive else ():
             for choice, index in list(lengths.items()):
                 last = index + 1 == request.sampling.max_tokens + choice
-                token = self.replica.spec.engine.weights * 1000 + index
+                token = weights_of(self.replica.spec) * 1000 + index
                 deltas.append(
                     wire.Delta(ticket, choice, index, token, "", "length" if last else None)
                 )
@@ -94,10 +98,13 @@ class World:
 
     def open_replica(self, index=0):
         self.weights += 1
-        self.add_replica(index, weights=self.weights, max_num_seqs=3, device=Device("cpu", 1))
+        self.add_replica(index, self.weights)
 
-    def add_replica(self, index, **engine):
-        spec = ReplicaSpec(SimpleNamespace(budget=1, **engine), None, index=index)
+    def add_replica(self, index, weights, sequences=3, device="cpu"):
+        """A context of more than 6 tokens is first replayed from the cache."""
+        files, device = wire.Snapshot(str(weights), {}), Device(device, 1)
+        settings = ("auto", "float", None, sequences, 6, False, None, 1, "generate", FOOTPRINT)
+        spec = ReplicaSpec(wire.EngineSpec(files, device, *settings), None, index=index)
         replica = Replica(spec, self.model, self)
         self.model.replicas.append(replica)
         if old := self.model.serving.get(index):
@@ -209,7 +216,7 @@ class Supervision(RuleBasedStateMachine):
     def tokens_are_in_order_and_from_one_generation(self):
         for record in self.world.records:
             for deltas in record.deltas_by_choice():
-                base = record.generation.engine.weights * 1000 if deltas else 0
+                base = weights_of(record.generation) * 1000 if deltas else 0
                 assert [delta.token for delta in deltas] == [base + i for i in range(len(deltas))]
 
     @invariant()
@@ -270,7 +277,7 @@ def test_nobody_is_convicted_while_the_next_engine_fails_its_canary():
     world.run(1)
     record = world.submit("fine", 30)
     for _ in range(2):  # in the batch, then alone
-        world.run(3)
+        world.run(1)
         world.engines[-1].die(-11)
         world.run(1)
     world.engines[-1].die(1)

@@ -5,6 +5,7 @@ package enforces CUDA's rules and counts what costs time there:
 
     card        the card's settings, the memory that each process holds, and NVML
     allocator   torch's caching allocator, with its cap and its graph pools
+    driver      the driver's allocations, which a descriptor keeps alive
     stream      syncs, launches, late copies and sticky errors
     graphs      capture and replay
     tensors     `device=`, `.to()`, and operations on mixed devices

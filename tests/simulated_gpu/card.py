@@ -1,11 +1,13 @@
 """The card as all processes see it. Needs no torch, because a router never imports that."""
 
 import atexit
+import fcntl
 import importlib.metadata
 import json
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,7 +32,7 @@ class Settings:
     # "reference" gives the reference's results, "interpreter" runs Triton's source, and "none"
     # computes nothing, so that models of real sizes can be loaded to see their memory.
     arithmetic: str = "reference"
-    # By kernel, "graphs" or "cap": "wrong", "error", "illegal_access" or "abort".
+    # By kernel, "graphs", "regions" or "cap": "wrong", "error", "illegal_access" or "abort".
     defects: dict = field(default_factory=dict)
 
 
@@ -57,8 +59,30 @@ def holders():
     return {pid: size for pid, size in found.items() if psutil.pid_exists(pid)}
 
 
+def allocate(size):
+    """Returns a locked file's descriptor. The lock ends with its last copy and its last mapping."""
+    descriptor, path = tempfile.mkstemp(prefix=".", dir=_ledger())
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    os.ftruncate(descriptor, size)
+    os.rename(path, _ledger() / f"allocation{Path(path).name}")
+    return descriptor
+
+
+def allocated():
+    """What the driver's own allocations take, whichever processes hold them."""
+    sizes = []
+    for path in _ledger().glob("allocation.*"):
+        with suppress(FileNotFoundError), path.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                path.unlink()
+            except BlockingIOError:
+                sizes.append(os.fstat(file.fileno()).st_size)
+    return sum(sizes)
+
+
 def free():
-    return capacity() - settings.held_by_others - sum(holders().values())
+    return capacity() - settings.held_by_others - sum(holders().values()) - allocated()
 
 
 def start_afresh():

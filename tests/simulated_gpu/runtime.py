@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 import torch.fx.experimental._config as meta_config
 
-from tests.simulated_gpu import card, graphs, kernels
+from tests.simulated_gpu import card, driver, graphs, kernels
 from tests.simulated_gpu.allocator import allocator
 from tests.simulated_gpu.stream import Event, stream
 from tests.simulated_gpu.tensors import Operations, Placement
@@ -15,6 +15,7 @@ from tests.simulated_gpu.tensors import Operations, Placement
 
 def install():
     kernels.install()
+    driver.install()
     pools = itertools.count(1)
     functions = {
         "get_device_properties": _properties,

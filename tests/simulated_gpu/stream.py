@@ -102,6 +102,12 @@ def put_on_device(tensor):
     return tensor
 
 
+def mark_on_device(tensor):
+    """For memory that is not the allocator's."""
+    _mark(storage_of(tensor), _on_device)
+    return tensor
+
+
 def pin(tensor):
     _mark(storage_of(tensor), _pinned)
     return tensor

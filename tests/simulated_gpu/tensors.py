@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from tests.simulated_gpu import card
+from tests.simulated_gpu import card, driver
 from tests.simulated_gpu.allocator import allocator
 from tests.simulated_gpu.stream import (
     is_on_device,
@@ -48,6 +48,8 @@ class Placement(TorchFunctionMode):
             stream.sync()
             with unobserved():
                 return args[0].tolist()
+        elif name == "as_tensor" and "__cuda_array_interface__" in getattr(args[0], "__dict__", ()):
+            return driver.tensor_at(args[0])
         elif _is_cuda(kwargs.get("device")) or (name == "new_tensor" and is_on_device(args[0])):
             return _create(function, args, kwargs | {"device": CPU})
         return function(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Engines that follow the protocol on timers, and the machines that they run on.
 
 A model's `model` value says how its engines load: `refuses`, `crashes`, `hangs`, or else well.
+Those of `private` cannot share their weights.
 A prompt that starts with `poison` kills its engine, and one that starts with `jam` hangs it.
 Each token's text names the weights that wrote it.
 """
@@ -11,17 +12,18 @@ from engine_proc import protocol as wire
 from gpu_share.cores import CoreShares
 from router.backends.handle import Gone, Lost
 
-LOAD_SECONDS, STEP_SECONDS, EXIT_SECONDS = 1.0, 0.25, 0.05
+LOAD_SECONDS, STEP_SECONDS, TAKE_OVER_SECONDS, EXIT_SECONDS = 1.0, 0.25, 0.1, 0.05
 
 
 class Engine:
-    pid = 1
+    pid, is_ready = 1, False
 
     def __init__(self, launch, machine):
         self.spec, self.machine, self._tell = launch.spec, machine, launch.on_event
         self.model = self.spec.snapshot.folder
         self.weights = f"{self.model}@{self.spec.snapshot.stamps['weights'][0]}"
-        self.is_alive, self.is_hung = True, False
+        self.replica, self.weights_key = launch.replica, launch.weights_key
+        self.is_alive, self.is_hung, self.is_spare = True, False, False
         self.work = {}  # by ticket: the request, and the number of its next token
         self._later, self._timer = asyncio.get_running_loop().call_later, None
 
@@ -36,11 +38,17 @@ class Engine:
 
     def send(self, command):
         match command:
-            case wire.Load():
+            case wire.Load(is_spare=True):
+                self.is_spare = True
+            case wire.TakeOver():
+                self.is_spare = False
+                self._later(TAKE_OVER_SECONDS, self._load)
+            case wire.Load(source=source):
+                self.machine.world.sources.append(source)
                 self._later(LOAD_SECONDS, self._load)
             case wire.Submit(ticket, request, generated=[(_, tokens)]):
                 self.work[ticket] = [request, len(tokens)]
-                self._emit(wire.Accepted(ticket, 1, [1], ""))
+                self._emit(wire.Accepted(ticket, len(request.prompt), [1], ""))
                 self._timer = self._timer or self._later(STEP_SECONDS, self._step)
             case wire.Abort(ticket) if self.work.pop(ticket, None):
                 self._emit(wire.Released(ticket))
@@ -54,8 +62,12 @@ class Engine:
             self._emit(wire.Refused("it refuses to load"))
         elif self.model == "crashes":
             self.kill(exit_code=-11)
+        elif self.model == "private" and self.machine.has_sibling(self):
+            self._emit(wire.Refused("it cannot share", needs_own_weights=True))
         elif self.model != "hangs":
-            self._emit(wire.Ready("simulated", 99, 99, []))
+            shared = self.spec.footprint.weights * (self.model != "private")
+            self.is_ready = True
+            self._emit(wire.Ready("simulated", 99, 99, [], shared_bytes=shared, keeps_cache=True))
 
     def _step(self):
         prompts = [request.prompt for request, _ in self.work.values()]
@@ -86,6 +98,7 @@ class Machine:
         self.world, self.device = world, device
         self.cores = CoreShares(4)
         self.engines = []  # each until its memory is free
+        self.holdings = {}  # by replica: its last engine
         self.fork_server_users = 0
         self.is_lost = False
 
@@ -95,11 +108,26 @@ class Machine:
     def release(self, env):
         self.fork_server_users -= 1
 
+    def free(self, replica):
+        self.holdings.pop(replica, None)
+        if any(engine.replica == replica for engine in self.engines):
+            self.world.violations.append("a replica was freed before its processes were gone")
+
+    def has_sibling(self, engine):
+        key, others = engine.weights_key, (each for each in self.engines if each.is_ready)
+        return any(key and o.weights_key == key and o.replica != engine.replica for o in others)
+
+    def used(self):
+        """A replica's memory is in use from its first engine on, and shared weights count once."""
+        held = self.holdings.values()
+        copies = {e.weights_key or e.replica: e.spec.footprint.weights for e in held}
+        return sum(e.spec.budget - e.spec.footprint.weights for e in held) + sum(copies.values())
+
     def start(self, launch, tasks):
-        engine = Engine(launch, self)
+        engine = self.holdings[launch.replica] = Engine(launch, self)
         self.engines.append(engine)
         self.world.starts += 1
-        if sum(each.spec.budget for each in self.engines) > self.device.memory:
+        if self.used() > self.device.memory:
             self.world.violations.append(f"{self.device.key} is overcommitted")
         if self.is_lost:
             engine.kill(lost_node=self.device.node)

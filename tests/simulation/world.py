@@ -24,7 +24,7 @@ from tests.simulation.clock import VirtualLoop
 from tests.simulation.engines import Machine
 
 GIB = 1 << 30
-FOOTPRINT = Footprint(1 << 20, 1 << 29, 1 << 20, 1024, 2048, False, 32)
+FOOTPRINT = Footprint(1 << 28, 1 << 28, 1 << 20, 1024, 2048, False, 32)
 
 
 class World:
@@ -35,7 +35,8 @@ class World:
         self.models, self.machines, self.devices = {}, {}, {}
         self.versions, self.broken = Counter(), set()  # of the files, by `model` value
         self.logs, self.incidents, self.violations = [], [], []
-        self.starts = 0
+        self.starts, self.sources = 0, []
+        self.footprint = FOOTPRINT
         self._nodes = nodes
 
     def run(self, scenario):
@@ -70,6 +71,9 @@ class World:
         return self.router.model_status(model)
 
     def engines(self):
+        return [engine for engine in self.processes() if not engine.is_spare]
+
+    def processes(self):
         return [engine for machine in self.machines.values() for engine in machine.engines]
 
     def stamps(self, model):
@@ -98,10 +102,12 @@ class World:
             states = [actor.state for actor in self.router._fleet.models.values()]
             with anyio.fail_after(1000):
                 await self.router.drain()
-        assert (self.errors(), self.violations, self.engines()) == ([], [], [])
+        assert (self.errors(), self.violations, self.processes()) == ([], [], [])
         assert not any(self.ledger.leased(device) for device in self.ledger.totals)
         assert all(self.ledger.unclaimed(key, "") == 10 * GIB for key in self.ledger.totals)
-        assert not any(machine.fork_server_users for machine in self.machines.values())
+        assert not any(
+            machine.fork_server_users or machine.holdings for machine in self.machines.values()
+        )
         assert not any(state.queue or state.replicas for state in states)
 
     async def _apply(self):
@@ -129,7 +135,7 @@ class World:
     async def _dry_run(self, command, seconds, log):
         if command.spec.snapshot.folder == "odd":
             raise TypeError("something that nobody has foreseen")
-        return wire.Inspected("generate", FOOTPRINT, "simulated", None, [])
+        return wire.Inspected("generate", self.footprint, "simulated", None, [])
 
     @asynccontextmanager
     async def _open_machines(self, config, devices, ledger):

@@ -1,7 +1,11 @@
 """An engine in the test's own process, with no router."""
 
+import gc
+import os
+import weakref
 from base64 import b64decode
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -12,7 +16,18 @@ import torch
 from engine_proc.core.scheduler import Allowance
 from engine_proc.loading.dry_run import dry_run
 from engine_proc.loading.load import load
-from engine_proc.protocol import Generate, Load, Sampling, Scored, Stepped, Submit, Tune
+from engine_proc.memory.keeper import Keeper
+from engine_proc.protocol import (
+    YES,
+    Generate,
+    Load,
+    RegionAction,
+    Sampling,
+    Scored,
+    Stepped,
+    Submit,
+    Tune,
+)
 from engine_proc.text.pieces import finish
 from engine_proc.weights.errors import Unsupported
 from gpu_share.devices import detect_devices
@@ -35,8 +50,24 @@ def plan_for(model, device="cpu", **settings):
     )
 
 
+class LocalKeeper(Keeper):
+    """Holds the descriptors itself, in the router's place."""
+
+    def __init__(self):
+        self.held = held = defaultdict(list)
+        weakref.finalize(self, lambda: [os.close(each) for own in held.values() for each in own])
+
+    def _ask(self, action, kind, *sent):
+        if action is RegionAction.GET:
+            return YES, [*map(os.dup, self.held[kind])]
+        for descriptor in self.held[kind]:
+            os.close(descriptor)
+        self.held[kind] = [*map(os.dup, sent)]
+        return YES, []
+
+
 class LocalModel:
-    def __init__(self, model, kv_tokens=None, device="cpu", slots=None, **settings):
+    def __init__(self, model, kv_tokens=None, device="cpu", slots=None, disk=None, **settings):
         """Without `kv_tokens`, a GPU's engine sizes its own cache."""
         if device == "cpu":  # the tests' own memory counts there
             settings.setdefault("memory", "64GiB")
@@ -47,11 +78,24 @@ class LocalModel:
         plan = plan_for(model, device, **settings)
         self.spec, self.found = plan.engine, plan.found
         tune = Tune(1, self.spec.max_num_seqs, 60)
-        self.engine, self.intake, self.ready = load(Load(self.spec, tune, kv_tokens, slots=slots))
+        self.keeper = LocalKeeper()
+        self._load(Load(self.spec, tune, kv_tokens, slots=slots, weight_cache=disk))
 
-    def submit(self, ticket, request, generated=()):
+    def _load(self, command):
+        self._command = command
+        self.engine, self.intake, self.ready = load(command, self.keeper, lambda _: None, None)
+
+    def restart(self, **changes):
+        """Drops the engine as it is, and loads the next one as a replica would."""
+        first, self.engine, self.intake = self.ready, None, None
+        gc.collect()
+        torch.cuda.empty_cache()
+        known = {name: getattr(first, name) for name in ("kv_tokens", "slots", "failed_parts")}
+        self._load(replace(self._command, **known | changes))
+
+    def submit(self, ticket, request, generated=(), recompute=False):
         choices = [(choice, list(generated)) for choice in range(getattr(request, "n", 1))]
-        submit = Submit(ticket, request, 7, None, choices, False)
+        submit = Submit(ticket, request, 7, None, choices, False, recompute=recompute)
         self.engine.add(finish(self.intake.admit(submit))[1])
 
     def allow_prefill(self, tokens):

@@ -126,6 +126,9 @@ class FaultyModel:
         (self.folder / "next-plan").write_text(json.dumps(plan))
         (self.folder / "next-plan").replace(self.folder / "plan")
 
+    def logged_positions(self):
+        return [*map(int, (self.folder / "positions").read_text().split())]
+
     def entry(self, **settings):
         return {"model": str(self.folder), "trust_remote_code": True, **settings}
 

@@ -27,6 +27,7 @@ from bulkhead_kernels.operands import (
     Matrix,
     Norm,
     Paging,
+    Pool,
     Routing,
     Scan,
     Span,
@@ -40,7 +41,8 @@ _CACHE_WAY = 1024  # floats. Rows this far apart compete for the same few lines 
 class CpuKernels(Kernels):
     """`dtype` is the cache's type, and the widest type for weights. Activations are float32."""
 
-    block_size = BLOCK
+    block_size, token_dim = BLOCK, 3
+    weight_layout = f"panels of {PANEL}{', pairs' * layout.MULTIPLIES_PAIRS}"
     packs_all_weights = True
 
     def __init__(self, dtype: torch.dtype, *, exact: bool = False) -> None:
@@ -74,7 +76,8 @@ class CpuKernels(Kernels):
         return Matrix(data, self._place_bias(bias), *weight.shape[-2:])
 
     def _new_table(self, size: Size, dtype: torch.dtype) -> Tensor:
-        return self._allocate(panel_size(size), dtype)
+        size = panel_size(size)
+        return super()._new_table(size, dtype) if self._allocate else self._cut(size, dtype)
 
     def _write_rows(self, table: Tensor, first: int, rows: Tensor) -> None:
         write_panels(table, first, rows)
@@ -82,9 +85,9 @@ class CpuKernels(Kernels):
     def _place_bias(self, bias: Tensor | None) -> Tensor | None:
         if bias is None:
             return None
-        return F.pad(self.place(bias), (0, -bias.shape[-1] % PANEL)).contiguous()
+        return self.place(F.pad(bias, (0, -bias.shape[-1] % PANEL)))
 
-    def _allocate(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _cut(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Zeroed memory, cut from large mappings so that small matrices get huge pages too."""
         count = math.prod(size) * dtype.itemsize
         if count > len(self._arena):
@@ -92,7 +95,7 @@ class CpuKernels(Kernels):
         taken, self._arena = self._arena[:count], self._arena[-(-count // 64) * 64 :]
         return taken.view(dtype).view(size)
 
-    def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
+    def _own_zeros(self, count: int, dtype: torch.dtype) -> Tensor:
         """They take no memory until they are written."""
         pages = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
@@ -228,6 +231,14 @@ class CpuKernels(Kernels):
         settings = settings.contiguous()
         self._issue(layout.SAMPLE, logits, out, settings=settings.data_ptr())
         return out[:, 0]
+
+    def checksums(self, pool: Pool, entries: Tensor) -> Tensor:
+        out = torch.empty(len(entries), 2, dtype=torch.int64)
+        fields = {"states": pool.words.data_ptr(), "parts": pool.parts.data_ptr()}
+        fields.update(high_exponent=pool.exponents[0], low_exponent=pool.exponents[1])
+        x, rows = entries.view(torch.float32), out.view(torch.float32)
+        self._issue(layout.CHECKSUM, x, rows, None, groups=len(pool.parts), **fields)
+        return out
 
     def decoder(self, layers: Sequence[Layer], caches: Sequence[Cache], max_tokens: int) -> Decoder:
         """Records the layers once, so that a step is one native call."""

@@ -42,10 +42,10 @@ ROUNDED_BLOCK_BYTES = 48
 NO_OFFSETS, ZERO_POINTS, MINIMUMS = range(3)
 
 LINEAR, QUANTIZED_LINEAR, GROUPED_LINEAR, ATTENTION, CONVOLVE, SCAN = range(6)
-RMS_NORM, SILU_MUL, ROTARY_WRITE, WRITE_CACHE, SAMPLE, LOOKUP, PREPARE = range(6, 13)
-ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GREATER, COPY_WHERE = range(13, 20)
-SWISH, GELU, SIGMOID, SOFTPLUS, RSQRT, EXP, LOG, TANH, FLOOR = range(20, 29)
-SUM, LAYER_NORM, GROUP_RMS_NORM, SOFTMAX, TOP_K, GATHER, SCATTER = range(29, 36)
+RMS_NORM, SILU_MUL, ROTARY_WRITE, WRITE_CACHE, SAMPLE, LOOKUP, PREPARE, CHECKSUM = range(6, 14)
+ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GREATER, COPY_WHERE = range(14, 21)
+SWISH, GELU, SIGMOID, SOFTPLUS, RSQRT, EXP, LOG, TANH, FLOOR = range(21, 30)
+SUM, LAYER_NORM, GROUP_RMS_NORM, SOFTMAX, TOP_K, GATHER, SCATTER = range(30, 37)
 """An instruction's code. Each line is a kind, and native code tells the kinds by their ranges."""
 
 # Addresses and strides are in bytes, and steps in floats. Unused fields are zero.
@@ -59,7 +59,7 @@ _INTEGERS = (
     *("window", "chunked", "sees_images", "sinks"),
     *("cos_sin", "cos_sin_stride", "query_norm", "key_norm", "settings"),
     *("states", "taps", "delta_rule", "keys_stride", "values_stride"),
-    *("decays", "decays_stride", "decay_dim"),
+    *("decays", "decays_stride", "decay_dim", "parts", "high_exponent", "low_exponent"),
     *("y", "y_stride", "groups", "x_group", "y_group", "out_group", "x_step", "y_step", "out_step"),
 )
 INSTRUCTION = np.dtype(

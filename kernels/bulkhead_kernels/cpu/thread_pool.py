@@ -3,6 +3,7 @@
 from numba import prange
 
 from bulkhead_kernels.cpu.attention import attention
+from bulkhead_kernels.cpu.checksums import checksum
 from bulkhead_kernels.cpu.compiler import entry_point
 from bulkhead_kernels.cpu.elementwise import elementwise
 from bulkhead_kernels.cpu.grouped import grouped_linear
@@ -16,6 +17,7 @@ from bulkhead_kernels.cpu.intrinsics import (
 )
 from bulkhead_kernels.cpu.layout import (
     ATTENTION,
+    CHECKSUM,
     CONVOLVE,
     GROUPED_LINEAR,
     INSTRUCTION,
@@ -100,6 +102,8 @@ def work(step_address: int) -> None:
                     write_cache(op, step, row, op.x + row * op.x_stride, op.y + row * op.y_stride)
                 elif op.code == SAMPLE:
                     sample(op, row)
+                elif op.code == CHECKSUM:
+                    checksum(op, row)
                 else:
                     elementwise(op, row)
         atomic_increment(finished)

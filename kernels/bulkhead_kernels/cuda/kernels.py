@@ -6,10 +6,29 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from bulkhead_kernels.cuda import attention, grouped, linear, recurrent, rowwise, sampling
+from bulkhead_kernels.cuda import (
+    attention,
+    checksums,
+    grouped,
+    linear,
+    recurrent,
+    rowwise,
+    sampling,
+)
 from bulkhead_kernels.cuda.graphs import capture
 from bulkhead_kernels.cuda.weights import describe
-from bulkhead_kernels.operands import Attention, Cache, Matrix, Norm, Paging, Routing, Scan
+from bulkhead_kernels.operands import (
+    CHECKSUM_MULTIPLIER,
+    CHECKSUM_PART_STEP,
+    Attention,
+    Cache,
+    Matrix,
+    Norm,
+    Paging,
+    Pool,
+    Routing,
+    Scan,
+)
 from bulkhead_kernels.reference import Capture, Kernels
 
 _MAX_SPLITS = 32
@@ -243,6 +262,21 @@ class CudaKernels(Kernels):
             num_warps=8,
         )
         return out
+
+    def checksums(self, pool: Pool, entries: Tensor) -> Tensor:
+        out = entries.new_empty(len(entries), len(pool.parts), 2, dtype=torch.int64)
+        checksums.checksum[len(entries), len(pool.parts)](
+            *(pool.words, pool.parts, entries, out),
+            HIGH=pool.exponents[0],
+            LOW=pool.exponents[1],
+            MULTIPLIER=CHECKSUM_MULTIPLIER,
+            PART_STEP=CHECKSUM_PART_STEP,
+            BLOCK=self.block_size,
+            TILE=2048,
+        )
+        sums = out.sum(1)
+        sums[:, 1].clamp_(max=1)
+        return sums
 
 
 def _padded(dim: int) -> int:

@@ -2,31 +2,47 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 
 import anyio
 import psutil
 from multiprocess import Pipe
 from structlog.typing import FilteringBoundLogger
 
-from engine_proc.protocol import Command, Crashed
+from engine_proc.protocol import Command, Crashed, Load, TakeOver, WeightCache
 from router.backends.handle import EngineEvent, Gone
 from router.backends.pipes import OutputLog, read_chunks
 from router.backends.process.channel import Channel
 from router.backends.process.forkservers import ForkServers
+from router.backends.process.regions import Holding
 
 _DUMP_SECONDS = 1.0
 _STACK_BYTES = 64 * 1024
+_SIZE = re.compile(r"(VmRSS|RssAnon|RssShmem):\s*(\d+) kB")
 _CANNOT_TELL = (psutil.Error, OSError)  # psutil opens files in /proc, and may find no descriptor
 
 
 class LocalEngine:
     """Watches the process by its pid and its pipes, so the fork server may end meanwhile."""
 
-    def __init__(self, on_event: Callable[[EngineEvent], None], log: FilteringBoundLogger) -> None:
+    def __init__(
+        self,
+        on_event: Callable[[EngineEvent], None],
+        log: FilteringBoundLogger,
+        holding: Holding | None = None,
+        weight_cache: WeightCache | None = None,
+    ) -> None:
+        """A dry run has no `holding`."""
         self._on_event = on_event
+        self._holding = holding
+        self._weight_cache = weight_cache
+        self._is_spare = False
+        self._inherited_bytes = 0  # from the fork server
         self._output = OutputLog(log)
         self._channel = Channel(on_event)
         self._process: psutil.Process | None = None
@@ -40,6 +56,14 @@ class LocalEngine:
         return self._process.pid if self._process else None
 
     def send(self, command: Command) -> None:
+        if isinstance(command, Load):
+            self._is_spare = command.is_spare
+            command = replace(command, weight_cache=self._weight_cache)
+        elif isinstance(command, TakeOver):
+            self._is_spare = False
+            with contextlib.suppress(*_CANNOT_TELL):
+                if self._process:
+                    self._process.resume()  # no watchdog would have found it stopped
         self._channel.send(command)
 
     def kill(self, *, dump_stacks: bool = False) -> None:
@@ -48,14 +72,26 @@ class LocalEngine:
         self._forking.cancel()
 
     def resident_bytes(self) -> int:
-        with contextlib.suppress(*_CANNOT_TELL):
-            return self._process.memory_info().rss if self._process else 0
-        return 0
+        """Regions count in full, also their pages that only an earlier engine has touched."""
+        sizes = self._sizes()
+        if self._is_spare:
+            return max(0, sizes.get("RssAnon", 0) - self._inherited_bytes)
+        if not (self._holding and "RssShmem" in sizes):  # which gVisor does not give
+            return sizes.get("VmRSS", 0)
+        return sizes["VmRSS"] + max(0, self._holding.host_bytes() - sizes["RssShmem"])
+
+    def _sizes(self) -> dict[str, int]:
+        with contextlib.suppress(OSError):
+            text = Path(f"/proc/{self.pid}/status").read_text() if self._process else ""
+            return {name: int(size) << 10 for name, size in _SIZE.findall(text)}
+        return {}
 
     async def run(self, servers: ForkServers, env: Mapping[str, str]) -> None:
         """Starts the process and follows it to its end. If cancelled, the lifeline kills it."""
         try:
             with contextlib.ExitStack() as descriptors:
+                if self._holding:
+                    descriptors.enter_context(self._holding.in_use())
                 await self._follow(*_fork(servers, env, descriptors))
         except Exception as error:
             self._on_event(Crashed(f"it could not be started or followed: {error!r}", ""))
@@ -64,7 +100,9 @@ class LocalEngine:
         exit_code = int(code[0]) if code else None
         self._on_event(Gone(exit_code, self._was_frozen, stacks, self._output.tail))
 
-    async def _follow(self, channel: socket.socket, output: int, stacks: int, status: int) -> None:
+    async def _follow(
+        self, channel: socket.socket, regions: socket.socket, output: int, stacks: int, status: int
+    ) -> None:
         with self._forking:
             await anyio.wait_readable(status)
             self._status = os.read(status, 64)
@@ -76,12 +114,17 @@ class LocalEngine:
             return
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(int(self._status.split()[0]))
+        self._inherited_bytes = self._sizes().get("RssAnon", 0)
         async with anyio.create_task_group() as readers:
             readers.start_soon(self._channel.follow, channel)
             readers.start_soon(self._output.follow, read_chunks(output))
             readers.start_soon(self._read_stacks, stacks)
             readers.start_soon(self._read_status, status)
-            await self._end()
+            async with anyio.create_task_group() as keeping:
+                if self._holding:
+                    keeping.start_soon(self._holding.serve, regions)
+                await self._end()
+                keeping.cancel_scope.cancel()
             # A stray grandchild could hold a pipe open for ever.
             readers.cancel_scope.deadline = anyio.current_time() + 0.5
 
@@ -134,8 +177,8 @@ class LocalEngine:
 
 def _fork(
     servers: ForkServers, env: Mapping[str, str], ours: contextlib.ExitStack
-) -> tuple[socket.socket, int, int, int]:
-    """Returns our ends of the channel, output, stacks and status. `ours` closes them all."""
+) -> tuple[socket.socket, socket.socket, int, int, int]:
+    """Returns our ends of the channel, regions, output, stacks and status. `ours` closes them."""
     with contextlib.ExitStack() as theirs:
 
         def pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:
@@ -146,7 +189,10 @@ def _fork(
 
         near, far = (theirs.enter_context(end) for end in Pipe(duplex=True))
         channel = ours.enter_context(socket.socket(fileno=os.dup(near.fileno())))
+        regions, their_regions = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours.enter_context(regions)
+        sockets = [far.fileno(), theirs.enter_context(their_regions).fileno()]
         output, stacks, status = (pipe(ours, theirs) for _ in range(3))
         lifeline = pipe(theirs, ours)
-        servers.fork(env, [far.fileno(), output[1], stacks[1], lifeline[0], status[1]])
-    return channel, output[0], stacks[0], status[0]
+        servers.fork(env, [*sockets, output[1], stacks[1], lifeline[0], status[1]])
+    return channel, regions, output[0], stacks[0], status[0]

@@ -66,6 +66,12 @@ class ForkServers:
         """Asks for an engine. Raises `OSError` if the server has only just died."""
         socket.send_fds(self._server(frozenset(env.items())).control, [b"f"], descriptors)
 
+    async def compile_kernels(self) -> None:
+        """Compiles the CPU kernels now, which the first engine of an install would do."""
+        async with run_helper("engine_proc.process.compile", [], env=self._base_env) as process:
+            assert process.stdout is not None
+            await OutputLog(log.bind(process="compiler")).follow(process.stdout)
+
     def _server(self, key: _Key) -> "_Server":
         if key not in self._servers or not self._servers[key].works():
             if key in self._servers:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -33,6 +33,13 @@ class Start:
     engine: int
     spec: EngineSpec | CommandSpec
     env: Mapping[str, str]
+    replica: int
+    weights_key: Hashable | None
+
+
+@dataclass(frozen=True)
+class Free:
+    replica: int
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class Warm:
     keep: bool
 
 
-Order = Start | Send | Kill | Warm
+Order = Start | Free | Send | Kill | Warm
 
 
 @dataclass(frozen=True)
@@ -85,9 +92,9 @@ class Agent:
         self._events: list[tuple[int, EngineEvent | Logged]] = []
         self._polled_at = time.monotonic()
 
-    async def open(self) -> Description:
+    async def open(self, cache_bytes: int) -> Description:
         self._has_news, opened = asyncio.Event(), asyncio.Event()
-        self._host = asyncio.create_task(self._live(opened))
+        self._host = asyncio.create_task(self._live(opened, cache_bytes))
         await opened.wait()
         return Description(version("bulkhead-router"), detect_devices(), usable_cores())
 
@@ -96,12 +103,15 @@ class Agent:
             match order:
                 case Warm(env, keep):
                     (self._machine.keep_warm if keep else self._machine.release)(env)
-                case Start(engine, spec, env):
-                    launch = Launch(spec, env, partial(self._tell, engine), self._logger(engine))
+                case Free(replica):
+                    self._machine.free(replica)
+                case Start(engine, spec, env, replica, weights_key):
+                    tell, log = partial(self._tell, engine), self._logger(engine)
+                    launch = Launch(spec, env, tell, log, replica, weights_key)
                     self._launches[engine] = launch
                     self._engines[engine] = self._machine.start(launch, Background(self._tasks))
                 case Send(engine, Load() as load) if engine in self._engines:
-                    self._tasks.start_soon(self._load, self._engines[engine], engine, load)
+                    self._load(engine, load)
                 case Send(engine, command) if engine in self._engines:
                     self._engines[engine].send(command)
                 case Kill(engine, dump_stacks) if engine in self._engines:
@@ -120,12 +130,14 @@ class Agent:
                 del self._engines[engine], self._launches[engine]
         return News(events, vitals)
 
-    async def _live(self, opened: asyncio.Event) -> None:
+    async def _live(self, opened: asyncio.Event, cache_bytes: int) -> None:
         self._tasks: TaskGroup
         try:
             async with anyio.create_task_group() as self._tasks:
                 background = Background(self._tasks)
-                self._machine = LocalMachine(background, default_state_dir(), usable_cores())
+                self._machine = LocalMachine(
+                    background, default_state_dir(), usable_cores(), cache_bytes
+                )
                 self._machine.keep_warm({})
                 self._polled_at = time.monotonic()
                 opened.set()
@@ -135,19 +147,29 @@ class Agent:
         finally:  # cut off from the router, which has placed these engines elsewhere
             os._exit(1)
 
-    async def _load(self, handle: EngineHandle, engine: int, load: Load) -> None:
-        """A model from the hub is fetched at the router's commit, unless its folder is here too."""
-        theirs, launch = load.spec.snapshot, self._launches[engine]
-        ours = self._copies.get(theirs.folder, theirs)
-        if theirs.hub_id and ours.changed_files():
+    def _load(self, engine: int, load: Load) -> None:
+        """A model from the hub is fetched at the router's commit, unless its folder is here too.
+
+        A spare's files are always here, so its `Load` cannot be overtaken by its `TakeOver`.
+        """
+        theirs, handle, launch = load.spec.snapshot, self._engines[engine], self._launches[engine]
+
+        def send(ours: Snapshot) -> None:
+            handle.send(replace(load, spec=replace(load.spec, snapshot=ours)))
+
+        async def fetch_and_send() -> None:
             try:
-                ours = self._copies[theirs.folder] = await fetch_copy(
-                    theirs, launch.env, launch.log
-                )
+                self._copies[theirs.folder] = await fetch_copy(theirs, launch.env, launch.log)
             except LoadFailed as error:
                 self._tell(engine, Refused(f"on node {load.spec.device.node}: {error}"))
-                return
-        handle.send(replace(load, spec=replace(load.spec, snapshot=ours)))
+            else:
+                send(self._copies[theirs.folder])
+
+        ours = self._copies.get(theirs.folder, theirs)
+        if theirs.hub_id and not load.is_spare and ours.changed_files():
+            self._tasks.start_soon(fetch_and_send)
+        else:
+            send(ours)
 
     def _tell(self, engine: int, event: EngineEvent | Logged) -> None:
         self._events.append((engine, event))

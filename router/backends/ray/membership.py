@@ -38,6 +38,7 @@ class Cluster:
         self.machines: dict[str | None, Machine] = {}
         self._settings = settings
         self._stated = config.devices
+        self._cache_bytes = config.weight_cache
         self._ledger = ledger
         self._attended: dict[str, anyio.Event] = {}  # by Ray's id: set once it has joined or failed
 
@@ -83,7 +84,7 @@ class Cluster:
         name = f"{facts['NodeManagerAddress']}-{facts['NodeID'][:6]}"
         agent, pause = _start_agent(facts), 0.0
         try:
-            description = await _description(agent, name)
+            description = await _description(agent, name, self._cache_bytes)
             node = Node(name, agent, min(description.cores, _ray_cores(facts)))
             devices = self._devices(name, description, facts)
             self.machines[name] = node
@@ -136,9 +137,9 @@ def _start_agent(facts: dict[str, Any]) -> Any:
     return ray.remote(**options)(Agent).remote()
 
 
-async def _description(agent: Any, name: str) -> Description:
+async def _description(agent: Any, name: str, cache_bytes: int) -> Description:
     """Raises `RayError`."""
-    opening = agent.open.remote()
+    opening = agent.open.remote(cache_bytes)
     with anyio.move_on_after(_JOIN_SECONDS / 2) as patience:
         await opening
     if patience.cancelled_caught:

@@ -13,6 +13,7 @@ from gpu_share.cores import CoreShares
 from router.backends.handle import EngineEvent, EngineHandle, Gone, Launch
 from router.backends.ray.agent import (
     SILENCE_SECONDS,
+    Free,
     Kill,
     Logged,
     News,
@@ -72,10 +73,13 @@ class Node:
     def release(self, env: Mapping[str, str]) -> None:
         self._order(Warm(env, keep=False))
 
+    def free(self, replica: int) -> None:
+        self._order(Free(replica))
+
     def start(self, launch: Launch, tasks: Background) -> EngineHandle:
         number = next(self._numbers)
         engine = self._engines[number] = RemoteEngine(number, launch, self._order)
-        self._order(Start(number, launch.spec, launch.env))
+        self._order(Start(number, launch.spec, launch.env, launch.replica, launch.weights_key))
         if self._lost:
             self.lose()
         return engine

@@ -1,14 +1,17 @@
 """Keeps recent responses in memory, for `previous_response_id` and `item_reference`."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any, Self
 
 from aiohttp import web
+from pydantic import SecretStr
 
 STORE_BYTES = 64 << 20
 LARGEST_BYTES = STORE_BYTES // 4
 _ENTRY_BYTES = 512  # about what an entry takes besides its JSON
+
+Owner = SecretStr | None  # an API key
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,22 +33,38 @@ class ResponseStore:
 
     def __init__(self, capacity: int = STORE_BYTES) -> None:
         self._capacity = capacity
-        self._owners: dict[Hashable, OrderedDict[str, Stored]] = {}  # least recently used first
-        self._sizes: Counter[Hashable] = Counter()
+        self._owners: dict[Owner, OrderedDict[str, Stored]] = {}  # least recently used first
+        self._sizes: Counter[Owner] = Counter()
 
-    def add(self, owner: Hashable, id: str, stored: Stored) -> None:
+    @classmethod
+    def of(cls, entries: list[list[Any]]) -> Self:
+        store = cls()
+        for key, id, previous_id, *texts in entries:
+            store.add(key and SecretStr(key), id, Stored(previous_id, *map(str.encode, texts)))
+        return store
+
+    def entries(self) -> list[list[Any]]:
+        """All of it as JSON values, for `of`. They include the API keys."""
+        entries = []
+        for owner, own in self._owners.items():
+            for id, stored in own.items():
+                texts = map(bytes.decode, (stored.input, stored.output, stored.settings))
+                entries.append([owner and owner.get_secret_value(), id, stored.previous_id, *texts])
+        return entries
+
+    def add(self, owner: Owner, id: str, stored: Stored) -> None:
         self._owners.setdefault(owner, OrderedDict())[id] = stored
         self._sizes[owner] += stored.size
         while self._sizes.total() > self._capacity:
             ((largest, _),) = self._sizes.most_common(1)
             self.remove(largest, next(iter(self._owners[largest])))
 
-    def get(self, owner: Hashable, id: str) -> Stored | None:
+    def get(self, owner: Owner, id: str) -> Stored | None:
         if stored := self._owners.get(owner, OrderedDict()).get(id):
             self._owners[owner].move_to_end(id)
         return stored
 
-    def chain(self, owner: Hashable, id: str | None) -> list[Stored] | None:
+    def chain(self, owner: Owner, id: str | None) -> list[Stored] | None:
         """Returns a response and all before it, oldest first, or None if any of them is gone."""
         found: list[Stored] = []
         while id is not None:
@@ -55,7 +74,7 @@ class ResponseStore:
             id = stored.previous_id
         return found[::-1]
 
-    def remove(self, owner: Hashable, id: str) -> None:
+    def remove(self, owner: Owner, id: str) -> None:
         self._sizes[owner] -= self._owners[owner].pop(id).size
         if not self._owners[owner]:
             del self._owners[owner], self._sizes[owner]

@@ -1,13 +1,16 @@
 """A model and a tokenizer that misbehave as the file `plan` in their folder says.
 
-The plan is JSON. `stage` is when (load, intake, prefill, decode, batch, long) and `form` is how.
-With `poison`, only the poison token sets it off. `skip` and then `times` count down. `delay` is
-the time that a step takes, and `token_delay` what each of its tokens adds.
+The plan is JSON. `stage` is when (load, packing, intake, prefill, decode, batch, long) and `form`
+is how. With `poison`, only the poison token sets it off. `skip` and then `times` count down.
+A step's fault comes before its layers have run, unless `after_layers` is set. `delay` is the time
+that a step takes, and `token_delay` what each of its tokens adds. With `log`, the first position of
+each step is added to the file `positions`.
 """
 
 import ctypes
 import json
 import os
+import signal
 import stat
 import sys
 import time
@@ -78,7 +81,20 @@ def device_assert():
     torch.zeros(4, device="cuda")[torch.tensor([1000], device="cuda")].item()
 
 
+def overwrite_block(step):
+    pool = step.states.pools[0]
+    start = int(pool.parts[1, 0] + pool.parts[1, 1] * step.spans[0].blocks[1])
+    pool.words[start : start + 64].view(torch.float32).add_(9)
+    FORMS["segfault"]()
+
+
+def fill_cache_with_nan(step):
+    step.states.pools[0].words[: 1 << 20].fill_(-1)
+    FORMS["segfault"]()
+
+
 FORMS = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "exception": exception,
     "segfault": lambda: ctypes.string_at(0),
     "exit": lambda: os._exit(3),
@@ -93,9 +109,31 @@ FORMS = {
     "leak": lambda: (hoard.append(b"x" * (600 << 20)), time.sleep(1)),
     "flood": lambda: print("x" * (1 << 20), end="", flush=True),
     "nan": lambda: "nan",
+    "nan_embeddings": lambda: "nan_embeddings",
+    "write_to_weights": lambda: "write_to_weights",
+    "overwrite_block": lambda: overwrite_block,
+    "fill_cache_with_nan": lambda: fill_cache_with_nan,
     "illegal_access": illegal_access,
     "device_assert": device_assert,
 }
+
+
+class PackingTrap(torch.nn.Module):
+    """The last module. It is asked for its parameters once all the others have been packed."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._parameters = _Parameters(folder)
+
+
+class _Parameters(dict):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def items(self):
+        if sys._getframe(1).f_code.co_name == "place_model":
+            misbehave(self.folder, {"packing"})
+        return super().items()
 
 
 class FaultyForCausalLM(LlamaForCausalLM):
@@ -103,14 +141,25 @@ class FaultyForCausalLM(LlamaForCausalLM):
         misbehave(config.name_or_path, {"load"})
         time.sleep(read_plan(config.name_or_path).get("load_delay", 0))
         super().__init__(config)
-        self.steps = 0
+        self.steps, self.has_seen_a_start = 0, False
+        self.packing_trap = PackingTrap(config.name_or_path)
 
     def forward(self, input_ids, position_ids=None, **options):
         self.steps += 1
-        outcome = None
-        if self.steps > 3:  # past the probe and the canary
+        plan, outcome = read_plan(self.config.name_or_path), None
+        is_served = self.steps > 3  # past the probe and the canary
+        if is_served and not plan.get("after_layers"):
             outcome = self.follow_plan(input_ids[0], position_ids[0])
-        output = super().forward(input_ids, position_ids=position_ids, **options)
+        if outcome == "write_to_weights" or plan.get("writes_to_weights"):
+            self.model.norm.weight.mul_(1 if outcome is None else 0)
+        elif callable(outcome):
+            outcome(options["bulkhead_step"])
+        embeddings = self.model.embed_tokens(input_ids)
+        if outcome == "nan_embeddings":  # of every sequence in the step
+            embeddings.fill_(torch.nan)
+        output = super().forward(inputs_embeds=embeddings, position_ids=position_ids, **options)
+        if is_served and plan.get("after_layers"):
+            self.follow_plan(input_ids[0], position_ids[0])
         output.logits[..., POISON] = float("nan") if outcome == "nan" else -1e4
         return output
 
@@ -118,6 +167,12 @@ class FaultyForCausalLM(LlamaForCausalLM):
         folder = self.config.name_or_path
         plan = read_plan(folder)
         time.sleep(plan.get("delay", 0) + plan.get("token_delay", 0) * len(ids))
+        if plan.get("log"):
+            with Path(folder, "positions").open("a") as file:
+                print(int(positions.min()), file=file)
+        self.has_seen_a_start |= bool(positions.min() == 0)
+        if plan.get("fails_on_adopted") and not self.has_seen_a_start:
+            exception()
         sequences = 1 + int((positions[1:] != positions[:-1] + 1).sum())
         stages = {"decode" if sequences == len(ids) else "prefill"}
         if sequences > 1:

@@ -1,0 +1,95 @@
+"""Lists what each block of a pool holds, in memory that the next engine reads after a crash.
+
+A block is entered once its step has succeeded, and is struck out before it is overwritten. So a
+block that does not match its entry has been damaged. A dying engine may have damaged the entries
+too, which is why an entry's check covers its digest as well as its block.
+"""
+
+import time
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.operands import Pool
+from bulkhead_kernels.reference import Kernels
+from bulkhead_kernels.transfers import Download, upload
+
+ROW_BYTES = 40
+_FIELDS = _DIGEST_LOW, _DIGEST_HIGH, _TOKENS, _CHECK, _IDLE_SINCE = range(5)  # each is int64
+_IN_USE = (1 << 63) - 1
+
+_Entry = tuple[bytes, int]
+"""A prefix's digest, and how many of the block's tokens belong to it."""
+
+
+class BlockIndex:
+    def __init__(self, kernels: Kernels, pool: Pool | None, rows: Tensor) -> None:
+        """`rows` is uint8, with `ROW_BYTES` for each block. A pool of no layers is None."""
+        self.unverified: set[int] = set()  # the adopted blocks that no sequence has asked for yet
+        self._kernels = kernels
+        self._pool = pool
+        self._table = rows.view(torch.int64).view(-1, len(_FIELDS)).numpy()
+        self._cells = self._table.data.cast("B").cast("q")  # several times faster than NumPy
+        self._noted: dict[int, _Entry] = {}
+        self._launched: dict[int, _Entry] = {}
+        self._order: list[int] = []
+        self._sums: Download | None = None
+
+    def adopt(self) -> list[tuple[int, bytes]]:
+        """Returns an earlier engine's blocks with their digests, least recently used first."""
+        (blocks,) = self._table[:, _TOKENS].nonzero()
+        blocks = blocks[self._table[blocks, _IDLE_SINCE].argsort(kind="stable")]
+        digests = self._table[blocks, :_TOKENS].tobytes()
+        self._table[blocks, _IDLE_SINCE] = np.arange(len(blocks))  # none is in use any more
+        self.unverified = set(blocks.tolist())
+        return [(block, digests[16 * i : 16 * i + 16]) for i, block in enumerate(blocks.tolist())]
+
+    def verify(self, blocks: Iterable[int]) -> bool:
+        """Whether each of these blocks that is adopted still holds what was entered."""
+        if not (due := [block for block in blocks if block in self.unverified]):
+            return True
+        rows = self._table[due]
+        tokens = rows[:, _TOKENS].clip(0, self._kernels.block_size).tolist()
+        sums = np.array(self._checksums(due, tokens).wait()[0])[:, 0]
+        return bool((np.bitwise_xor.reduce(rows[:, :_IDLE_SINCE], axis=1) == sums).all())
+
+    def note(self, block: int, digest: bytes, tokens: int) -> None:
+        """Says what the block will hold after the step that is under way."""
+        self._noted[block] = (digest, tokens)
+
+    def launch(self) -> None:
+        """Queues the checksums of the noted blocks, behind the step's own work."""
+        noted, self._noted = self._noted, {}
+        if noted:
+            self._sums = self._checksums([*noted], [tokens for _, tokens in noted.values()])
+            self._launched, self._order = noted, [*noted]
+
+    def enter(self) -> None:
+        """Enters the launched blocks. One with NaN in it would bring down the next engine."""
+        if self._sums is None:
+            return
+        (sums,), self._sums = self._sums.wait(), None
+        for block, (total, not_finite) in zip(self._order, sums, strict=True):
+            if (entry := self._launched.pop(block, None)) and not not_finite:
+                (low, high), tokens = memoryview(entry[0]).cast("q"), entry[1]
+                row = (low, high, tokens, total ^ low ^ high ^ tokens)
+                self._table[block, :_IDLE_SINCE] = row
+
+    def strike(self, block: int) -> None:
+        """Forgets what a block holds, because that is about to change."""
+        self._cells[block * len(_FIELDS) + _TOKENS] = 0
+        self.unverified.discard(block)
+        self._noted.pop(block, None)
+        self._launched.pop(block, None)
+
+    def mark(self, block: int, *, in_use: bool) -> None:
+        """The next engine evicts last the blocks of the sequences that it is about to resume."""
+        self._cells[block * len(_FIELDS) + _IDLE_SINCE] = _IN_USE if in_use else time.monotonic_ns()
+
+    def _checksums(self, blocks: list[int], tokens: list[int]) -> Download:
+        if self._pool is None:
+            return Download(torch.device("cpu"), torch.zeros(len(blocks), 2, dtype=torch.int64))
+        entries = upload([*zip(blocks, tokens, strict=True)], np.int32, self._kernels.device)
+        return Download(self._kernels.device, self._kernels.checksums(self._pool, entries))

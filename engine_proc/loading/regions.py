@@ -1,0 +1,166 @@
+"""Decides where an engine's weights and KV cache come from, and has the router keep them.
+
+Weights come from a region that is kept, or else from the disk cache, or else from the files.
+"""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from bulkhead_kernels.reference import Allocate, Kernels
+from engine_proc.cache.index import ROW_BYTES, BlockIndex
+from engine_proc.cache.layout import PoolSizes
+from engine_proc.layers.state import LayerStates
+from engine_proc.memory.host import HostRegion, new_file
+from engine_proc.memory.keeper import Keeper, Kept
+from engine_proc.memory.region import Chunk, NoRegions, Region
+from engine_proc.protocol import Load, RegionKind
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.disk_cache import DiskCache
+from engine_proc.weights.identity import weights_key
+from engine_proc.weights.store import RecordingStore, ReplayingStore, WeightStore
+from gpu_share.sizes import MIB
+
+if TYPE_CHECKING:
+    from engine_proc.memory.cuda import CudaRegion
+
+_PADDING = MIB  # more than aligning each layer's cache adds
+
+
+class NeedsOwnWeights(Exception):
+    """It cannot share the copy that another replica has, and has no memory for a second yet."""
+
+
+class Regions:
+    """Whatever the system refuses stays in the engine's own memory, with a warning."""
+
+    def __init__(self, command: Load, keeper: Keeper, kernels: Kernels) -> None:
+        self.warnings: list[str] = []
+        self._command = command
+        self._keeper = keeper
+        self._kernels = kernels
+        self._is_cuda = kernels.device.type == "cuda"
+        self._key = weights_key(command.spec, kernels)
+        self._weights: Region | None = None
+        self._new_manifest: list[Any] = []  # if they are packed from the files
+        self._disk: DiskCache | None = None
+        self._cache: tuple[Region, HostRegion] | None = None  # with its index
+        self._new_cache: Kept | None = None
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(size for _, size in self._weights.chunks) if self._weights else 0
+
+    def open_weights(self, checkpoint: Checkpoint) -> WeightStore:
+        """Raises `NeedsOwnWeights`."""
+        source, kept = self._command.source, self._get(RegionKind.WEIGHTS, self._key)
+        if kept and (source == "regions" or not self._drop(RegionKind.WEIGHTS)):
+            self._weights = self._adopt(kept.chunks, writable=False)
+            return ReplayingStore(self._weights, kept.manifest)
+        if kept:
+            kept.close()
+        elif not self._drop(RegionKind.WEIGHTS):
+            raise NeedsOwnWeights
+        self._drop(RegionKind.CACHE)
+        try:
+            if source == "private":
+                raise NoRegions("two starts in a row have failed on shared memory")
+            return self._new_weights(checkpoint)
+        except NoRegions as reason:
+            self._warn(reason)
+            return WeightStore()
+
+    def _new_weights(self, checkpoint: Checkpoint) -> WeightStore:
+        command = self._command
+        if command.weight_cache and not checkpoint.has_own_code:  # which may read anything
+            self._disk = DiskCache(command.weight_cache, self._key)
+        if self._disk and command.source == "regions" and (found := self._disk.read(self._create)):
+            self._keep_weights(*found)
+            return ReplayingStore(*found)
+        is_guessed = checkpoint.has_own_code
+        region = self._create(command.spec.footprint.weights // (2 if is_guessed else 1))
+        keep = partial(self._keep_weights, region, self._new_manifest)
+        return RecordingStore(self._kernels, region, self._new_manifest, on_sealed=keep)
+
+    def cache_on_disk(self) -> None:
+        """Call this once the weights have passed the canary."""
+        if self._disk and self._weights and self._new_manifest:
+            self._disk.write(self._weights, self._new_manifest)
+
+    def open_cache(self, states: LayerStates, sizes: PoolSizes) -> Allocate | None:
+        """Returns the memory for the KV cache. On the CPU, it is a copy until `take_cache`."""
+        if not (self._weights and states.layout.batches):
+            return None
+        key = f"{self._key} {sizes} {self._kernels.block_size}"
+        if kept := self._get(RegionKind.CACHE, key):
+            *chunks, index = kept.chunks
+            self._cache = self._adopt(chunks, writable=True), HostRegion([index])
+            return self._cache[0].take
+        self._drop(RegionKind.CACHE)
+        size = states.bytes_of(sizes) + _PADDING
+        pool: Region
+        try:
+            rows = HostRegion(new_file("bulkhead-index", sum(sizes.counts) * ROW_BYTES + _PADDING))
+            if self._is_cuda:
+                pool = _cuda_regions().new(size, size)
+            else:
+                pool = self._adopt(new_file("bulkhead-cache", size), writable=True)
+        except NoRegions as reason:
+            self._warn(reason)
+            return None
+        self._cache, self._new_cache = (pool, rows), Kept(key, None, [*pool.chunks, *rows.chunks])
+        return pool.take
+
+    def take_cache(self, states: LayerStates, sizes: PoolSizes) -> list[BlockIndex]:
+        """Makes this engine the cache's writer. Returns each pool's index, if the cache is kept."""
+        if self._cache is None:
+            return []
+        pool, rows = self._cache
+        for region in (pool, rows):
+            if isinstance(region, HostRegion):
+                region.map_shared()
+        if self._new_cache:
+            self._keeper.put(RegionKind.CACHE, self._new_cache)
+        pools = zip(states.pools, sizes.counts, strict=True)
+        return [BlockIndex(self._kernels, own, rows.take(n * ROW_BYTES)) for own, n in pools]
+
+    def _get(self, kind: RegionKind, key: str) -> Kept | None:
+        kept = self._keeper.get(kind)
+        if kept and kept.key != key:
+            kept.close()
+            return None
+        return kept
+
+    def _drop(self, kind: RegionKind) -> bool:
+        if self._command.is_spare:  # the live engine is using it
+            raise RuntimeError("the files or the code have changed since the live engine loaded")
+        return self._keeper.drop(kind)
+
+    def _keep_weights(self, region: Region, manifest: object) -> None:
+        self._weights = region
+        self._keeper.put(RegionKind.WEIGHTS, Kept(self._key, manifest, region.chunks))
+
+    def _create(self, expected: int) -> Region:
+        budget = self._command.spec.budget
+        if self._is_cuda:
+            return _cuda_regions().new(expected, budget)
+        return HostRegion.for_weights(budget)
+
+    def _adopt(self, chunks: list[Chunk], *, writable: bool) -> Region:
+        if self._is_cuda:
+            return _cuda_regions().adopt(chunks, writable=writable)
+        region = HostRegion(chunks)
+        (region.map_copy if writable else region.map_read_only)()
+        return region
+
+    def _warn(self, reason: NoRegions) -> None:
+        lost = "its KV cache" if self._weights else "its weights and its KV cache"
+        self.warnings.append(f"a crash loses {lost}, because {reason}")
+
+
+def _cuda_regions() -> "type[CudaRegion]":
+    """Only CUDA builds of torch bring the driver's bindings along."""
+    try:
+        from engine_proc.memory.cuda import CudaRegion
+    except ImportError as error:
+        raise NoRegions(f"cuda-bindings cannot be imported ({error})") from error
+    return CudaRegion

@@ -1,0 +1,1 @@
+"""Memory that outlives an engine: regions, and the line to the router that keeps them."""

@@ -1,0 +1,120 @@
+"""A region of host memory, which is a `memfd`."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine_proc.memory.region import Chunk, NoRegions, Region, round_up
+from gpu_share.sizes import MIB
+
+_HUGE_PAGE = 2 * MIB
+_COLLAPSED_TOGETHER = 64 * MIB
+# Python's mmap module cannot map at a given address, and lacks these of Linux's constants.
+_MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
+_WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_RANGE: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.mmap.argtypes = [*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes, _libc.madvise.argtypes = _RANGE, [*_RANGE, ctypes.c_int]
+
+
+class HostRegion(Region):
+    def __init__(self, chunks: list[Chunk]) -> None:
+        """Only reserves the addresses."""
+        ((self._descriptor, size),) = chunks
+        weakref.finalize(self, os.close, self._descriptor)
+        reserved = _reserve(0, size + _HUGE_PAGE)
+        weakref.finalize(self, _libc.munmap, reserved, size + _HUGE_PAGE).atexit = False
+        super().__init__(round_up(reserved, _HUGE_PAGE), size, chunks)
+        self._backed = size
+
+    @classmethod
+    def for_weights(cls, capacity: int) -> Self:
+        """A new one, which takes memory as it is handed out. Raises `NoRegions`."""
+        region = cls(new_file("bulkhead-weights", round_up(capacity, _HUGE_PAGE)))
+        region.map_shared()
+        region._backed = 0
+        return region
+
+    def map_shared(self) -> None:
+        self._map(_WRITABLE, mmap.MAP_SHARED)
+
+    def map_copy(self) -> None:
+        """Writes go to pages of this process alone, which the next mapping discards."""
+        self._map(_WRITABLE, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+
+    def map_read_only(self) -> None:
+        # Before Linux 6.7, a sealed file cannot be mapped as shared. The pages are the same.
+        self._map(mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+
+    def seal(self) -> None:
+        _reserve(self.address, self._capacity)  # a file with a writable mapping takes no seal
+        self._capacity = round_up(self.used, _HUGE_PAGE)
+        self.chunks = [(self._descriptor, self._capacity)]
+        os.ftruncate(self._descriptor, self._capacity)
+        seal_file(self._descriptor)
+        self.map_read_only()
+
+    def _map(self, protection: int, flags: int) -> None:
+        _mmap(self.address, self._capacity, protection, flags | _MAP_FIXED, self._descriptor)
+        _libc.madvise(self.address, self._capacity, mmap.MADV_DONTDUMP)  # it would delay a restart
+
+    def _back(self, size: int) -> None:
+        """Asks for huge pages, with which a later engine maps gigabytes in a millisecond."""
+        if size <= self._backed:
+            return
+        first, self._backed = self._backed, round_up(size, _HUGE_PAGE)
+
+        def collapse(start: int) -> None:
+            count = min(_COLLAPSED_TOGETHER, self._backed - start)
+            for page in range(start, start + count, _HUGE_PAGE):  # an empty range is left alone
+                ctypes.memset(self.address + page, 0, 1)
+            _libc.madvise(self.address + start, count, _MADV_COLLAPSE)  # if it fails, small pages
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            list(threads.map(collapse, range(first, self._backed, _COLLAPSED_TOGETHER)))
+
+    def _tensor(self, span: Any) -> Tensor:
+        return torch.from_numpy(np.asarray(span))
+
+
+def new_file(name: str, size: int) -> list[Chunk]:
+    """Returns a file of zeros in memory, which takes none until it is used. Raises `NoRegions`."""
+    descriptor = None
+    try:
+        descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+        os.ftruncate(descriptor, size)
+    except OSError as error:
+        if descriptor is not None:
+            os.close(descriptor)
+        raise NoRegions(f"the system refuses a memfd ({error.strerror})") from error
+    return [(descriptor, size)]
+
+
+def seal_file(descriptor: int) -> None:
+    """From now on no process can change it."""
+    seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+
+
+def _reserve(address: int, size: int) -> int:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (_MAP_FIXED if address else 0)
+    return _mmap(address, size, 0, flags, -1)
+
+
+def _mmap(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
+    if mapped == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapped

@@ -1,0 +1,62 @@
+"""The engine's end of the socket on which the router takes and gives the regions' descriptors."""
+
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from engine_proc.memory.host import new_file, seal_file
+from engine_proc.memory.region import Chunk
+from engine_proc.protocol import MAX_DESCRIPTORS, YES, RegionAction, RegionKind
+
+
+@dataclass(frozen=True)
+class Kept:
+    key: str  # of all that decides what the bytes mean
+    manifest: Any  # JSON, which says where everything is
+    chunks: list[Chunk]
+
+    def close(self) -> None:
+        for descriptor, _ in self.chunks:
+            os.close(descriptor)
+
+
+class Keeper:
+    """To the router a region is a list of descriptors. The first is a sealed description."""
+
+    def __init__(self, line: socket.socket) -> None:
+        self._line = line
+
+    def get(self, kind: RegionKind) -> Kept | None:
+        """For weights, this waits while another replica is packing the same."""
+        _, descriptors = self._ask(RegionAction.GET, kind)
+        if not descriptors:
+            return None
+        with open(descriptors[0], "rb") as file:  # other engines share its position
+            text = os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
+        key, manifest, sizes = orjson.loads(text)
+        return Kept(key, manifest, list(zip(descriptors[1:], sizes, strict=True)))
+
+    def drop(self, kind: RegionKind) -> bool:
+        """Frees what is kept, to make room for a new copy. False if another replica uses it."""
+        return self._ask(RegionAction.DROP, kind)[0] == YES
+
+    def put(self, kind: RegionKind, kept: Kept) -> None:
+        text = orjson.dumps([kept.key, kept.manifest, [size for _, size in kept.chunks]])
+        ((description, _),) = new_file("bulkhead-manifest", 0)
+        with open(description, "wb") as file:
+            file.write(text)
+            file.flush()
+            seal_file(description)
+            self._ask(RegionAction.PUT, kind, description, *(each for each, _ in kept.chunks))
+
+    def _ask(self, action: RegionAction, kind: RegionKind, *sent: int) -> tuple[bytes, list[int]]:
+        socket.send_fds(self._line, [bytes([action, kind])], sent)
+        answer, descriptors, _, _ = socket.recv_fds(self._line, 1, MAX_DESCRIPTORS)
+        if not answer:
+            raise ConnectionError("the router has closed the socket for regions")
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return answer, descriptors

@@ -1,0 +1,106 @@
+"""Puts packed weights in a region, or finds them in one that an earlier engine has filled.
+
+A model is built by the same code each time, so it asks for its weights in the same order. The
+manifest lists the answers in that order.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import fields
+from enum import Enum
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.encodings import Codes, Encoding, Factors
+from bulkhead_kernels.operands import Matrix
+from bulkhead_kernels.reference import Kernels
+from engine_proc.memory.region import Region
+
+Packed = TypeVar("Packed", Tensor, Matrix)
+
+
+class WeightStore:
+    """This one keeps nothing: its weights are in the engine's own memory."""
+
+    def keep(self, source: Tensor, pack: Callable[[], Packed]) -> Packed:
+        """Returns what `pack` makes of `source`."""
+        return pack()
+
+    def finish(self) -> None:
+        """Called when the model has all its weights."""
+
+
+class RecordingStore(WeightStore):
+    def __init__(
+        self, kernels: Kernels, region: Region, manifest: list[Any], on_sealed: Callable[[], None]
+    ) -> None:
+        """It appends to `manifest`."""
+        self._manifest = manifest
+        self._kernels = kernels
+        self._region = region
+        self._on_sealed = on_sealed
+
+    def keep(self, source: Tensor, pack: Callable[[], Packed]) -> Packed:
+        if not source.numel():
+            return pack()
+        with self._kernels.allocating(self._region.take):
+            packed = pack()
+        self._manifest.append([list(source.shape), self._describe(packed)])
+        return packed
+
+    def finish(self) -> None:
+        self._region.seal()
+        self._on_sealed()
+
+    def _describe(self, value: Any) -> Any:
+        match value:
+            case Tensor():
+                start = value.data_ptr() - self._region.address
+                assert value.is_contiguous()
+                assert 0 <= start <= self._region.used - value.nbytes
+                return ["tensor", start, self._describe(value.dtype), list(value.shape)]
+            case torch.dtype():
+                return ["dtype", str(value).removeprefix("torch.")]
+            case Enum():
+                return [type(value).__name__, value.value]
+            case Factors():
+                return ["Factors", *map(self._describe, value)]
+            case Matrix() | Encoding():
+                values = (getattr(value, field.name) for field in fields(value))
+                return [type(value).__name__, *map(self._describe, values)]
+        return value
+
+
+class ReplayingStore(WeightStore):
+    """It never calls `pack`, so the files' weights are not read."""
+
+    def __init__(self, region: Region, manifest: list[Any]) -> None:
+        self._entries = iter(manifest)
+        self._region = region
+
+    def keep(self, source: Tensor, pack: Callable[[], Packed]) -> Packed:
+        if not source.numel():
+            return pack()
+        shape, description = next(self._entries, (None, None))
+        if shape != list(source.shape):
+            raise RuntimeError(f"it asks for weights of {tuple(source.shape)}; {shape} were kept")
+        return cast(Packed, self._rebuild(description))
+
+    def finish(self) -> None:
+        if next(self._entries, None):
+            raise RuntimeError("it asks for fewer weights than were kept")
+
+    def _rebuild(self, description: Any) -> Any:
+        match description:
+            case ["tensor", start, type_name, shape]:
+                dtype = self._rebuild(type_name)
+                memory = self._region.view(start, math.prod(shape) * dtype.itemsize)
+                return memory.view(dtype).view(shape)
+            case ["dtype", name]:
+                return getattr(torch, name)
+            case [name, *values]:
+                kind: Any = {k.__name__: k for k in (Matrix, Encoding, Factors, Codes)}[name]
+                return kind(*map(self._rebuild, values))
+        return description

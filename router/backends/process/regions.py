@@ -1,0 +1,160 @@
+"""Holds the descriptors of each replica's weights and KV cache, so that they outlive its engines.
+
+The router never maps or reads them. The kernel frees a region when its last holder is gone.
+"""
+
+import asyncio
+import os
+import socket
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import anyio
+
+from engine_proc.protocol import MAX_DESCRIPTORS, NO, YES, RegionAction, RegionKind
+
+
+class Holdings:
+    """Those of one machine."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, Holding] = {}
+        self._closer = ThreadPoolExecutor(1, "regions")  # freeing a gigabyte may take 0.1 s
+
+    def of(self, replica: int, weights_key: Hashable | None) -> "Holding":
+        """Replicas with the same `weights_key` share their weights."""
+        if replica not in self._held:
+            self._held[replica] = Holding(self, weights_key)
+        return self._held[replica]
+
+    def free(self, replica: int) -> None:
+        if holding := self._held.pop(replica, None):
+            for kind in RegionKind:
+                holding.replace(kind, [])
+
+    def close(self) -> None:
+        for replica in list(self._held):
+            self.free(replica)
+        self._closer.shutdown()
+
+    def siblings(self, holding: "Holding") -> list["Holding"]:
+        key = holding.weights_key
+        others = (each for each in self._held.values() if each is not holding)
+        return [each for each in others if key is not None and each.weights_key == key]
+
+    def close_soon(self, descriptors: list[int]) -> None:
+        for descriptor in descriptors:
+            self._closer.submit(os.close, descriptor)
+
+    async def closed(self) -> None:
+        """Waits until the memory of all that has been given up is free."""
+        await asyncio.wrap_future(self._closer.submit(int))
+
+
+class Holding:
+    """One replica's regions. Replicas that share weights never have two copies between them."""
+
+    def __init__(self, machine: Holdings, weights_key: Hashable | None) -> None:
+        self.weights_key = weights_key
+        self._machine = machine
+        self._regions: dict[RegionKind, list[int]] = {kind: [] for kind in RegionKind}
+        self._processes = 0
+        self._packing: anyio.Event | None = None  # while its engine makes the copy for all
+        self._has_private_copy = False
+
+    def host_bytes(self) -> int:
+        held = (descriptor for own in self._regions.values() for descriptor in own)
+        return sum(512 * os.fstat(descriptor).st_blocks for descriptor in held)
+
+    def replace(self, kind: RegionKind, descriptors: list[int]) -> None:
+        self._machine.close_soon(self._regions[kind])
+        self._regions[kind] = descriptors
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Lasts for as long as one of the replica's processes."""
+        self._processes += 1
+        try:
+            yield
+        finally:
+            self._processes -= 1
+            self._has_private_copy &= self._processes > 0
+
+    async def serve(self, line: socket.socket) -> None:
+        """Answers a loading engine until it closes the socket, or sends what makes no sense."""
+        line.setblocking(False)
+        try:
+            with suppress(OSError, ValueError):
+                while True:
+                    await anyio.wait_readable(line)
+                    answer, descriptors = await self._answer(*self._receive(line))
+                    socket.send_fds(line, [answer], descriptors)
+        finally:
+            self._stop_packing()
+            line.close()
+
+    def _receive(self, line: socket.socket) -> tuple[RegionAction, RegionKind]:
+        message, descriptors, flags, _ = socket.recv_fds(line, 2, MAX_DESCRIPTORS)
+        try:
+            first, second = message
+            action, kind = RegionAction(first), RegionKind(second)
+            if action is RegionAction.PUT and not flags & socket.MSG_CTRUNC:
+                self.replace(kind, descriptors)
+                descriptors = []
+            return action, kind
+        finally:
+            self._machine.close_soon(descriptors)
+
+    async def _answer(self, action: RegionAction, kind: RegionKind) -> tuple[bytes, list[int]]:
+        match action, kind:
+            case RegionAction.GET, _:
+                if kind is RegionKind.WEIGHTS:
+                    await self._find_weights()
+                return YES, self._regions[kind]
+            case RegionAction.PUT, RegionKind.WEIGHTS:
+                self._has_private_copy = not self._regions[kind]
+                self._stop_packing()
+            case RegionAction.DROP, _:
+                if kind is RegionKind.WEIGHTS and not self._take_over_packing():
+                    return NO, []
+                self.replace(kind, [])
+                await self._machine.closed()
+        return YES, []
+
+    async def _find_weights(self) -> None:
+        """Takes a sibling's weights, or waits for them, or else becomes the one that packs."""
+        while not self._regions[RegionKind.WEIGHTS] and not self._packing:
+            siblings = self._machine.siblings(self)
+            copies = (each._regions[RegionKind.WEIGHTS] for each in siblings)
+            if descriptors := next(filter(None, copies), None):
+                self.replace(RegionKind.WEIGHTS, self._duplicate(descriptors))
+            elif packing := next((each._packing for each in siblings if each._packing), None):
+                await packing.wait()
+            else:
+                self._packing = anyio.Event()
+
+    def _duplicate(self, descriptors: list[int]) -> list[int]:
+        copies: list[int] = []
+        try:
+            copies.extend(map(os.dup, descriptors))
+        except OSError:
+            self._machine.close_soon(copies)
+            raise
+        return copies
+
+    def _take_over_packing(self) -> bool:
+        """Returns False if a sibling's engine is using a copy. Idle siblings lose theirs."""
+        siblings = self._machine.siblings(self)
+        running = (each for each in siblings if each._processes)
+        if any(each._regions[RegionKind.WEIGHTS] or each._has_private_copy for each in running):
+            return False
+        for sibling in siblings:
+            sibling.replace(RegionKind.WEIGHTS, [])
+        self._packing, self._has_private_copy = self._packing or anyio.Event(), True
+        return True
+
+    def _stop_packing(self) -> None:
+        if packing := self._packing:
+            self._packing = None
+            packing.set()

@@ -1,0 +1,91 @@
+"""What a router gets from whoever started it: an earlier version of itself, or systemd."""
+
+import os
+import signal
+import socket
+import sys
+from dataclasses import dataclass, field
+
+import orjson
+import structlog
+
+from router.cli.output import CommandError
+from router.http.dialects.response_store import ResponseStore
+from router.telemetry.logs import wait_for_log
+
+log = structlog.get_logger()
+
+FORMAT = 1
+"""Of all that passes between two versions. A later version must go on reading this one."""
+
+_VARIABLE = "BULKHEAD_HANDOVER"
+_FIRST_SYSTEMD_DESCRIPTOR = 3
+
+
+@dataclass
+class Handover:
+    listener: socket.socket
+    is_from_systemd: bool = False  # the listener is, and stays open when the router ends
+    connections: list[socket.socket] = field(default_factory=list)  # each between two requests
+    responses: ResponseStore = field(default_factory=ResponseStore)
+
+
+def inherit() -> Handover | None:
+    """Takes what the environment offers, so that no child sees it. Raises `CommandError`."""
+    if descriptor := os.environ.pop(_VARIABLE, None):
+        with open(int(descriptor), "rb") as file:
+            state = orjson.loads(file.read())
+        listener, *connections = map(_own_socket, [state["listener"], *state["connections"]])
+        responses = ResponseStore.of(state["responses"])
+        log.info("upgraded", connections=len(connections))
+        return Handover(listener, state["is_from_systemd"], connections, responses)
+    pid, count, _ = (os.environ.pop(f"LISTEN_{name}", "") for name in ("PID", "FDS", "FDNAMES"))
+    if pid != str(os.getpid()):
+        return None
+    try:
+        listener = _own_socket(_FIRST_SYSTEMD_DESCRIPTOR)
+        is_listening = listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+    except OSError as error:
+        raise CommandError(f"LISTEN_FDS names no socket: {error.strerror}.") from error
+    if count != "1" or not is_listening or listener.proto != socket.IPPROTO_TCP:
+        raise CommandError("The socket unit must have one ListenStream, a TCP port, and Accept=no.")
+    return Handover(listener, is_from_systemd=True)
+
+
+def own_command() -> list[str]:
+    """The command that started this process. A script is run anew, as it may now be another's."""
+    is_script = sys.orig_argv[1:] == sys.argv and os.access(sys.argv[0], os.X_OK)
+    if is_script:
+        return [os.path.abspath(sys.argv[0]), *sys.argv[1:]]
+    return [sys.executable, *sys.orig_argv[1:]]
+
+
+def replace_process(handover: Handover) -> None:
+    """Becomes the installed version. Returns only if that cannot be started."""
+    for number in (signal.SIGHUP, signal.SIGUSR2):  # until it has its own handlers
+        signal.signal(number, signal.SIG_IGN)
+    sockets = [handover.listener, *handover.connections]
+    state = {
+        "listener": handover.listener.fileno(),
+        "is_from_systemd": handover.is_from_systemd,
+        "connections": [each.fileno() for each in handover.connections],
+        "responses": handover.responses.entries(),
+    }
+    wait_for_log()
+    try:
+        with open(os.memfd_create("bulkhead-handover", 0), "wb") as file:
+            file.write(orjson.dumps(state))
+            file.seek(0)
+            for each in sockets:
+                each.set_inheritable(True)
+            command = own_command()
+            os.execve(command[0], command, os.environ | {_VARIABLE: str(file.fileno())})
+    except OSError as error:
+        log.error("upgrade failed", cause=f"{error}; this version starts again")
+        for each in sockets:
+            each.set_inheritable(False)
+
+
+def _own_socket(descriptor: int) -> socket.socket:
+    os.set_inheritable(descriptor, False)
+    return socket.socket(fileno=descriptor)

@@ -1,0 +1,85 @@
+"""The steps of an upgrade that can still be called off: the rehearsal, and the wait for quiet."""
+
+import subprocess
+from pathlib import Path
+
+import anyio
+import orjson
+import structlog
+
+from router.backends.machines import local_machine
+from router.cli.check import check
+from router.cli.handover import FORMAT, own_command
+from router.cli.output import CommandError
+from router.config.document import ConfigError, read_source
+from router.config.load import load_config
+from router.config.shares import candidates
+from router.http.connections import Connections
+from router.http.parking import park_all
+from router.router import Router
+
+log = structlog.get_logger()
+
+_REHEARSAL_SECONDS = 600
+_CAUSE_CHARACTERS = 2000
+
+
+class _Refused(Exception):
+    pass
+
+
+async def prepare_upgrade(router: Router, path: Path, connections: Connections) -> bool:
+    """Returns True once no request is open and all new ones wait. If not, the router serves on."""
+    try:
+        log.info("upgrade: checking the installed version")
+        source = read_source(path)
+        await _run_rehearsal(router)
+        if router.config_error:  # the models in it would lose their last good settings
+            raise _Refused(f"the file is not in effect: {router.config_error}")
+        log.info("upgrade: finishing the open requests")
+        timeouts = (entry.drain_timeout for entry in router.config.models.values())
+        with anyio.move_on_after(max(timeouts, default=router.config.defaults.drain_timeout)):
+            await park_all(connections)
+        if not connections.is_parking:
+            raise _Refused("a request has outlasted drain_timeout")
+        if read_source(path) != source:
+            raise _Refused("the file has changed since it was checked")
+    except (_Refused, ConfigError, OSError) as error:
+        connections.unpark()
+        log.error("upgrade refused", cause=str(error))
+        return False
+    return True
+
+
+async def _run_rehearsal(router: Router) -> None:
+    terms = {
+        "format": FORMAT,
+        "failed": [model.name for model in router.status() if model.state == "failed"],
+        "keys": [name for name in ("api_keys", "admin_keys") if getattr(router.config, name)],
+    }
+    command = [*own_command(), "--rehearse", orjson.dumps(terms).decode()]
+    with anyio.move_on_after(_REHEARSAL_SECONDS):
+        result = await anyio.run_process(command, stdout=subprocess.DEVNULL, check=False)
+        if result.returncode:
+            said = result.stderr.decode(errors="replace").strip()[-_CAUSE_CHARACTERS:]
+            raise _Refused(f"the installed version exits with code {result.returncode}: {said}")
+        return
+    raise _Refused(f"the installed version did not answer within {_REHEARSAL_SECONDS} s")
+
+
+async def rehearse(path: Path, stated_terms: str) -> None:
+    """The new version's side. Raises `ConfigError` or `CommandError` if it cannot take over.
+
+    A model that has failed already is no obstacle.
+    """
+    terms = orjson.loads(stated_terms)
+    if terms["format"] != FORMAT:
+        raise CommandError("It cannot take over from the version that is running. Restart it.")
+    config, devices = load_config(path)
+    if lost := [name for name in terms["keys"] if not getattr(config, name)]:
+        raise ConfigError(f"{path} no longer has {lost[0]}. Only a restart can open the server.")
+    await check(path, ignored=terms["failed"])
+    own = (entry for entry in config.models.values() if not entry.command)
+    if any(not group[0].is_cuda for entry in own for group in candidates(entry, devices)):
+        async with local_machine(config) as machine:  # or the waiting requests would wait for it
+            await machine.compile_kernels()
