@@ -107,9 +107,9 @@ def device_status(device: Device, models: Iterable[ModelState], ledger: Ledger) 
 def _copies(replicas: Iterable[Replica]) -> list[tuple[int, int]]:
     """Returns the size of each copy of the weights that can be shared, and how many use it."""
     users = Counter(
-        (replica.spec.share.weights.key, replica.engine.shared_bytes)
+        (replica.spec.weights.key, replica.engine.shared_bytes)
         for replica in replicas
-        if replica.spec.share.weights and replica.engine and replica.engine.shared_bytes
+        if replica.spec.weights and replica.engine and replica.engine.shared_bytes
     )
     return [(size, engines) for (_, size), engines in users.items()]
 

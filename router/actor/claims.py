@@ -60,7 +60,8 @@ class Claims:
             if not all(_covers(claim, share) for share in needed):
                 self._claim_or_take_turns(claim, needed)
         except DoesNotFit as error:
-            spec.failure = Failure(str(error))
+            # The plan must fit again for the other replicas, and a retry may be able to share.
+            spec.failure, spec.needs_own_weights = Failure(str(error)), False
         return spec.failure is None
 
     def relocate(self, spec: ReplicaSpec) -> None:

@@ -68,7 +68,7 @@ class ReplicaPool:
             elif isinstance(event, Crashed | Refused) and replica.is_spare(session):
                 self._log.warning("no spare engine", cause=event.message)
 
-        spec, weights = replica.spec, replica.spec.share.weights
+        spec, weights = replica.spec, replica.spec.weights
         sharing = (self._numbers[replica], weights and (self._state.name, weights.key))
         launch = Launch(spec.engine, spec.env, on_event, self._log, *sharing)
         engine = self._machines[replica].start(launch, self._tasks)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from engine_proc.protocol import EngineSpec, Inspected, Ready
-from gpu_share.ledger import Share
+from gpu_share.ledger import Share, SharedWeights
 from gpu_share.placement import Place, combined
 from router.backends.handle import CommandSpec
 from router.config.schema import ModelConfig
@@ -36,10 +36,15 @@ class ReplicaSpec:
     starts: int = MAX_FAILED_STARTS  # how often its first engine may fail to start
     failure: Failure | None = None
     down_since: float | None = None  # when its last ready engine ended
+    needs_own_weights: bool = False  # it has found that it cannot share a sibling's
+
+    @property
+    def weights(self) -> SharedWeights | None:
+        return None if self.needs_own_weights else self.share.weights
 
     @property
     def place(self) -> Place:
-        return (self.share, *self.further_shares)
+        return (replace(self.share, weights=self.weights), *self.further_shares)
 
     @property
     def is_command(self) -> bool:

@@ -21,7 +21,6 @@ class Blame:
         self.untried: list[RequestRecord] = []  # suspects whose clients left before their replay
         self.batch_size = 0  # of the fault that opened the inquiry
         self.has_suspects = False  # or all its requests were excused
-        self.recomputes = False  # whether the replay that is under way does
         self._must_recompute: set[RequestRecord] = set()
         self._suspects: list[RequestRecord] = []  # oldest first
         self._struck: list[RequestRecord] = []  # whose strikes a conviction would explain
@@ -51,7 +50,7 @@ class Blame:
             self.has_suspects = False
             self._must_recompute.clear()
         on_trial, self.on_trial = self.on_trial, None
-        if on_trial and self.recomputes:
+        if on_trial and on_trial.was_recomputed:
             on_trial.strikes += 1
             self._accused = on_trial
         elif on_trial:
@@ -62,7 +61,10 @@ class Blame:
             for record in suspects:
                 record.strikes += 1
             self.has_suspects |= bool(suspects) or not held
-            self._suspects = sorted({*self._suspects, *suspects}, key=lambda record: record.number)
+            if len(held) == 1 and all(r.ended and r.was_recomputed and r.strikes > 1 for r in held):
+                (self._accused,) = held  # it ran alone, so a replay for no client would add nothing
+            else:
+                self._suspects = sorted({*self._suspects, *suspects}, key=lambda r: r.number)
 
     def after_canary(self) -> RequestRecord | None:
         """An engine has started, so the model itself is sound. Returns whom that convicts."""
@@ -81,20 +83,21 @@ class Blame:
             self._suspects.append(self._accused)
             self._accused = None
 
-    def next_trial(self, cheap_tokens: float) -> RequestRecord | None:
+    def next_trial(self) -> RequestRecord | None:
         """Returns the newest suspect. Call this only while the engine holds nothing.
 
-        A suspect that has no client any more is replayed only from its second strike. One of up
-        to `cheap_tokens` is recomputed at once, which may save a restart.
+        A suspect that has no client any more is replayed only from its second strike.
         """
         while self._suspects and self._suspects[-1].ended and self._suspects[-1].strikes < 2:
             self.untried.append(self._suspects.pop())
-        self.on_trial = suspect = self._suspects.pop() if self._suspects else None
+        self.on_trial = self._suspects.pop() if self._suspects else None
         self._steps = 0
-        if suspect:
-            is_cheap = suspect.context_tokens <= cheap_tokens
-            self.recomputes = is_cheap or suspect.ended or suspect in self._must_recompute
-        return suspect
+        return self.on_trial
+
+    def recomputes(self, suspect: RequestRecord, cheap_tokens: float) -> bool:
+        """A short context is recomputed in its first replay, which may save a restart."""
+        is_cheap = suspect.context_tokens <= cheap_tokens
+        return is_cheap or suspect.ended or suspect in self._must_recompute
 
     def after_step(self) -> bool:
         """Counts a step that gave a token. Returns whether the suspect on trial has passed."""

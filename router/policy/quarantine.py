@@ -30,6 +30,9 @@ class Quarantine:
         """Keeps the strike of a suspect whose client left before its replay."""
         self._suspected_until[record.fingerprint] = now + BAN_SECONDS
 
+    def has_strike(self, record: RequestRecord) -> bool:
+        return bool(self._suspected_until) and record.fingerprint in self._suspected_until
+
     def pass_on_strike(self, record: RequestRecord) -> None:
         """Gives a new suspect the strike that was kept from an earlier copy of it."""
         if self._suspected_until and self._suspected_until.pop(record.fingerprint, 0.0):

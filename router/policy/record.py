@@ -68,6 +68,7 @@ class RequestRecord:
         self.suspected_at: int | None = None  # the replica at whose fault it was present
         self.strikes = 0  # faults that it was present at, and that no other request explains
         self.is_excused = False  # it has gone on without a strike after one fault
+        self.was_recomputed = False  # its last engine used no cached block for it
         self.kills = 0  # kills from outside that it has lived through
         self.generation: ReplicaSpec | None = None  # what answers it
         self.accepted: Accepted | None = None
@@ -141,7 +142,7 @@ class RequestRecord:
         if not self.output.can_resume:
             self.fail(unavailable("The model's server ended during this answer. Send it again."))
 
-    def submission(self, ticket: int, recompute: bool = False) -> Submit:
+    def submission(self, ticket: int) -> Submit:
         prompt_ids = self.accepted.prompt_ids if self.accepted else None
         generated, scored = self.output.resume()
         return Submit(
@@ -152,7 +153,7 @@ class RequestRecord:
             generated,
             scored,
             self.request_id,
-            recompute,
+            self.was_recomputed,
         )
 
     def accept(self, accepted: Accepted) -> None:

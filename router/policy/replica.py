@@ -143,7 +143,7 @@ class Replica:
         if self._owner.quarantine.refuse(record):
             return
         record.bind(self.spec)
-        self.engine.submit(record, now)
+        self.engine.submit(record, now, recompute=self._owner.quarantine.has_strike(record))
         if self._owner.settings.replicas > 1:
             self.engine.prefixes.add(record.marks)
 
@@ -232,7 +232,7 @@ class Replica:
             if event.files_changed:
                 self.stop(now, Failure(event.message, "files_changed"))
             elif event.needs_own_weights:  # the model starts it again, with a lease for them
-                self.spec.share = replace(self.spec.share, weights=None)
+                self.spec.needs_own_weights = True
                 self.stop(now)
             elif self.has_been_ready:  # these very files have loaded, so it is worth another try
                 engine.kill(Fault("exception", event.message), now)
@@ -306,10 +306,11 @@ class Replica:
         if self._blame.is_open:
             if engine.held:
                 return
-            if suspect := self._blame.next_trial(self._cheap_tokens()):
+            if suspect := self._blame.next_trial():
                 if not suspect.ended:
                     self.backlog.remove(suspect)
-                engine.submit(suspect, now, recompute=self._blame.recomputes)
+                recompute = self._blame.recomputes(suspect, self._cheap_tokens())
+                engine.submit(suspect, now, recompute=recompute)
                 return
         if self._inquiry:
             self._give_verdict(now)

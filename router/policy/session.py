@@ -71,10 +71,10 @@ class EngineSession:
     def submit(self, record: RequestRecord, now: float, *, recompute: bool = False) -> None:
         assert self.watchdog is not None
         ticket = record.ticket = next(self._tickets)
-        self.held[ticket] = record
+        self.held[ticket], record.was_recomputed = record, recompute
         self.sequences += len(record.output.open_choices)
         self.watchdog.entered_intake(ticket, now)
-        self.handle.send(record.submission(ticket, recompute))
+        self.handle.send(record.submission(ticket))
         if record.stage == "new" and not isinstance(record.request, Validate):
             self._stats.queue_time.observe(now - record.arrived_at)
         self._stats.resumed += record.stage == "interrupted" and not record.ended

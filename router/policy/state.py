@@ -169,7 +169,10 @@ class ModelState:
         """Loads an unloaded model. Its next engines are a new generation."""
         self.phase, self.stay_unloaded, self.retry_at = "loaded", False, None
         for plan in self.plans:
-            plan.specs = [replace(spec, number=0, down_since=None) for spec in plan.specs]
+            plan.specs = [
+                replace(spec, number=0, down_since=None, needs_own_weights=False)
+                for spec in plan.specs
+            ]
             plan.try_again(MAX_FAILED_STARTS if plan is self.plans[0] else 1)
 
     def roll_back(self) -> None:

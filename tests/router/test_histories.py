@@ -17,7 +17,7 @@ from tests.simulation.world import GIB, World
 
 BATCHES = 8
 HISTORIES = int(os.environ.get("HISTORIES", 160))
-GOOD = ["one", "two"]
+GOOD = ["one", "two", "private"]
 BAD = ["missing", "odd", "refuses", "crashes", "hangs", "slow"]
 TIMEOUTS = {"drain_timeout": 6, "watchdog_timeout": 4, "startup_timeout": 5, "max_num_seqs": 3}
 STEADY = {
@@ -89,7 +89,7 @@ class History:
         return prompt, tokens, prompts, patience
 
     def kill(self, _):
-        if engines := [engine for engine in self.world.engines() if engine.model != "steady"]:
+        if engines := [engine for engine in self.world.processes() if engine.model != "steady"]:
             self.random.choice(engines).kill(exit_code=self.random.choice([-9, -11]))
 
     def overwrite(self, _):

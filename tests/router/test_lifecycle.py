@@ -8,8 +8,9 @@ import anyio
 import pytest
 
 from engine_proc.protocol import Generate
+from gpu_share.footprint import Footprint
 from router import ConfigError, RequestError
-from tests.simulation.engines import Engine
+from tests.simulation.engines import STEP_SECONDS, Engine
 from tests.simulation.world import GIB, World
 
 now, sleep = anyio.current_time, anyio.sleep
@@ -340,3 +341,93 @@ async def test_a_model_that_reloads_for_changed_files_survives_a_failed_start(wo
         await sleep(0.1)
     world.engines()[-1].kill(exit_code=-11)
     assert await world.ask("a") == "one@1"
+
+
+# What outlives an engine
+
+LARGE = Footprint(4 * GIB, 1 << 28, 1 << 20, 1024, 2048, False, 32)
+
+
+def reserved(world):
+    return sum(share.size for share in world.ledger.claims("m"))
+
+
+@simulated
+async def test_computed_shares_reserve_the_weights_once_and_stated_ones_stay_whole(world):
+    world.footprint, share = LARGE, LARGE.default_share()
+    assert 3 * share > 10 * GIB
+    assert (await world.apply(m={"model": "one", "replicas": 3}))["m"].error is None
+    assert reserved(world) == world.ledger.leased("cpu") == 3 * share - 2 * LARGE.weights
+    await world.apply(m=model(gib=5, replicas=2))
+    assert (reserved(world), world.ledger.leased("cpu")) == (10 * GIB, 6 * GIB)
+
+
+@simulated
+async def test_a_reload_that_keeps_the_weights_needs_no_room_for_a_second_copy(world):
+    world.footprint = LARGE
+    await world.apply(m=model(gib=6))
+    waits = []
+    for entry in (model(gib=6, max_num_seqs=4), model("two", gib=6)):
+        reload = world.apply(m=entry)
+        await sleep(0.7)
+        waits.append((await timed(world.ask("m", tokens=1)))[1])
+        assert (await reload)["m"].action == "reloaded"
+    assert waits[0] <= STEP_SECONDS + 0.01 < waits[1]
+
+
+@simulated
+async def test_replicas_that_cannot_share_get_whole_shares_or_are_missing(world):
+    world.footprint = LARGE
+    await world.apply(m={"model": "private", "replicas": 3})
+    await sleep(5)
+    assert reserved(world) >= world.ledger.leased("cpu") == 2 * LARGE.default_share()
+    assert "oversubscribed" in world.status("m").last_error
+    assert (await world.ask("m"), world.incidents) == ("private", [])
+
+
+@simulated
+async def test_each_failed_start_trusts_less_of_what_was_kept(world):
+    await world.apply(m=model())
+    world.broken.add("one")
+    world.engines()[0].kill()
+    while world.starts < 4:
+        await sleep(0.01)
+    world.broken.clear()
+    assert await world.ask("m") == "one"
+    world.engines()[0].kill()
+    await sleep(2)
+    assert world.sources == ["regions", "regions", "files", "private", "regions"]
+
+
+@simulated
+async def test_a_spare_gives_way_when_the_share_is_full(world):
+    await world.apply(m=model())
+    await sleep(2)
+    engine, spare = world.processes()
+    engine.resident_bytes, spare.resident_bytes = lambda: 2 * GIB - 5, lambda: 10
+    await sleep(10)
+    assert (world.processes(), world.status("m").restarts) == ([engine], 0)
+
+
+@simulated
+async def test_a_long_context_waits_for_its_own_cache_and_a_short_one_moves_to_a_sibling(world):
+    world.footprint = LARGE
+    await world.apply(m={"model": "one", "replicas": 2})
+    for prompt, moves in (("hi", True), ("x" * 2000, False)):
+        await sleep(5)
+        answer = world.ask("m", prompt, tokens=20)
+        await sleep(1)
+        next(engine for engine in world.engines() if engine.work).kill()
+        assert await answer == "one"
+        (first, _), (second, _) = world.submits[-2:]
+        assert (first != second) == moves
+
+
+@simulated
+async def test_only_a_replay_that_recomputes_convicts_and_running_streams_are_not_replayed(world):
+    await world.apply(m=model())
+    stream = world.ask("m", "fine" * 200, tokens=40)
+    await sleep(2)
+    assert (await world.ask("m", "poison" * 200), await stream) == (422, "one")
+    tried = [(submit.request.prompt[:4], submit.recompute) for _, submit in world.submits[2:]]
+    assert tried == [("pois", False), ("pois", True), ("fine", False)]

@@ -127,7 +127,7 @@ def test_a_model_that_writes_to_its_weights_runs_on_copies_of_its_own(server, fa
     server.use(m=faulty.entry(replicas=2))
     assert server.complete("m").status == 200
     for engine in server.model("m")["engines"]:
-        assert engine["warnings"][0].startswith("a crash loses its weights")
+        assert engine["warnings"][-1].startswith("a crash loses its weights")
 
 
 def test_a_spare_takes_over_and_one_that_was_killed_or_stopped_costs_nothing(server, tiny):

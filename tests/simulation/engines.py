@@ -47,6 +47,7 @@ class Engine:
                 self.machine.world.sources.append(source)
                 self._later(LOAD_SECONDS, self._load)
             case wire.Submit(ticket, request, generated=[(_, tokens)]):
+                self.machine.world.submits.append((self.replica, command))
                 self.work[ticket] = [request, len(tokens)]
                 self._emit(wire.Accepted(ticket, len(request.prompt), [1], ""))
                 self._timer = self._timer or self._later(STEP_SECONDS, self._step)
@@ -126,7 +127,6 @@ class Machine:
     def start(self, launch, tasks):
         engine = self.holdings[launch.replica] = Engine(launch, self)
         self.engines.append(engine)
-        self.world.starts += 1
         if self.used() > self.device.memory:
             self.world.violations.append(f"{self.device.key} is overcommitted")
         if self.is_lost:

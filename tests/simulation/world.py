@@ -35,7 +35,8 @@ class World:
         self.models, self.machines, self.devices = {}, {}, {}
         self.versions, self.broken = Counter(), set()  # of the files, by `model` value
         self.logs, self.incidents, self.violations = [], [], []
-        self.starts, self.sources = 0, []
+        self.sources = []  # of each engine that has started, spares aside
+        self.submits = []  # each with its replica
         self.footprint = FOOTPRINT
         self._nodes = nodes
 
@@ -51,6 +52,10 @@ class World:
             everything = structlog.make_filtering_bound_logger(0)
             structlog.configure(processors, everything, cache_logger_on_first_use=False)
             runner.run(self._run(scenario))
+
+    @property
+    def starts(self):
+        return len(self.sources)
 
     def write(self, models):
         self.models = models
