@@ -65,6 +65,7 @@ def load(
     if command.is_spare:
         engine.tune(await_turn())
     ready = start()
+    regions.finish(announce)
     notes += [*ready.notes, *packer.notes, *check.warnings, *regions.warnings]
     ready = replace(ready, failed_parts=check.failed_parts, shared_bytes=regions.shared_bytes)
     return engine, intake, replace(ready, notes=notes)

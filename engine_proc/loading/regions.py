@@ -3,6 +3,10 @@
 Weights come from a region that is kept, or else from the disk cache, or else from the files.
 """
 
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +14,12 @@ from bulkhead_kernels.reference import Allocate, Kernels
 from engine_proc.cache.index import ROW_BYTES, BlockIndex
 from engine_proc.cache.layout import PoolSizes
 from engine_proc.layers.state import LayerStates
-from engine_proc.memory.host import HostRegion, new_file
+from engine_proc.memory.host import HUGE_PAGE, HostRegion, new_file
 from engine_proc.memory.keeper import Keeper, Kept
-from engine_proc.memory.region import Chunk, NoRegions, Region
-from engine_proc.protocol import Load, RegionKind
+from engine_proc.memory.region import Chunk, NoRegions, Region, round_up
+from engine_proc.protocol import Crashed, Load, RegionKind
 from engine_proc.weights.checkpoint import Checkpoint
-from engine_proc.weights.disk_cache import DiskCache
+from engine_proc.weights.disk_cache import DiskCache, Entry
 from engine_proc.weights.identity import weights_key
 from engine_proc.weights.store import RecordingStore, ReplayingStore, WeightStore
 from gpu_share.sizes import MIB
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
     from engine_proc.memory.cuda import CudaRegion
 
 _PADDING = MIB  # more than aligning each layer's cache adds
+_MOVE_DELAY_SECONDS = 1.0  # the request that woke the model gets the cores first
 
 
 class NeedsOwnWeights(Exception):
@@ -42,13 +47,15 @@ class Regions:
         self._key = weights_key(command.spec, kernels)
         self._weights: Region | None = None
         self._new_manifest: list[Any] = []  # if they are packed from the files
+        self._move_weights: Callable[[], None] | None = None
         self._disk: DiskCache | None = None
         self._cache: tuple[Region, HostRegion] | None = None  # with its index
         self._new_cache: Kept | None = None
 
     @property
     def shared_bytes(self) -> int:
-        return sum(size for _, size in self._weights.chunks) if self._weights else 0
+        chunks = self._weights.chunks if self._weights else []
+        return round_up(sum(size for _, size in chunks), HUGE_PAGE)
 
     def open_weights(self, checkpoint: Checkpoint) -> WeightStore:
         """Raises `NeedsOwnWeights`."""
@@ -73,13 +80,43 @@ class Regions:
         command = self._command
         if command.weight_cache and not checkpoint.has_own_code:  # which may read anything
             self._disk = DiskCache(command.weight_cache, self._key)
-        if self._disk and command.source == "regions" and (found := self._disk.read(self._create)):
-            self._keep_weights(*found)
-            return ReplayingStore(*found)
+        if self._disk and command.source == "regions" and (store := self._disk.read(self._use)):
+            return store
         is_guessed = checkpoint.has_own_code
         region = self._create(command.spec.footprint.weights // (2 if is_guessed else 1))
         keep = partial(self._keep_weights, region, self._new_manifest)
         return RecordingStore(self._kernels, region, self._new_manifest, on_sealed=keep)
+
+    def _use(self, entry: Entry) -> WeightStore:
+        if self._is_cuda:
+            entry.upload(region := self._create(entry.size))
+            self._keep_weights(region, entry.manifest)
+        else:
+            new = HostRegion.for_weights(entry.size)
+            self._weights = region = entry.mapped()
+            self._move_weights = partial(self._move, entry, region, new)
+        return ReplayingStore(region, entry.manifest)
+
+    def _move(self, entry: Entry, mapped: HostRegion, new: HostRegion) -> None:
+        time.sleep(_MOVE_DELAY_SECONDS)
+        entry.move(mapped, new)
+        self._keep_weights(mapped, entry.manifest)
+
+    def finish(self, announce: Callable[[Crashed], None]) -> None:
+        """Closes the line to the router. Weights that map a file first move, beside the steps."""
+
+        def move_and_close(move: Callable[[], None]) -> None:
+            with closing(self._keeper):
+                try:
+                    move()
+                except Exception as error:
+                    announce(Crashed(f"its entry in the weight cache has failed: {error}", ""))
+
+        if move := self._move_weights:
+            self._move_weights = None
+            threading.Thread(target=move_and_close, args=(move,), daemon=True).start()
+        else:
+            self._keeper.close()
 
     def cache_on_disk(self) -> None:
         """Call this once the weights have passed the canary."""

@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from engine_proc.memory.region import Chunk, NoRegions, Region, round_up
 from gpu_share.sizes import MIB
 
-_HUGE_PAGE = 2 * MIB
+HUGE_PAGE = 2 * MIB
 _COLLAPSED_TOGETHER = 64 * MIB
 # Python's mmap module cannot map at a given address, and lacks these of Linux's constants.
 _MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
@@ -33,15 +34,15 @@ class HostRegion(Region):
         """Only reserves the addresses."""
         ((self._descriptor, size),) = chunks
         weakref.finalize(self, os.close, self._descriptor)
-        reserved = _reserve(0, size + _HUGE_PAGE)
-        weakref.finalize(self, _libc.munmap, reserved, size + _HUGE_PAGE).atexit = False
-        super().__init__(round_up(reserved, _HUGE_PAGE), size, chunks)
+        reserved = _reserve(0, size + HUGE_PAGE)
+        weakref.finalize(self, _libc.munmap, reserved, size + HUGE_PAGE).atexit = False
+        super().__init__(round_up(reserved, HUGE_PAGE), size, chunks)
         self._backed = size
 
     @classmethod
     def for_weights(cls, capacity: int) -> Self:
         """A new one, which takes memory as it is handed out. Raises `NoRegions`."""
-        region = cls(new_file("bulkhead-weights", round_up(capacity, _HUGE_PAGE)))
+        region = cls(new_file("bulkhead-weights", round_up(capacity, HUGE_PAGE)))
         region.map_shared()
         region._backed = 0
         return region
@@ -58,12 +59,28 @@ class HostRegion(Region):
         self._map(mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
 
     def seal(self) -> None:
+        self._freeze()
+        self.map_read_only()
+
+    def move_into(self, new: "HostRegion", piece: int, fill: Callable[[int, Tensor], None]) -> None:
+        """Makes `new` a sealed copy, and then its own memory. Threads that read it notice nothing.
+
+        `fill` takes a piece's number and its bytes in `new`.
+        """
+        for number, start in enumerate(range(0, self._capacity, piece)):
+            fill(number, new.take(count := min(piece, self._capacity - start)))
+            _libc.madvise(new.address + start, count, mmap.MADV_DONTNEED)  # or it counts twice
+        new._freeze()
+        os.dup2(new._descriptor, self._descriptor, inheritable=False)
+        self.chunks = [(self._descriptor, new._capacity)]
+        self.map_read_only()
+
+    def _freeze(self) -> None:
         _reserve(self.address, self._capacity)  # a file with a writable mapping takes no seal
-        self._capacity = round_up(self.used, _HUGE_PAGE)
+        self._capacity = round_up(self.used, HUGE_PAGE)
         self.chunks = [(self._descriptor, self._capacity)]
         os.ftruncate(self._descriptor, self._capacity)
         seal_file(self._descriptor)
-        self.map_read_only()
 
     def _map(self, protection: int, flags: int) -> None:
         _mmap(self.address, self._capacity, protection, flags | _MAP_FIXED, self._descriptor)
@@ -73,11 +90,11 @@ class HostRegion(Region):
         """Asks for huge pages, with which a later engine maps gigabytes in a millisecond."""
         if size <= self._backed:
             return
-        first, self._backed = self._backed, round_up(size, _HUGE_PAGE)
+        first, self._backed = self._backed, round_up(size, HUGE_PAGE)
 
         def collapse(start: int) -> None:
             count = min(_COLLAPSED_TOGETHER, self._backed - start)
-            for page in range(start, start + count, _HUGE_PAGE):  # an empty range is left alone
+            for page in range(start, start + count, HUGE_PAGE):  # an empty range is left alone
                 ctypes.memset(self.address + page, 0, 1)
             _libc.madvise(self.address + start, count, _MADV_COLLAPSE)  # if it fails, small pages
 

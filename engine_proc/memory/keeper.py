@@ -52,6 +52,9 @@ class Keeper:
             seal_file(description)
             self._ask(RegionAction.PUT, kind, description, *(each for each, _ in kept.chunks))
 
+    def close(self) -> None:
+        self._line.close()
+
     def _ask(self, action: RegionAction, kind: RegionKind, *sent: int) -> tuple[bytes, list[int]]:
         socket.send_fds(self._line, [bytes([action, kind])], sent)
         answer, descriptors, _, _ = socket.recv_fds(self._line, 1, MAX_DESCRIPTORS)

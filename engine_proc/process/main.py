@@ -49,9 +49,7 @@ def before_fork() -> None:
 def main(connection: Connection, regions: socket.socket) -> None:
     channel = Channel(connection)
     try:
-        with regions:
-            loop = _start(channel, Keeper(regions))
-        if loop:
+        if loop := _start(channel, Keeper(regions)):
             loop.run()
     except BaseException as error:  # after a device fault, nothing in this process can be trusted
         summary = traceback.format_exception_only(error)[0].strip()

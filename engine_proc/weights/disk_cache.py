@@ -1,8 +1,7 @@
-"""Keeps packed weights on disk, so that a wake or a cold start only copies them.
+"""Keeps packed weights on disk, so that a wake or a cold start only maps or copies them.
 
 An entry is a region's bytes, a description in JSON, and that description's length and hash. The
-description has a hash of each piece of the bytes. An entry is copied, never mapped, so what has
-been checked cannot change afterwards.
+description has a hash of each piece of the bytes, which every use of them checks.
 """
 
 import fcntl
@@ -11,26 +10,78 @@ import shutil
 import struct
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import orjson
 import torch
 from torch import Tensor
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
+from engine_proc.memory.host import HostRegion
 from engine_proc.memory.region import Region
 from engine_proc.protocol import WeightCache
 from gpu_share.sizes import GIB, MIB, format_bytes
 
 _PIECE = 32 * MIB
-_READ_BYTES = MIB // 2  # little enough to be hashed while it is in the processor's cache
 _TRAILER = struct.Struct("<QQ")
 _LEFT_FREE = 2 * GIB
 _WRITE_SECONDS = 60  # the engine is not ready until the entry has been written
+
+Used = TypeVar("Used")
+
+
+class Damaged(Exception):
+    """Says what is wrong with an entry."""
+
+
+class Entry:
+    """Its methods raise `Damaged` and `OSError`."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        end = os.lseek(self._descriptor, -_TRAILER.size, os.SEEK_END)
+        length, expected = _TRAILER.unpack(os.pread(self._descriptor, _TRAILER.size, end))
+        start = end - min(length, end, _PIECE)
+        text = os.pread(self._descriptor, end - start, start)
+        if xxh3_64_intdigest(text) != expected:
+            raise Damaged("its description is damaged")
+        own_key, self.size, self._hashes, self.manifest = orjson.loads(text)
+        if (own_key, self.size) != (key, start):
+            raise Damaged("it holds other weights")
+
+    def mapped(self) -> HostRegion:
+        """The file itself, which is quick. It can still change, so `move` must follow."""
+        region = HostRegion([(os.dup(self._descriptor), self.size)])
+        region.map_read_only()
+        _for_each_piece(region.take(self.size), lambda n, piece: self._check(n, piece.numpy().data))
+        return region
+
+    def move(self, mapped: HostRegion, new: HostRegion) -> None:
+        mapped.move_into(new, _PIECE, self._read_piece)
+
+    def upload(self, region: Region) -> None:
+        """Fills and seals a new region of a GPU."""
+
+        def upload_piece(number: int, piece: Tensor) -> None:
+            self._read_piece(number, staged := torch.empty(len(piece), dtype=torch.uint8))
+            piece.copy_(staged)
+
+        _for_each_piece(region.take(self.size), upload_piece)
+        region.seal()
+
+    def _read_piece(self, number: int, piece: Tensor) -> None:
+        os.preadv(self._descriptor, [data := piece.numpy().data], number * _PIECE)
+        self._check(number, data)
+
+    def _check(self, number: int, data: memoryview) -> None:
+        if xxh3_64_intdigest(data) != self._hashes[number]:
+            raise Damaged("its weights are damaged")
 
 
 class DiskCache:
@@ -41,25 +92,18 @@ class DiskCache:
         self._key = key
         self._path = self._folder / f"{key}.weights"
 
-    def read(self, new_region: Callable[[int], Region]) -> tuple[Region, Any] | None:
-        """Returns a sealed region and its manifest, or None if there is no sound entry."""
+    def read(self, use: Callable[["Entry"], Used]) -> Used | None:
+        """Returns what `use` makes of the entry, or None if there is none or it is not sound."""
         try:
-            with self._path.open("rb") as file:
-                key, size, hashes, manifest = _read_description(file)
-                if key != self._key:
-                    raise ValueError("it holds other weights")
-                region = new_region(size)
-                if _copy(file, region.take(size)) != hashes:
-                    raise ValueError("its weights are damaged")
+            used = use(Entry(self._path, self._key))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (OSError, ValueError) as error:
+        except (OSError, Damaged) as error:
             print(f"{self._path} is not used: {error}", file=sys.stderr)
             return None
         with suppress(OSError):
             os.utime(self._path)  # eviction goes by this time
-        region.seal()
-        return region, manifest
+        return used
 
     def write(self, region: Region, manifest: Any) -> None:
         deadline, hashes = time.monotonic() + _WRITE_SECONDS, []
@@ -121,31 +165,7 @@ def _remove_unless_locked(path: Path) -> bool:
     return False
 
 
-def _read_description(file: BinaryIO) -> Any:
-    end = file.seek(-_TRAILER.size, os.SEEK_END)
-    length, expected = _TRAILER.unpack(file.read(_TRAILER.size))
-    text = os.pread(file.fileno(), length, end - length) if length <= min(end, _PIECE) else b""
-    if xxh3_64_intdigest(text) != expected:
-        raise ValueError("its description is damaged")
-    return orjson.loads(text)
-
-
-def _copy(file: BinaryIO, memory: Tensor) -> list[int]:
-    """Fills `memory` from the file's start, and returns the hash of each piece."""
-    is_on_host = memory.is_cpu
-
-    @torch.inference_mode()
-    def copy_piece(index: int, piece: Tensor) -> int:
-        staged = piece if is_on_host else torch.empty(len(piece), dtype=torch.uint8)
-        data, digest = staged.numpy().data, xxh3_64()
-        for start in range(0, len(data), _READ_BYTES):
-            part = data[start : start + _READ_BYTES]
-            os.preadv(file.fileno(), [part], index * _PIECE + start)
-            digest.update(part)
-        if not is_on_host:
-            piece.copy_(staged)
-        return digest.intdigest()
-
+def _for_each_piece(memory: Tensor, work: Callable[[int, Tensor], None]) -> None:
     pieces = memory.split(_PIECE)
     with ThreadPoolExecutor(min(8, torch.get_num_threads())) as threads:
-        return list(threads.map(copy_piece, range(len(pieces)), pieces))
+        list(threads.map(torch.inference_mode()(work), range(len(pieces)), pieces))

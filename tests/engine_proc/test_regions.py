@@ -4,6 +4,7 @@ than it has checked."""
 import os
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.simulated_gpu.stream import stream
 from tests.support.engine import LocalModel
 from tests.support.families import FAMILIES, make_family
 from tests.support.models import make_model
+from tests.support.server import wait_for
 
 SAMPLING = Sampling(temperature=1, max_tokens=40, ignore_eos=True)
 REQUESTS = [Generate([(7 * i + n) % 256 for i in range(n)], SAMPLING) for n in (110, 57)]
@@ -282,6 +284,31 @@ def test_a_cold_start_copies_the_weights_from_the_disk_cache(tiny, tmp_path, dev
     assert not packed
     assert not torch.equal(cold_start(tiny, tmp_path, device, quantization="int8"), expected)
     assert len(entries(tmp_path)) == 2
+
+
+def test_mapped_weights_move_into_memory_where_the_file_cannot_reach_them(tiny, tmp_path):
+    expected = cold_start(tiny, tmp_path)
+    model = LocalModel(tiny, 256, disk=WeightCache(str(tmp_path), 100 * MIB), **SMALL)
+    while not model.keeper.held[RegionKind.WEIGHTS]:
+        assert torch.equal(model.score([*range(30)]), expected)
+    entries(tmp_path)[0].write_bytes(b"")
+    assert torch.equal(model.score([*range(30)]), expected)
+    model.restart(weight_cache=None)
+    assert torch.equal(model.score([*range(30)]), expected)
+
+
+def test_an_entry_that_changes_before_it_has_moved_ends_the_engine(tiny, tmp_path, monkeypatch):
+    cold_start(tiny, tmp_path)
+
+    def damage(_):
+        with entries(tmp_path)[0].open("r+b") as file:
+            file.write(b"other")
+
+    monkeypatch.setattr("engine_proc.loading.regions.time", SimpleNamespace(sleep=damage))
+    model = LocalModel(tiny, 256, disk=WeightCache(str(tmp_path), 100 * MIB), **SMALL)
+    (crashed,) = wait_for(lambda: model.announced)
+    assert crashed.message.endswith("its weights are damaged")
+    assert not model.keeper.held[RegionKind.WEIGHTS]
 
 
 @pytest.mark.parametrize("damage", ["weights", "description", "trailer", "short", "empty", "other"])

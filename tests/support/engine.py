@@ -57,6 +57,9 @@ class LocalKeeper(Keeper):
         self.held = held = defaultdict(list)
         weakref.finalize(self, lambda: [os.close(each) for own in held.values() for each in own])
 
+    def close(self):
+        pass
+
     def _ask(self, action, kind, *sent):
         if action is RegionAction.GET:
             return YES, [*map(os.dup, self.held[kind])]
@@ -78,12 +81,14 @@ class LocalModel:
         plan = plan_for(model, device, **settings)
         self.spec, self.found = plan.engine, plan.found
         tune = Tune(1, self.spec.max_num_seqs, 60)
-        self.keeper = LocalKeeper()
+        self.keeper, self.announced = LocalKeeper(), []
         self._load(Load(self.spec, tune, kv_tokens, slots=slots, weight_cache=disk))
 
     def _load(self, command):
         self._command = command
-        self.engine, self.intake, self.ready = load(command, self.keeper, lambda _: None, None)
+        self.engine, self.intake, self.ready = load(
+            command, self.keeper, self.announced.append, None
+        )
 
     def restart(self, **changes):
         """Drops the engine as it is, and loads the next one as a replica would."""

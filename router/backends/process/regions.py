@@ -60,7 +60,8 @@ class Holding:
         self._machine = machine
         self._regions: dict[RegionKind, list[int]] = {kind: [] for kind in RegionKind}
         self._processes = 0
-        self._packing: anyio.Event | None = None  # while its engine makes the copy for all
+        self._packer: socket.socket | None = None  # the line of the engine that makes the copy
+        self._packed = anyio.Event()
         self._has_private_copy = False
 
     def host_bytes(self) -> int:
@@ -88,10 +89,10 @@ class Holding:
             with suppress(OSError, ValueError):
                 while True:
                     await anyio.wait_readable(line)
-                    answer, descriptors = await self._answer(*self._receive(line))
+                    answer, descriptors = await self._answer(line, *self._receive(line))
                     socket.send_fds(line, [answer], descriptors)
         finally:
-            self._stop_packing()
+            self._stop_packing(line)
             line.close()
 
     def _receive(self, line: socket.socket) -> tuple[RegionAction, RegionKind]:
@@ -106,33 +107,35 @@ class Holding:
         finally:
             self._machine.close_soon(descriptors)
 
-    async def _answer(self, action: RegionAction, kind: RegionKind) -> tuple[bytes, list[int]]:
+    async def _answer(
+        self, line: socket.socket, action: RegionAction, kind: RegionKind
+    ) -> tuple[bytes, list[int]]:
         match action, kind:
             case RegionAction.GET, _:
                 if kind is RegionKind.WEIGHTS:
-                    await self._find_weights()
+                    await self._find_weights(line)
                 return YES, self._regions[kind]
             case RegionAction.PUT, RegionKind.WEIGHTS:
                 self._has_private_copy = not self._regions[kind]
-                self._stop_packing()
+                self._stop_packing(line)
             case RegionAction.DROP, _:
-                if kind is RegionKind.WEIGHTS and not self._take_over_packing():
+                if kind is RegionKind.WEIGHTS and not self._take_over_packing(line):
                     return NO, []
                 self.replace(kind, [])
                 await self._machine.closed()
         return YES, []
 
-    async def _find_weights(self) -> None:
+    async def _find_weights(self, line: socket.socket) -> None:
         """Takes a sibling's weights, or waits for them, or else becomes the one that packs."""
-        while not self._regions[RegionKind.WEIGHTS] and not self._packing:
+        while not self._regions[RegionKind.WEIGHTS] and self._packer is not line:
             siblings = self._machine.siblings(self)
             copies = (each._regions[RegionKind.WEIGHTS] for each in siblings)
             if descriptors := next(filter(None, copies), None):
                 self.replace(RegionKind.WEIGHTS, self._duplicate(descriptors))
-            elif packing := next((each._packing for each in siblings if each._packing), None):
-                await packing.wait()
+            elif packing := next((each for each in (self, *siblings) if each._packer), None):
+                await packing._packed.wait()
             else:
-                self._packing = anyio.Event()
+                self._packer = line
 
     def _duplicate(self, descriptors: list[int]) -> list[int]:
         copies: list[int] = []
@@ -143,7 +146,7 @@ class Holding:
             raise
         return copies
 
-    def _take_over_packing(self) -> bool:
+    def _take_over_packing(self, line: socket.socket) -> bool:
         """Returns False if a sibling's engine is using a copy. Idle siblings lose theirs."""
         siblings = self._machine.siblings(self)
         running = (each for each in siblings if each._processes)
@@ -151,10 +154,10 @@ class Holding:
             return False
         for sibling in siblings:
             sibling.replace(RegionKind.WEIGHTS, [])
-        self._packing, self._has_private_copy = self._packing or anyio.Event(), True
+        self._packer, self._has_private_copy = line, True
         return True
 
-    def _stop_packing(self) -> None:
-        if packing := self._packing:
-            self._packing = None
-            packing.set()
+    def _stop_packing(self, line: socket.socket) -> None:
+        if self._packer is line:
+            self._packed.set()
+            self._packer, self._packed = None, anyio.Event()
