@@ -42,6 +42,8 @@ class BlockPool:
             block = self._empty.pop()
         elif self._touched < self.count:
             block, self._touched = self._touched, self._touched + 1
+            if self.index:
+                self.index.on_first_use(block)
         else:
             block, _ = self._idle.popitem(last=False)
             del self._block_of[self._digest_of.pop(block)]

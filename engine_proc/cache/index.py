@@ -6,7 +6,7 @@ too, which is why an entry's check covers its digest as well as its block.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ class BlockIndex:
     def __init__(self, kernels: Kernels, pool: Pool | None, rows: Tensor) -> None:
         """`rows` is uint8, with `ROW_BYTES` for each block. A pool of no layers is None."""
         self.unverified: set[int] = set()  # the adopted blocks that no sequence has asked for yet
+        self.on_first_use: Callable[[int], None] = lambda block: None  # gives a block its memory
         self._kernels = kernels
         self._pool = pool
         self._table = rows.view(torch.int64).view(-1, len(_FIELDS)).numpy()

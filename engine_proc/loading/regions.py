@@ -133,7 +133,7 @@ class Regions:
             self._cache = self._adopt(chunks, writable=True), HostRegion([index])
             return self._cache[0].take
         self._drop(RegionKind.CACHE)
-        size = states.bytes_of(sizes) + _PADDING
+        size = round_up(states.bytes_of(sizes) + _PADDING, HUGE_PAGE)
         pool: Region
         try:
             rows = HostRegion(new_file("bulkhead-index", sum(sizes.counts) * ROW_BYTES + _PADDING))
@@ -157,8 +157,13 @@ class Regions:
                 region.map_shared()
         if self._new_cache:
             self._keeper.put(RegionKind.CACHE, self._new_cache)
-        pools = zip(states.pools, sizes.counts, strict=True)
-        return [BlockIndex(self._kernels, own, rows.take(n * ROW_BYTES)) for own, n in pools]
+        indexes = []
+        for own, count in zip(states.pools, sizes.counts, strict=True):
+            indexes.append(index := BlockIndex(self._kernels, own, rows.take(count * ROW_BYTES)))
+            if own and isinstance(pool, HostRegion):
+                first = own.words.data_ptr() - pool.address
+                index.on_first_use = partial(_back_block, pool, first, own.parts.tolist())
+        return indexes
 
     def _get(self, kind: RegionKind, key: str) -> Kept | None:
         kept = self._keeper.get(kind)
@@ -192,6 +197,12 @@ class Regions:
     def _warn(self, reason: NoRegions) -> None:
         lost = "its KV cache" if self._weights else "its weights and its KV cache"
         self.warnings.append(f"a crash loses {lost}, because {reason}")
+
+
+def _back_block(region: HostRegion, first: int, parts: list[list[int]], block: int) -> None:
+    for start, size, _ in parts:
+        offset = first + 4 * (start + block * size)
+        region.use_huge_pages(offset, offset + 4 * size)
 
 
 def _cuda_regions() -> "type[CudaRegion]":

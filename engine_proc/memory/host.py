@@ -6,7 +6,6 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +16,6 @@ from engine_proc.memory.region import Chunk, NoRegions, Region, round_up
 from gpu_share.sizes import MIB
 
 HUGE_PAGE = 2 * MIB
-_COLLAPSED_TOGETHER = 64 * MIB
 # Python's mmap module cannot map at a given address, and lacks these of Linux's constants.
 _MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
 _WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE
@@ -37,14 +35,15 @@ class HostRegion(Region):
         reserved = _reserve(0, size + HUGE_PAGE)
         weakref.finalize(self, _libc.munmap, reserved, size + HUGE_PAGE).atexit = False
         super().__init__(round_up(reserved, HUGE_PAGE), size, chunks)
-        self._backed = size
+        self._huge_pages: set[int] = set()
+        self._grows = False
 
     @classmethod
     def for_weights(cls, capacity: int) -> Self:
         """A new one, which takes memory as it is handed out. Raises `NoRegions`."""
         region = cls(new_file("bulkhead-weights", round_up(capacity, HUGE_PAGE)))
         region.map_shared()
-        region._backed = 0
+        region._grows = True
         return region
 
     def map_shared(self) -> None:
@@ -86,20 +85,21 @@ class HostRegion(Region):
         _mmap(self.address, self._capacity, protection, flags | _MAP_FIXED, self._descriptor)
         _libc.madvise(self.address, self._capacity, mmap.MADV_DONTDUMP)  # it would delay a restart
 
+    def use_huge_pages(self, start: int, stop: int) -> None:
+        """Gives these bytes memory now, in huge pages where the system has some.
+
+        They are faster to read, and a later engine maps gigabytes of them in a millisecond.
+        """
+        pages = range(start // HUGE_PAGE * HUGE_PAGE, stop, HUGE_PAGE)
+        if not self._huge_pages.issuperset(pages):
+            self._huge_pages.update(pages)
+            for page in pages:
+                ctypes.string_at(self.address + page, 1)  # the kernel leaves an empty range alone
+            _libc.madvise(self.address + pages.start, len(pages) * HUGE_PAGE, _MADV_COLLAPSE)
+
     def _back(self, size: int) -> None:
-        """Asks for huge pages, with which a later engine maps gigabytes in a millisecond."""
-        if size <= self._backed:
-            return
-        first, self._backed = self._backed, round_up(size, HUGE_PAGE)
-
-        def collapse(start: int) -> None:
-            count = min(_COLLAPSED_TOGETHER, self._backed - start)
-            for page in range(start, start + count, HUGE_PAGE):  # an empty range is left alone
-                ctypes.memset(self.address + page, 0, 1)
-            _libc.madvise(self.address + start, count, _MADV_COLLAPSE)  # if it fails, small pages
-
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            list(threads.map(collapse, range(first, self._backed, _COLLAPSED_TOGETHER)))
+        if self._grows:
+            self.use_huge_pages(len(self._huge_pages) * HUGE_PAGE, size)
 
     def _tensor(self, span: Any) -> Tensor:
         return torch.from_numpy(np.asarray(span))

@@ -14,6 +14,7 @@ import glob
 import os
 import sys
 import time
+from contextlib import suppress
 from fnmatch import fnmatch
 from functools import partial
 from http import HTTPStatus
@@ -27,6 +28,7 @@ from huggingface_hub import (
     errors,
     get_safetensors_metadata,
     get_session,
+    hf_hub_download,
     hf_hub_url,
     list_repo_files,
     snapshot_download,
@@ -73,6 +75,9 @@ def _fetch(model: str, revision: str, patterns: list[str]) -> dict[str, object]:
     repo, _, tag = model.partition(":")
     download = partial(snapshot_download, repo, tqdm_class=_Progress)
     wanted = any(fnmatch(pattern, WEIGHTS) or pattern.endswith(".gguf") for pattern in patterns)
+    if not tag:  # a mirror's API may name a newer commit than the one whose files it lists
+        with suppress(Exception):  # the download below meets any real problem again
+            revision = Path(hf_hub_download(repo, "config.json", revision=revision)).parent.name
     folder = Path(download(revision=revision, allow_patterns=[] if tag else patterns))
     if not tag and (_has_weights(folder) or any(p.endswith(".gguf") for p in patterns)):
         return {"folder": str(folder), "tensors": None, "gguf": []}

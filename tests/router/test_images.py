@@ -4,10 +4,11 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from PIL import Image
 
 from tests.support.images import data_url, encoded, make_vision_model, noise_image
@@ -31,7 +32,10 @@ def said(reply):
 @pytest.mark.slow
 def test_smolvlm_answers_a_mixed_batch_as_it_does_alone_and_survives_a_kill(server, tmp_path):
     patterns = ["*.json", "model.safetensors"]
-    folder = shutil.copytree(snapshot_download(VISION, allow_patterns=patterns), tmp_path / "m")
+    commit = Path(hf_hub_download(VISION, "config.json")).parent.name
+    folder = shutil.copytree(
+        snapshot_download(VISION, revision=commit, allow_patterns=patterns), tmp_path / "m"
+    )
     edit_json(folder / "preprocessor_config.json", size={"longest_edge": 512})  # one tile, not 17
     server.use(m={"model": folder, "dtype": "float32"})
     red = data_url(encoded(Image.new("RGB", (640, 480), "red"), "JPEG"))

@@ -4,12 +4,16 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
+import anyio
 import numpy as np
 import pytest
+import structlog
 from gguf import GGMLQuantizationType as Type
 
 from gpu_share.weight_files import choose_gguf
+from router.backends.download import fetch
 from tests.support.gguf_files import rewrite, sample
 from tests.support.hub import serving_hub
 from tests.support.models import edit_json, make_model
@@ -98,3 +102,9 @@ def test_serving_downloads_one_model_and_resumes_it_after_a_kill(hub, tmp_path, 
     assert [name for name, sent in hub.sent.items() if sent > 1 << 20] == [
         "m-Q8_0-00002-of-00002.gguf"
     ]
+
+
+def test_a_mirror_that_names_a_newer_commit_than_it_has_still_serves(tmp_path, tiny):
+    with serving_hub(tmp_path, {"org/lagging": files_of(tiny)}) as hub:
+        answer = anyio.run(fetch, "org/lagging", "main", ["*"], hub.env, structlog.get_logger())
+    assert files_of(Path(answer["folder"])) == files_of(tiny)

@@ -31,7 +31,10 @@ class _Handler(BaseHTTPRequestHandler):
             tree = [
                 {"type": "file", "path": n, "size": len(d), "oid": COMMIT} for n, d in files.items()
             ]
-            info = {"id": repo[0], "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+            named = "b" * 40 if repo[0] == "org/lagging" else COMMIT
+            if "b" * 40 in path:
+                return 404, {}, b""
+            info = {"id": repo[0], "sha": named, "siblings": [{"rfilename": n} for n in files]}
             return 200, {}, json.dumps(tree if "/tree/" in path else info).encode()
         if repo[0] == "org/gated":
             return 403, {"X-Error-Code": "GatedRepo"}, b""
@@ -50,7 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving_hub(folder, repos):
-    """`repos` has each one's files, as bytes by name. `org/gated` refuses its files."""
+    """`repos` has each one's files, as bytes by name. `org/gated` refuses its files, and the API
+    of `org/lagging` names a commit that it cannot list."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         threading.Thread(target=hub.serve_forever).start()
         (folder / "hub").mkdir()
