@@ -6,7 +6,6 @@ Rows are printed as they end, most important first, and the peer comes last.
 import argparse
 import asyncio
 import contextlib
-import os
 import random
 import signal
 import statistics
@@ -22,11 +21,13 @@ import pynvml
 import transformers
 
 from benchmarks.harness import Answer, bulkhead, prompt
+from benchmarks.recovery import one_pause, settled
 from benchmarks.shapes import LLAMAS, write_llama
 from benchmarks.throughput import decode
 from engine_proc.doctor.checkpoints import add_faults, word_tokenizer
 from gpu_share.devices import detect_devices
 
+NO_DISK = {"weight_cache": 0}
 SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 0.9}
 ILLEGAL_ACCESS = [5, 9, 5, 9, 0]  # see engine_proc/doctor/modeling_faulting.py
 
@@ -50,7 +51,7 @@ async def batch_rate(client, name, jobs):
 
 async def speed(shape, folder, limit, jobs):
     began = time.perf_counter()
-    async with bulkhead(m=entry(folder, 0.85)) as client:
+    async with bulkhead(NO_DISK, m=entry(folder, 0.85)) as client:
         (engine,) = (await client.model("m"))["engines"]
         print(
             f"{shape}: ready in {time.perf_counter() - began:.0f} s", *engine["warnings"], sep="; "
@@ -62,12 +63,23 @@ async def speed(shape, folder, limit, jobs):
         return rate
 
 
+async def recovery(shape, folder, context):
+    """Four streams, whose KV cache the next engine adopts. The target for 8B is 3 s."""
+    async with bulkhead(NO_DISK, m=entry(folder, 0.85)) as client:
+        for number in (signal.SIGKILL, signal.SIGSEGV):
+            await settled(client)
+            pause = await one_pause(client, [prompt(context) for _ in range(4)], number, 5, 512)
+            (engine,) = (await client.model("m"))["engines"]
+            row = f"{shape}, {number.name} at {context} tokens: a pause of {pause:.2f} s"
+            print(row, *engine["warnings"], sep="; ")
+
+
 async def four_bits(shape, folder, bandwidth):
     """Groups of 32 with zero points take 4.75 bits a weight, and the head stays at 8."""
     width, inner, layers, heads, key_heads, vocabulary = LLAMAS[shape]
     weights = layers * width * (2 * width + 2 * width * key_heads // heads + 3 * inner)
     limit = bandwidth / (weights * 4.75 / 8 + vocabulary * width)
-    async with bulkhead(m=entry(folder, 0.85, quantization="int4")) as client:
+    async with bulkhead(NO_DISK, m=entry(folder, 0.85, quantization="int4")) as client:
         (engine,) = (await client.model("m"))["engines"]
         alone = statistics.median([await decode(client, "m", [prompt(128)]) for _ in range(3)])
         rate = f"{alone:.0f} tokens/s, {alone / limit:.0%} of the limit"
@@ -81,7 +93,9 @@ async def shares(folder, jobs):
     """
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByUUID(detect_devices()["cuda:0"].uuid)
-    async with bulkhead(**dict.fromkeys("abc", entry(folder, 0.3, on_demand=True))) as client:
+    async with bulkhead(
+        NO_DISK, **dict.fromkeys("abc", entry(folder, 0.3, on_demand=True))
+    ) as client:
         for name in "abc":
             before = pynvml.nvmlDeviceGetMemoryInfo(card).used
             await batch_rate(client, name, [(ids, 8) for ids, _ in jobs])
@@ -94,29 +108,16 @@ async def faults(shape, folder):
     """Only a checkpoint's own code can be made to fault, and that runs without graphs."""
     add_faults(folder, faulting := folder.with_name("faulting"))
     models = {"fused": entry(folder, 0.4), "faulting": entry(faulting, 0.4, trust_remote_code=True)}
-    async with bulkhead(**models) as client:
-
-        async def kill():
-            os.kill((await client.model("fused"))["engines"][0]["pid"], signal.SIGKILL)
-
-        async def fault():
-            with contextlib.suppress(RuntimeError):  # it is convicted
-                await client.stream("faulting", ILLEGAL_ACCESS, 1)
-
-        for victim, strike, what in (
-            ("fused", kill, "SIGKILL"),
-            ("faulting", fault, "illegal access"),
-        ):
-            answers = {name: Answer(time.perf_counter()) for name in models}
-            streams = asyncio.gather(
-                *(client.stream(n, prompt(128), 256, answers[n]) for n in models)
-            )
-            while min(len(answer.times) for answer in answers.values()) < 4:
-                await asyncio.sleep(0.001)
-            await asyncio.gather(strike(), streams)  # which raise if a token is lost
-            gaps = {n: max(b - a for a, b in pairwise(each.times)) for n, each in answers.items()}
-            pause, (neighbour,) = gaps.pop(victim), gaps.values()
-            print(f"{shape}, {what}: a pause of {pause:.2f} s, and {neighbour:.2f} s beside it")
+    async with bulkhead(NO_DISK, **models) as client:
+        answers = {name: Answer(time.perf_counter()) for name in models}
+        streams = asyncio.gather(*(client.stream(n, prompt(128), 256, answers[n]) for n in models))
+        while min(len(answer.times) for answer in answers.values()) < 4:
+            await asyncio.sleep(0.001)
+        with contextlib.suppress(RuntimeError):  # it is convicted
+            await client.stream("faulting", ILLEGAL_ACCESS, 1)
+        await streams  # which raise if a token is lost
+        beside, pause = (max(b - a for a, b in pairwise(answers[n].times)) for n in models)
+        print(f"{shape}, illegal access: a pause of {pause:.2f} s, and {beside:.2f} s beside it")
 
 
 def peer_rate(folder, device, jobs):
@@ -163,6 +164,7 @@ async def main(options, root, jobs):
         word_tokenizer(LLAMAS[shape][-1]).save_pretrained(root / shape)
         limit = options.bandwidth / write_llama(root / shape, shape)
         rates[shape] = await row(speed, shape, root / shape, limit, jobs)
+    await row(recovery, first, root / first, options.longest * 3000 // 1024)
     await row(four_bits, first, root / first, options.bandwidth)
     await row(shares, root / last, jobs)
     await row(faults, first, root / first)

@@ -123,10 +123,10 @@ async def _is_healthy(client, path):
 
 
 @contextlib.asynccontextmanager
-async def bulkhead(**models):
+async def bulkhead(settings=(), /, **models):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "models.yaml")
-        path.write_text(json.dumps({"state_dir": folder, "models": models}))
+        path.write_text(json.dumps({"state_dir": folder, "models": models} | dict(settings)))
         command = shlex.join(
             [sys.executable, "-m", "router", "serve", str(path), "--port", "{port}"]
         )

@@ -31,11 +31,11 @@ async def settled(client, replicas=1):
     await asyncio.sleep(SETTLE_SECONDS)
 
 
-async def one_pause(client, prompts, number, after_tokens):
+async def one_pause(client, prompts, number, after_tokens, tokens=48):
     """From the last token before the signal, so the step that was under way counts too."""
     answers = [Answer(time.perf_counter()) for _ in prompts]
     jobs = zip(prompts, answers, strict=True)
-    streams = asyncio.gather(*(client.stream("m", ids, 48, answer) for ids, answer in jobs))
+    streams = asyncio.gather(*(client.stream("m", ids, tokens, answer) for ids, answer in jobs))
     pid = (await client.model("m"))["engines"][0]["pid"]
     while min(len(answer.times) for answer in answers) < after_tokens:
         await asyncio.sleep(0.002)

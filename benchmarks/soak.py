@@ -14,6 +14,7 @@ import sys
 import psutil
 
 from benchmarks.harness import SMOL, bulkhead, prompt
+from benchmarks.recovery import SETTLE_SECONDS
 
 FAULTS = {signal.SIGKILL: 85, signal.SIGTERM: 5, signal.SIGSEGV: 5, signal.SIGSTOP: 5}
 MODELS = {"chat": SMOL, "gpt2": "distilbert/distilgpt2"}
@@ -83,13 +84,17 @@ class Soak:
             await asyncio.wait(self.open[name])
 
     async def run(self, cases, faults):
-        """Returns the router's memory in MiB, pipes and children once it is quiet again."""
+        """Returns the router's memory in MiB, descriptors and children once it is quiet again.
+
+        A region that leaked would leave a descriptor.
+        """
         self.running = True
         clients = asyncio.gather(*(self.traffic(n, cases[n]) for n in MODELS for _ in range(2)))
         for _ in range(faults):
             await self.fault()
         self.running = False
         await clients
+        await asyncio.sleep(SETTLE_SECONDS)  # so that each engine has its spare
         router = psutil.Process(self.client.pid)
         descriptors = router.num_fds() - len(router.net_connections("tcp"))  # less keep-alives
         return router.memory_info().rss / 2**20, descriptors, len(router.children(recursive=True))

@@ -64,5 +64,7 @@ def test_systemd_accepts_the_unit(tmp_path):
     unit = (EXAMPLES / "deploy/bulkhead.service").read_text()
     path = tmp_path / "bulkhead.service"
     path.write_text(unit.replace("/opt/bulkhead/bin", str(Path(sys.executable).parent)))
-    result = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
-    assert (result.returncode, "bulkhead.service" in result.stderr) == (0, False), result.stderr
+    socket = shutil.copy(EXAMPLES / "deploy/bulkhead.socket", tmp_path)
+    command = ["systemd-analyze", "verify", path, socket]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, "bulkhead.s" in result.stderr) == (0, False), result.stderr

@@ -29,7 +29,7 @@ _OPTIONS = """\
     # memory_fraction: 0.3   # its share of the device; by default, computed from the weights
     # max_model_len: 4096    # the context, in tokens
     # quantization: int8     # or int4: half, or a third, of the memory for the weights
-    # replicas: 2            # a sibling takes over at once if an engine is killed
+    # replicas: 2            # more engines; those on one device share their weights
     # aliases: [my-alias]    # more names for clients
     # on_demand: true        # load at the first request, and take turns with other such models
     # ttl: 10m               # unload when idle for this long

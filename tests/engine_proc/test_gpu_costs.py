@@ -75,12 +75,15 @@ def test_prompts_beside_streams_replay_a_graph_or_split_the_streams_contexts(tmp
     assert (small["replay"], small["sync"], small["triton:attend"]) == (1, 1, 0)
     model.allow_prefill(800)
     large = Counter(log_of_step(model))
-    assert [large[name] for name in ("replay", "sync", "triton:attend", "triton:merge")] == [
-        0,
-        1,
-        4,
-        2,
-    ]
+    assert [large[name] for name in ("replay", "triton:attend", "triton:merge")] == [0, 4, 2]
+
+
+def test_checksums_add_one_launch_of_their_kernel_to_every_eighth_step(tiny):
+    model = decoding(LocalModel(tiny, 4096, "cuda:0", max_num_batched_tokens=32), 1, PLAIN)
+    logs = [log_of_step(model) for _ in range(16)]
+    calls = Counter(call for log in logs for call in log)
+    assert (calls["triton:checksum"], calls["sync"], calls["launch"]) == (2, 18, 16 * 14 + 2 * 4)
+    assert all(log.index("replay") < log.index("sync") for log in logs)
 
 
 @pytest.mark.parametrize(

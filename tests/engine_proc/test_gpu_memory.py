@@ -1,5 +1,6 @@
 """Shares on the GPU: the plan, the warm-up that corrects it, and the cap."""
 
+import gc
 import re
 
 import pytest
@@ -96,6 +97,7 @@ def test_a_context_larger_than_its_allowance_comes_out_of_the_cache(tiny, simula
     settings = {"device": "cuda:0", "max_num_batched_tokens": 8, "max_num_seqs": 512}
     simulated.arithmetic = "none"
     usual = LocalModel(tiny, **settings).ready.kv_tokens
+    gc.collect()
     simulated.context = GIB + 300 * MIB
     model = LocalModel(tiny, **settings)
     assert (usual - model.ready.kv_tokens) * model.spec.footprint.bytes_per_token >= 300 * MIB

@@ -52,8 +52,9 @@ def test_a_weight_in_a_layout_that_the_kernel_misreads_is_found(tmp_path, monkey
 
     monkeypatch.setattr(reference.Kernels, "_new_table", by_columns)
     folder = make_model(tmp_path, "gpt2", num_hidden_layers=1, max_position_embeddings=64)
-    ours = LocalModel(folder, 64, "cuda:0", quantization="int8", max_num_batched_tokens=2)
-    causes = {note.partition(" by ")[0] for note in ours.ready.notes}
+    settings = {"quantization": "int8", "max_num_batched_tokens": 2, "source": "private"}
+    notes = LocalModel(folder, 64, "cuda:0", **settings).ready.notes
+    causes = {note.partition(" by ")[0] for note in notes if "kernel" in note}
     assert causes == {"the linear kernel is off", "the lookup kernel is off"}
 
 

@@ -259,8 +259,7 @@ def test_regions_count_against_the_share_once_and_stay_on_the_card(tiny, simulat
 def test_a_driver_that_refuses_regions_gives_a_warning_and_the_right_text(tiny, simulated):
     simulated.defects = {"regions": "error"}
     model = LocalModel(tiny, 256, "cuda:0", **SMALL)
-    (warning,) = model.ready.notes
-    assert warning.endswith("because cuMemCreate answers CUDA_ERROR_NOT_SUPPORTED")
+    assert model.ready.notes[-1].endswith("because cuMemCreate answers CUDA_ERROR_NOT_SUPPORTED")
     assert (model.ready.shared_bytes, model.ready.keeps_cache) == (0, False)
     assert model.tokens([[1, 2]]) == LocalModel(tiny, **SMALL).tokens([[1, 2]])
 

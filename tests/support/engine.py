@@ -78,11 +78,12 @@ class LocalModel:
         else:
             settings.setdefault("memory", "2GiB")
             settings.setdefault("max_num_seqs", 32)
+        source = settings.pop("source", "regions")
         plan = plan_for(model, device, **settings)
         self.spec, self.found = plan.engine, plan.found
         tune = Tune(1, self.spec.max_num_seqs, 60)
         self.keeper, self.announced = LocalKeeper(), []
-        self._load(Load(self.spec, tune, kv_tokens, slots=slots, weight_cache=disk))
+        self._load(Load(self.spec, tune, kv_tokens, slots=slots, source=source, weight_cache=disk))
 
     def _load(self, command):
         self._command = command

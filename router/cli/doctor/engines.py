@@ -103,7 +103,7 @@ class _Trials:
     def all(self) -> dict[str, Callable[[], Awaitable[tuple[bool, str]]]]:
         graphs = {"graphs": self._graphs} if self._device.is_cuda else {}
         recovery = {"cap": self._cap, "kill": self._kill, "fault": self._fault}
-        return {"kernels": self._kernels, **graphs, **recovery}
+        return {"kernels": self._kernels, **graphs, "regions": self._regions, **recovery}
 
     async def _kernels(self) -> tuple[bool, str]:
         request = Generate(self._facts["prompt"], Sampling(max_tokens=0, logprobs=0), echo=True)
@@ -123,6 +123,23 @@ class _Trials:
         warnings = self._warnings("CUDA graphs")
         return not warnings, "; ".join(warnings) or "each replay equals its eager step"
 
+    async def _regions(self) -> tuple[bool, str]:
+        if warnings := self._warnings("a crash loses"):  # it serves all the same
+            return True, "; ".join(warnings)
+        name, prompt = "bfloat16-int8", [1, 2, 3] * 30
+        await self._router.generate(name, prompt, max_tokens=1)
+        self._send_sigkill(name)
+        while not self._router.model_status(name).restarts:
+            await anyio.sleep(0.02)
+        if (await self._router.generate(name, prompt, max_tokens=1)).usage.cached_tokens:
+            return True, "the weights and the KV cache have outlived an engine"
+        cause = self._router.model_status(name).last_error
+        return False, f"the KV cache has not outlived its engine ({cause})"
+
+    def _send_sigkill(self, model: str) -> None:
+        if pid := self._router.model_status(model).engines[0].pid:
+            os.kill(pid, signal.SIGKILL)
+
     async def _cap(self) -> tuple[bool, str]:
         engine = self._router.model_status("faulting").engines[0]
         share = engine.memory_budget_bytes
@@ -141,8 +158,7 @@ class _Trials:
 
     async def _kill(self) -> tuple[bool, str]:
         async def kill() -> None:
-            if pid := self._router.model_status("float32").engines[0].pid:
-                os.kill(pid, signal.SIGKILL)
+            self._send_sigkill("float32")
 
         return await self._disturb("float32", "faulting", kill, "SIGKILL")
 
