@@ -41,7 +41,7 @@ class HostRegion(Region):
     @classmethod
     def for_weights(cls, capacity: int) -> Self:
         """A new one, which takes memory as it is handed out. Raises `NoRegions`."""
-        region = cls(new_file("bulkhead-weights", round_up(capacity, HUGE_PAGE)))
+        region = cls(new_file("bulkhead-weights", round_up(capacity, HUGE_PAGE), may_shrink=True))
         region.map_shared()
         region._grows = True
         return region
@@ -105,13 +105,15 @@ class HostRegion(Region):
         return torch.from_numpy(np.asarray(span))
 
 
-def new_file(name: str, size: int) -> list[Chunk]:
+def new_file(name: str, size: int, *, may_shrink: bool = False) -> list[Chunk]:
     """Returns a file of zeros in memory, which takes none until it is used. Raises `NoRegions`."""
     descriptor = None
     try:
         descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
         os.ftruncate(descriptor, size)
+        if not may_shrink:  # or one engine could make the next one's reads fault
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
     except OSError as error:
         if descriptor is not None:
             os.close(descriptor)

@@ -1,7 +1,6 @@
 """What a router gets from whoever started it: an earlier version of itself, or systemd."""
 
 import os
-import signal
 import socket
 import sys
 from dataclasses import dataclass, field
@@ -62,8 +61,6 @@ def own_command() -> list[str]:
 
 def replace_process(handover: Handover) -> None:
     """Becomes the installed version. Returns only if that cannot be started."""
-    for number in (signal.SIGHUP, signal.SIGUSR2):  # until it has its own handlers
-        signal.signal(number, signal.SIG_IGN)
     sockets = [handover.listener, *handover.connections]
     state = {
         "listener": handover.listener.fileno(),

@@ -79,6 +79,8 @@ async def serve(
     if hopeless.cancel_called:
         raise CommandError("No model could be loaded.")
     if commands.successor:
+        for number in (signal.SIGHUP, signal.SIGUSR2):  # until the next version has its handlers
+            signal.signal(number, signal.SIG_IGN)
         return replace(own, listener=commands.successor, connections=connections.parked)
     log.info("stopped")
     return None
@@ -122,8 +124,10 @@ class _Commands:
 
         async def upgrade(scope: anyio.CancelScope) -> None:
             with scope:
-                if await prepare_upgrade(router, self._path, connections):
-                    self.successor = self._own.listener.dup()
+                self.successor = await prepare_upgrade(
+                    router, self._path, self._own.listener, connections
+                )
+                if self.successor:
                     await drain()
             self._upgrading = None
 

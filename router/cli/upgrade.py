@@ -1,5 +1,6 @@
 """The steps of an upgrade that can still be called off: the rehearsal, and the wait for quiet."""
 
+import socket
 import subprocess
 from pathlib import Path
 
@@ -28,8 +29,13 @@ class _Refused(Exception):
     pass
 
 
-async def prepare_upgrade(router: Router, path: Path, connections: Connections) -> bool:
-    """Returns True once no request is open and all new ones wait. If not, the router serves on."""
+async def prepare_upgrade(
+    router: Router, path: Path, listener: socket.socket, connections: Connections
+) -> socket.socket | None:
+    """Returns the next version's listener, once no request is open and all new ones wait.
+
+    If it returns None, the router serves on.
+    """
     try:
         log.info("upgrade: checking the installed version")
         source = read_source(path)
@@ -44,11 +50,11 @@ async def prepare_upgrade(router: Router, path: Path, connections: Connections) 
             raise _Refused("a request has outlasted drain_timeout")
         if read_source(path) != source:
             raise _Refused("the file has changed since it was checked")
-    except (_Refused, ConfigError, OSError) as error:
+        return listener.dup()
+    except Exception as error:
         connections.unpark()
         log.error("upgrade refused", cause=str(error))
-        return False
-    return True
+        return None
 
 
 async def _run_rehearsal(router: Router) -> None:

@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download
 from engine_proc.protocol import Snapshot
 from router.backends.download import fetch_copy
 from tests.router.test_command import other
+from tests.router.test_recovery import LONG, expect, regions
 from tests.support.cluster import ADDRESS, RayNode
 from tests.support.models import EMBEDDER
 from tests.support.server import Server, bulkhead, is_gone, wait_for
@@ -104,6 +105,17 @@ def test_an_engine_on_a_node_is_supervised_like_a_local_one(cluster, faulty):
     assert engine["memory_used_bytes"] > psutil.Process(engine["pid"]).memory_info().rss / 2
     reply = cluster.apply(cluster.models | {"gpu": faulty.entry(device="cuda:0")})
     assert "no node of the cluster has a device" in reply.message
+
+
+@pytest.mark.cluster
+def test_weights_and_the_kv_cache_outlive_an_engine_on_a_node(cluster, faulty):
+    (expected,) = expect(cluster, faulty, LONG)
+    weights = regions(cluster.pid("m"), "weights")
+    faulty.plan(stage="decode", form="kill", skip=10, times=1, log=True)
+    assert cluster.stream("m", LONG, **(SAMPLED | {"max_tokens": 60})).text() == expected
+    assert cluster.model("m")["restarts"] == 1
+    assert faulty.logged_positions().count(0) == 1
+    assert regions(cluster.pid("m"), "weights") == weights != set()
 
 
 def test_a_cluster_that_cannot_be_joined_gives_one_line(tmp_path):
