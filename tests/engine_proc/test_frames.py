@@ -48,7 +48,7 @@ REQUESTS = [
 ]
 COMMANDS = [
     *(wire.Submit(1, request, 2, [3], [(0, [4])], False) for request in REQUESTS),
-    *(wire.Load(SPEC, TUNE, 9), TUNE, wire.Abort(1), wire.Ping()),
+    *(wire.Load(SPEC, TUNE, 9), TUNE, wire.TakeOver(TUNE), wire.Abort(1), wire.Ping()),
     wire.Inspect(wire.ModelSpec(*MODEL), {"w": ("F32", [1])}),
 ]
 LOGPROB = wire.Logprob(wire.Candidate("a", [97], -1.0), [wire.Candidate("b", [98], None)])

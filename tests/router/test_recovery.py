@@ -173,12 +173,17 @@ def test_replicas_and_a_reload_share_one_copy_and_an_unload_frees_all(server, tm
 
 def test_kills_leak_no_descriptor_and_no_region(server, faulty):
     server.use(m=faulty.entry())
-    router, counts = psutil.Process(server.process.pid), []
-    for _ in range(4):
-        server.signal("m")
-        assert server.complete("m").status == 200
-        counts.append(router.num_fds() - len(router.net_connections("tcp")))
-    assert min(counts[2:]) <= min(counts[:2])
+    router = psutil.Process(server.process.pid)
+
+    def descriptors_after_kills(kills):
+        for _ in range(kills):
+            server.signal("m")
+            assert server.complete("m").status == 200
+        return router.num_fds() - len(router.net_connections("tcp"))
+
+    first = descriptors_after_kills(1)
+    descriptors_after_kills(3)
+    wait_for(lambda: descriptors_after_kills(0) <= first, "the closing of all descriptors")
     assert len(regions(router.pid, "")) == 5  # with two manifests
 
 
