@@ -280,12 +280,23 @@ class DescribeTokenizer:
 
 
 @dataclass(frozen=True, slots=True)
+class Upload:
+    """A multipart body, as the bytes before and after the model's name, in base64."""
+
+    content_type: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, slots=True)
 class Forward:
     """An HTTP request for an external server. Only a model with a `command` takes it."""
 
     path: str
     body: dict[str, Any]
     kind: Literal["forward"] = "forward"
+    upload: Upload | None = None  # is sent in place of `body`
+    query: str = ""  # as it was encoded
 
     @property
     def generates(self) -> bool:
@@ -362,6 +373,8 @@ class Submit:
     scored: bool  # whether the prompt's logprobs have been delivered
     request_id: str = ""  # for the log
     recompute: bool = False  # use no cached block, since the request is on trial
+    delivered: list[str] = field(default_factory=list)  # the events of a relayed stream so far
+    weights: str | None = None  # as `Relayed` gave them
 
 
 @dataclass(frozen=True, slots=True)
@@ -396,6 +409,32 @@ class Checking:
     part: str | None
 
 
+PrefillForm = Literal["plain", "flagged"]
+"""A last turn of the assistant, or that with `continue_final_message`. A prompt is just longer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Abilities:
+    """What an external server has shown that it can do on one route."""
+
+    takes_seed: bool = False
+    takes_options: bool = False  # `stream_options`
+    prefill: PrefillForm | None = None  # how it is asked to continue an answer, if it can
+    echoes: bool = False  # its answer begins with the prefill
+    trims: bool = False  # it drops the white space at the prefill's end
+    counts_prefill: bool = False  # its usage tells how many tokens the prefill has
+    keeps_reasoning: bool = False  # a prefill may have reasoning before its text
+
+
+@dataclass(frozen=True, slots=True)
+class Probed:
+    weights: str  # changes with the files of weights that its arguments name
+    routes: dict[str, Abilities]
+
+    def continuing(self) -> list[str]:
+        return [path for path, can in self.routes.items() if can.prefill]
+
+
 @dataclass(frozen=True, slots=True)
 class Ready:
     runner: str
@@ -409,6 +448,8 @@ class Ready:
     failed_parts: dict[str, str] = field(default_factory=dict)  # in its self-check, and how
     shared_bytes: int = 0  # of the weights, if they are in a region
     keeps_cache: bool = False  # whether the next engine will find this one's KV cache
+    probed: Probed | None = None  # for an external server
+    memory: list[int] = field(default_factory=list)  # that server's, on each of its devices
 
 
 @dataclass(frozen=True, slots=True)
@@ -551,20 +592,25 @@ class Stepped:
 
 @dataclass(frozen=True, slots=True)
 class Relayed:
-    """An external server's whole answer, or one event of its stream, ready to be sent on."""
+    """An external server's whole answer, or some events of its stream, ready to be sent on."""
 
     ticket: int
     data: str
     streamed: bool
     tokens: int = 0  # how many it adds to the answer
     prompt_tokens: int = 0  # 0 until the server reports them
-    finish_reason: str | None = None  # set on the last event
+    finish_reason: str | None = None  # set on the last part
+    status: int = 200
+    media_type: str | None = None  # of a whole answer that is not JSON; `data` is then in base64
+    weights: str | None = None  # see `Probed`
+    can_continue: bool = False  # if the stream stopped here, it would not have to be written again
 
 
 @dataclass(frozen=True, slots=True)
 class Pong:
     memory_used: int
     cache_used: float | None = None  # the part of the KV cache that open requests hold
+    further_memory: list[int] = field(default_factory=list)  # on an external server's other GPUs
 
 
 Command = Inspect | Load | TakeOver | Tune | Submit | Abort | Ping

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from gpu_share.footprint import CUDA_CONTEXT_BYTES
-from gpu_share.nvml import process_memory
+from gpu_share.nvml import memory_by_process
 from gpu_share.sizes import MIB
 
 _context_bytes = CUDA_CONTEXT_BYTES  # as last measured. A process has one CUDA context.
@@ -45,7 +45,7 @@ def mapped_bytes() -> int:
 def cuda_context_bytes() -> int:
     """The allowance, or more if the driver counts more. Coarse, so that all starts agree."""
     global _context_bytes
-    counted = process_memory(os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()) or 0
+    counted = memory_by_process(os.environ["CUDA_VISIBLE_DEVICES"]).get(os.getpid(), 0)
     outside = counted - torch.cuda.memory_reserved() - _mapped_bytes
     measured = -(-outside // (128 * MIB)) * 128 * MIB
     _context_bytes = max(CUDA_CONTEXT_BYTES, measured)

@@ -46,15 +46,13 @@ def card_name(uuid: str) -> str | None:
     return name
 
 
-def process_memory(uuid: str, pid: int) -> int | None:
-    """What the driver counts for a process. In many containers it lists only the host's pids."""
+def memory_by_process(uuid: str) -> dict[int, int]:
+    """What the driver counts for each pid. In many containers it lists only the host's pids."""
     with suppress(pynvml.NVMLError), _session():
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
-            if process.pid == pid:
-                used: int | None = process.usedGpuMemory
-                return used
-    return None
+        listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        return {each.pid: each.usedGpuMemory for each in listed if each.usedGpuMemory is not None}
+    return {}
 
 
 @contextmanager

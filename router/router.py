@@ -25,6 +25,7 @@ from router.config.schema import Config
 from router.config.watch import Watcher
 from router.fleet import Fleet
 from router.inference import Inference
+from router.policy.open_routes import is_open
 from router.policy.requests import with_settings
 from router.policy.stats import ModelStats
 from router.status import (
@@ -127,6 +128,12 @@ class Router(Inference):
 
     def relays(self, model: str) -> bool:
         return self._fleet.find(model).state.relays
+
+    def may_relay(self, path: str, model: str | None = None) -> bool:
+        """Whether a route that only another server has is open, on this model or on any."""
+        actors = self._fleet.models.values() if model is None else [self._fleet.find(model)]
+        states = (actor.state for actor in actors if actor.state.relays)
+        return any(is_open(path, state.settings.routes) for state in states)
 
     def status(self) -> list[ModelStatus]:
         return [model_status(actor.state) for actor in self._fleet.models.values()]

@@ -31,6 +31,7 @@ class EngineStatus:
     node: str | None = None
     warnings: list[str] = field(default_factory=list)  # what makes it slower or smaller
     spare_pid: int | None = None  # of the engine that waits to take its place
+    continues: list[str] = field(default_factory=list)  # routes on which a command takes a prefill
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,8 @@ def device_status(device: Device, models: Iterable[ModelState], ledger: Ledger) 
                 for replica in model.replicas
                 if any(share.device == device.key for share in replica.spec.place)
             ]
-            reserved, used = max(s.size for s in claims), sum(s.memory_used() for s in replicas)
+            reserved = max(share.size for share in claims)
+            used = sum(replica.memory_used(device.key) for replica in replicas)
             on_demand = all(share.on_demand for share in claims)
             copies = _copies(replicas)
             used = max(0, used - sum(size * (engines - 1) for size, engines in copies))
@@ -175,6 +177,7 @@ def _engine_status(model: ModelState, replica: Replica) -> EngineStatus:
         kv_cache_usage=replica.engine.cache_used,
         replica=replica.index,
         node=generation.engine.device.node,
-        warnings=replica.engine.warnings,
+        warnings=[*replica.engine.warnings, *filter(None, [replica.engine.excess])],
         spare_pid=replica.spare.handle.pid if replica.spare else None,
+        continues=ready.probed.continuing() if ready and ready.probed else [],
     )

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 from structlog.typing import FilteringBoundLogger
 
@@ -9,7 +10,7 @@ from engine_proc.protocol import Crashed, Ready, Refused
 from gpu_share.ledger import Lease
 from gpu_share.sizes import format_bytes
 from router.actor.services import Services
-from router.backends.handle import EngineEvent, EngineHandle, Launch, Machine
+from router.backends.handle import CommandSpec, EngineEvent, EngineHandle, Launch, Machine
 from router.background import Background
 from router.planning.spec import Failure, ReplicaSpec
 from router.policy.fault import Incident
@@ -70,7 +71,10 @@ class ReplicaPool:
 
         spec, weights = replica.spec, replica.spec.weights
         sharing = (self._numbers[replica], weights and (self._state.name, weights.key))
-        launch = Launch(spec.engine, spec.env, on_event, self._log, *sharing)
+        settings = spec.engine
+        if isinstance(settings, CommandSpec) and spec.ready:
+            settings = replace(settings, probed=spec.ready.probed)
+        launch = Launch(settings, spec.env, on_event, self._log, *sharing)
         engine = self._machines[replica].start(launch, self._tasks)
         return engine
 
@@ -81,6 +85,9 @@ class ReplicaPool:
 
     def report(self, incident: Incident) -> None:
         self._services.crash_log.record(self._state.name, self._state.settings, incident)
+
+    def warn(self, event: str, cause: str) -> None:
+        self._log.warning(event, cause=cause)
 
     def _cores_changed(self) -> None:
         self._post(SharesChanged())
@@ -111,6 +118,7 @@ class ReplicaPool:
             runner=ready.runner,
             context=ready.max_model_len,
             kv_tokens=ready.kv_tokens,
+            **({"continues": ready.probed.continuing()} if ready.probed else {}),
         )
         for note in ready.notes:
             if not (spec.ready and note in spec.ready.notes):

@@ -6,10 +6,11 @@ from typing import Protocol
 
 from structlog.typing import FilteringBoundLogger
 
-from engine_proc.protocol import Command, EngineSpec, Event
+from engine_proc.protocol import Command, EngineSpec, Event, Probed
 from gpu_share.cores import CoreShares
 from gpu_share.devices import Device
 from router.background import Background
+from router.config.schema import Readiness
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class CommandSpec:
     devices: tuple[Device, ...]
     budget: int  # on the first of those
     max_num_seqs: int
+    readiness: Readiness | None = None
+    probed: Probed | None = None  # by the replica's first server, which spares the later ones
 
     @property
     def device(self) -> Device:

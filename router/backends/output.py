@@ -10,7 +10,6 @@ class Output:
         self.choices = choices
         self.open_choices = set(range(choices))
         self.has_begun = False  # from then on, only the same weights may continue it
-        self.can_resume = True
         self.prompt_tokens: int | None = None
         self.cached_tokens = self.generated_tokens = 0
         self.finish_reason = "stop"  # of the choice that ended last

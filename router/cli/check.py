@@ -108,7 +108,7 @@ def _row(
     size = format_bytes(plan.share.size)
     if found is None:
         devices = ",".join(share.device for share in plan.place)
-        return (name, devices, size, None, None, None, None, "a command; share not enforced")
+        return (name, devices, size, None, None, None, None, "a command; its share is watched")
     footprint = found.footprint
     tokens, context, slots = footprint.fit(plan.share.size)
     notes = [] if stated else ["share computed"]

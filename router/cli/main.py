@@ -16,12 +16,13 @@ import typer
 
 from router.cli import check as check_command
 from router.cli import crashes as crashes_command
-from router.cli import drill as drill_command
 from router.cli import handover, remote, starter, upgrade
 from router.cli import serve as serve_command
 from router.cli.doctor import command as doctor_command
 from router.cli.doctor.machine import PACKAGE
+from router.cli.drill import command as drill_command
 from router.cli.output import CommandError, plain
+from router.cli.server_entries import Engine
 from router.config.document import ConfigError
 from router.config.load import load_config
 from router.config.schema import Config, default_state_dir
@@ -126,13 +127,14 @@ def _config_file(arguments: list[str], has_file: bool) -> Iterator[Path]:
 def init(
     models: Annotated[list[str] | None, typer.Argument(help="Hub ids or paths.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file.")] = Path("models.yaml"),
+    engine: Annotated[Engine | None, typer.Option(help="Run the models in this server.")] = None,
 ) -> None:
     """Write a commented config file to start from."""
     models = models or []
     if files := [each for each in models if starter.is_config(each)]:  # as other commands take it
         output = Path(files[0])
     with _exit_codes():
-        starter.init(output, [each for each in models if each not in files])
+        starter.init(output, [each for each in models if each not in files], engine)
 
 
 @app.command()

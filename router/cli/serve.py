@@ -165,12 +165,15 @@ async def _announce(router: Router, url: str) -> None:
     usable = [model for model in router.status() if model.state != "failed"]
     if not usable or router.is_draining:
         return
-    first = min(usable, key=lambda model: model.kind != "generate")
-    route, fields = _FIRST_REQUESTS[first.kind or "generate"]
-    body = {"model": first.name, **fields}
+    first = min(usable, key=lambda model: (model.kind != "generate", model.kind is None))
     key = ' -H "Authorization: Bearer $API_KEY"' if router.config.api_keys else ""
+    example = f"{url}/v1/models{key}"  # for a command whose routes are its own
+    if first.kind or first.state != "ready":
+        route, fields = _FIRST_REQUESTS[first.kind or "generate"]
+        body = orjson.dumps({"model": first.name, **fields}).decode()
+        example = f"{url}/v1/{route}{key} -d {shlex.quote(body)}"
     print(
         f"\nReady at {url}/v1 with {', '.join(model.name for model in usable)}. Try:\n\n"
-        f"  curl {url}/v1/{route}{key} -d {shlex.quote(orjson.dumps(body).decode())}\n\n"
+        f"  curl {example}\n\n"
         f"The dashboard is at {url}/\n",
     )

@@ -6,6 +6,8 @@ from pathlib import Path
 import orjson
 
 from router.cli.output import CommandError
+from router.cli.server_entries import Engine, server_entry
+from router.config.document import ConfigError
 
 _DEFAULT_MODELS = {
     "chat": "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -45,8 +47,16 @@ def is_config(argument: str) -> bool:
     return path.exists() and not path.is_dir() and not is_gguf
 
 
-def starter_text(models: Sequence[str]) -> str:
+def starter_text(models: Sequence[str], engine: Engine | None = None) -> str:
     """Each model is named as it was given."""
+    if engine:
+        if not models:
+            raise ConfigError(f"--engine {engine} needs a model: a hub id or a path.")
+        sources = {name: _source(name) for name in models}
+        return _HEAD + "".join(
+            f"  {_quoted(name)}:\n{server_entry(engine, source, len(sources))}"
+            for name, source in sources.items()
+        )
     entries = [
         f"  {_quoted(name)}:\n    model: {_quoted(source).replace('${', '$${')}\n"
         for name, source in ({m: _source(m) for m in models} or _DEFAULT_MODELS).items()
@@ -54,11 +64,12 @@ def starter_text(models: Sequence[str]) -> str:
     return _HEAD + entries[0] + _OPTIONS + "".join(entries[1:])
 
 
-def init(path: Path, models: Sequence[str]) -> None:
+def init(path: Path, models: Sequence[str], engine: Engine | None = None) -> None:
     """Never replaces a file."""
+    text = starter_text(models, engine)
     try:
         with path.open("x", encoding="utf-8") as file:
-            file.write(starter_text(models))
+            file.write(text)
     except OSError as error:
         raise CommandError(f"Cannot write {path}: {error.strerror}.") from error
     print(f"Wrote {path}. Next: bulkhead serve {path}")

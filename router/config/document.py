@@ -7,9 +7,11 @@ gives each value its type.
 import os
 import re
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import orjson
 from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
 from ruamel.yaml.composer import Composer, ComposerError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -136,6 +138,9 @@ class Document:
             return {k: v for k, v in mapping.items() if v is not None or location == ("models",)}
         if node.tag == "tag:yaml.org,2002:null":
             return None
+        if location[2:4] == ("readiness", "body") and not node.style:  # no schema gives its types
+            with suppress(orjson.JSONDecodeError):
+                return orjson.loads(node.value.lower())
         if not node.style and ":\N{NO-BREAK SPACE}" in node.value:
             message = "a no-break space follows a colon, and YAML does not read it as a space"
             raise self._at(node.start_mark.line + 1, message)

@@ -21,6 +21,7 @@ from router.config.schema import (
     Defaults,
     DeviceConfig,
     ModelConfig,
+    Readiness,
     SamplingDefaults,
 )
 from router.config.shares import (
@@ -127,6 +128,8 @@ def _unknown_key(location: Location) -> str:
     section = sections[str(location[0])] if location[1:] else Config
     if location[-2:-1] == ("sampling",) and location[:-2] != ("models",):
         section = SamplingDefaults
+    if location[2:-1] == ("readiness",):
+        section = Readiness
     known = list(section.model_fields)
     spelt = key.lower().replace("-", "_")
     spelt = _KEYS_ELSEWHERE.get(spelt, spelt)
@@ -147,6 +150,12 @@ def _check_command(name: str, own: ModelConfig, entry: ModelConfig, document: Do
         if "," in entry.device:
             message = "only a command can span devices; for a copy on each GPU, set replicas"
             raise document.error(_origin(document, name, "device"), f"{name}: {message}")
+        for key in ("readiness", "routes"):
+            if getattr(own, key) is not None:
+                raise document.error(("models", name, key), f"{name}: only a command takes {key}")
+        if "enforce_memory" in own.model_fields_set and not own.enforce_memory:
+            message = "Bulkhead's own engine is always held to its share"
+            raise document.error(("models", name, "enforce_memory"), f"{name}: {message}")
         return
     for key in OWN_ENGINE_KEYS:
         if key in own.model_fields_set:

@@ -12,6 +12,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    JsonValue,
     SecretStr,
     TypeAdapter,
     model_validator,
@@ -21,6 +22,9 @@ from engine_proc.protocol import ToolParser
 from gpu_share.sizes import GIB, MIB
 
 _LARGEST_SIZE = 1 << 60
+
+ROUTE = r"(/[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}){1,16}/?"
+"""A path that every server reads in the same way: it has no escape, and no segment of dots."""
 
 
 def _fraction(value: Any) -> float:
@@ -115,6 +119,16 @@ def _origin(value: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
+def _route(value: str) -> str:
+    if not re.fullmatch(rf"/|{ROUTE}", value):
+        raise ValueError(f"must be a path such as /v1/audio/speech, not {value[:80]!r}")
+    return value
+
+
+def _readiness(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -144,6 +158,7 @@ Command = Annotated[
     AfterValidator(_has_port),
 ]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Route = Annotated[str, AfterValidator(_route)]
 Host = Annotated[str, AfterValidator(_host)]
 Listed = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 Keys = Annotated[list[Annotated[SecretStr, AfterValidator(_key)]], Listed]
@@ -172,6 +187,13 @@ class SamplingDefaults(_Section):
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=64), Listed
     ] = []
+
+
+class Readiness(_Section):
+    path: Route
+    """The route that is asked. An answer with a 2xx status passes."""
+    body: dict[str, JsonValue] | None = None
+    """Is sent by POST, as JSON, with the model's name added. Without it, the request is a GET."""
 
 
 class Defaults(_Section):
@@ -225,6 +247,8 @@ class Defaults(_Section):
     """Unloads after this long without a request. The next request loads it again."""
     record_prompts: bool = False
     """Puts the prompts that an engine held into its crash report."""
+    enforce_memory: bool = False
+    """Restarts a command that is over its share. Bulkhead's own engine is always held to it."""
 
     @model_validator(mode="after")
     def _one_share(self) -> Self:
@@ -236,6 +260,7 @@ class Defaults(_Section):
 _ROUTER_KEYS = {
     *("aliases", "max_queue", "queue_timeout", "watchdog_timeout", "startup_timeout"),
     *("drain_timeout", "ttl", "record_prompts", "sampling", "truncate"),
+    *("enforce_memory", "routes"),
 }
 
 OWN_ENGINE_KEYS = (
@@ -250,6 +275,13 @@ class ModelConfig(Defaults):
     """A hub id, org/repo:Q4_K_M, a folder or a GGUF file. With a command, its name for it."""
     command: Command | None = None
     """Runs another OpenAI-compatible server as the engine. Takes {port} and {memory_fraction}."""
+    readiness: (
+        Annotated[Readiness, BeforeValidator(_readiness, json_schema_input_type=Readiness | str)]
+        | None
+    ) = None
+    """The request that shows that a command works. By default it is found by trying."""
+    routes: Annotated[list[Route], Listed] | None = None
+    """The only routes of a command that clients may reach, beside those that Bulkhead has too."""
     revision: Text | None = None
     """A branch, tag or commit on the hub."""
     aliases: Annotated[list[Name], Listed] = []

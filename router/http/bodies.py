@@ -1,30 +1,36 @@
-"""Reads a request's JSON body, within limits on its size, its shape and the time that it takes."""
+"""Reads a request's body, within limits on its size, its shape and the time that it takes."""
 
 import asyncio
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine_proc.protocol import RequestError
+from engine_proc.protocol import RequestError, Upload
 from router.http.connections import connection_of
+from router.http.wire import ROUTER
 from router.schemas.budget import HOLD, Budget, Hold, out_of_room
 from router.schemas.checking import Body, parse
 from router.schemas.pacing import in_thread, take_turn
 from router.schemas.shape import PIECE_BYTES, Shape
+from router.schemas.uploads import read_upload
 
 MAX_BODY_BYTES = 32 << 20
 UPLOAD_SECONDS = 30.0  # how far an upload may fall behind the slowest rate
 _SLOWEST_BYTES_PER_SECOND = 16 << 10
 _VALUE_BYTES, _CONTAINER_BYTES = 32, 256  # about what each takes once it is parsed
+_MULTIPART_COPIES = 3  # it is kept in base64, and decoded again while it is sent on
 _HEAVY_BYTES = 512 << 10  # of that memory; a lighter body is checked within a few milliseconds
 
 BUDGET = web.AppKey("budget", Budget)
 FIELDS = web.RequestKey("fields", object)
 """The parsed body. Only a request to a model has one."""
+MULTIPART = web.RequestKey("multipart", Upload)
+"""A multipart body, whose `FIELDS` are only the model's name."""
 _UPLOAD: web.RequestKey["_Upload"] = web.RequestKey("upload")
 
 T = TypeVar("T")
@@ -33,8 +39,7 @@ T = TypeVar("T")
 @web.middleware
 async def read_body(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Reads the body of a request to a model, and holds its memory until the answer is sent."""
-    resource = request.match_info.route.resource
-    if request.method != "POST" or resource is None or resource.canonical.startswith("/admin"):
+    if request.method != "POST" or not _may_name_a_model(request):
         return await handler(request)
     hold = Hold(request.app[BUDGET])
     HOLD.set(hold)
@@ -44,8 +49,16 @@ async def read_body(request: web.Request, handler: Handler) -> web.StreamRespons
         return await handler(request)
     finally:
         hold.release()
-        for key in (FIELDS, _UPLOAD):  # aiohttp keeps the request until the connection's next one
+        for key in (FIELDS, MULTIPART, _UPLOAD):  # aiohttp keeps a request until the next one
             request.pop(key, None)
+
+
+def _may_name_a_model(request: web.Request) -> bool:
+    """A route that the router does not have may be one of another server's."""
+    if resource := request.match_info.route.resource:
+        return not resource.canonical.startswith("/admin")
+    router, error = request.app[ROUTER], request.match_info.http_exception
+    return isinstance(error, web.HTTPNotFound) and router.may_relay(request.rel_url.raw_path)
 
 
 async def checked(request: web.Request, schema: type[Body]) -> Body:
@@ -76,6 +89,8 @@ class _Upload:
         self._shape = Shape()
         self._size = self._memory = 0
         self._was_dropped = False
+        is_own_route = request.match_info.route.resource is not None  # those take only JSON
+        self._is_multipart = not is_own_route and request.content_type == "multipart/form-data"
         encoding = request.headers.get("Content-Encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             message = f"Content-Encoding may be gzip or deflate, not {encoding[:40]!r}."
@@ -87,11 +102,14 @@ class _Upload:
         return self._memory > _HEAVY_BYTES
 
     def count(self, piece: bytes) -> None:
-        """Raises `RequestError` if one more piece of JSON is past a limit."""
+        """Raises `RequestError` if one more piece of the body is past a limit."""
         shape, self._size = self._shape, self._size + len(piece)
         _check_size(self._size)
-        shape.feed(piece)
-        memory = self._size + _VALUE_BYTES * shape.values + _CONTAINER_BYTES * shape.containers
+        if self._is_multipart:
+            memory = _MULTIPART_COPIES * self._size
+        else:
+            shape.feed(piece)
+            memory = self._size + _VALUE_BYTES * shape.values + _CONTAINER_BYTES * shape.containers
         self._hold.grow(memory - self._memory)
         self._memory = memory
 
@@ -106,7 +124,10 @@ class _Upload:
             connection_of(request).occupy()
             if self.is_heavy:
                 await take_turn()
-            request[FIELDS] = orjson.loads(self._text)
+            if self._is_multipart:
+                read = partial(read_upload, request.headers["Content-Type"], bytes(self._text))
+                model, request[MULTIPART] = await work_on_body(request, read)
+            request[FIELDS] = {"model": model} if self._is_multipart else orjson.loads(self._text)
         except (orjson.JSONDecodeError, web.RequestPayloadError) as error:
             raise RequestError(f"The body is not valid JSON: {error}") from None
         except zlib.error as error:

@@ -85,7 +85,9 @@ async def _plan(
         )
     else:
         arguments, budget = tuple(entry.command or ()), stated_size(entry, device) or 0
-        spec = CommandSpec(arguments, entry.model, str(base), group, budget, sequences)
+        spec = CommandSpec(
+            arguments, entry.model, str(base), group, budget, sequences, entry.readiness
+        )
     share, *further = shares_on(group, entry, spec.budget)
     return ReplicaSpec(spec, share, env, further_shares=tuple(further), found=found)
 

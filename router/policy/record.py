@@ -130,21 +130,18 @@ class RequestRecord:
     def bind(self, spec: ReplicaSpec) -> None:
         """Gives the request to a spec that it can run on. Other weights start it afresh."""
         if self.generation and not self.generation.answers_like(spec):
+            opened = self.relayed  # its client may have read these, which have no data
             self.accepted, self.output = None, _output_for(self.request)
+            self.relayed.extend(opened)
         if not self.is_pinned:
             self.group.spec = spec
         self.generation = self.group.spec
         self.group.bound.add(self.number)
 
-    def interrupt(self) -> None:
-        """Notes that its engine has ended."""
-        self.stage = "interrupted"
-        if not self.output.can_resume:
-            self.fail(unavailable("The model's server ended during this answer. Send it again."))
-
     def submission(self, ticket: int) -> Submit:
         prompt_ids = self.accepted.prompt_ids if self.accepted else None
         generated, scored = self.output.resume()
+        delivered = [part for part in self.relayed if part.data]
         return Submit(
             ticket,
             self.request,
@@ -154,6 +151,8 @@ class RequestRecord:
             scored,
             self.request_id,
             self.was_recomputed,
+            [part.data for part in delivered],
+            delivered[0].weights if delivered else None,
         )
 
     def accept(self, accepted: Accepted) -> None:

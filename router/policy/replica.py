@@ -14,6 +14,7 @@ from engine_proc.protocol import (
     ProtocolError,
     Ready,
     Refused,
+    Relayed,
     Source,
     Stepped,
     TakeOver,
@@ -39,6 +40,13 @@ UNKILLABLE_SECONDS = 30.0
 _SOURCES: tuple[Source, ...] = ("regions", "files", "private")  # by failed starts in a row
 
 
+def _is_a_step(event: EngineEvent) -> bool:
+    """A relayed stream that would have to be written again has no steps: its trial is not cut."""
+    if isinstance(event, Relayed):
+        return event.can_continue and event.tokens > 0
+    return isinstance(event, Stepped) and bool(event.deltas)
+
+
 class ReplicaHost(Protocol):
     """Does a replica's I/O for it."""
 
@@ -50,6 +58,8 @@ class ReplicaHost(Protocol):
 
     def report(self, incident: Incident) -> None:
         """Called when an engine has ended, and again when the verdict is known."""
+
+    def warn(self, event: str, cause: str) -> None: ...
 
 
 class Owner(Protocol):
@@ -110,11 +120,13 @@ class Replica:
     def is_idle(self) -> bool:
         return not self.backlog and not (self.engine and self.engine.held)
 
-    def memory_used(self) -> int:
+    def memory_used(self, device: str | None = None) -> int:
+        """`device` is the key of one of its devices, and by default the first."""
         if self.engine is None:
             return 0
-        if self.spec.engine.device.is_cuda:
-            return self.engine.reported_memory
+        if self.spec.engine.device.is_cuda or self.spec.is_command:
+            reported = zip(self.spec.place, self.engine.reported_memory, strict=False)
+            return next((used for share, used in reported if device in (None, share.device)), 0)
         spare = self.spare.handle.resident_bytes() if self.spare and not self.spare.is_killed else 0
         return self.engine.handle.resident_bytes() + spare
 
@@ -201,7 +213,7 @@ class Replica:
         elif silence := engine.check(now, settings.watchdog_timeout):
             engine.kill(Fault("hang", silence), now)
         elif self.spec.is_command:
-            return  # its share is passed to it, not enforced
+            self._watch_share(engine, now)
         elif (used := self.memory_used()) <= (share := self.spec.engine.budget):
             self._start_spare(engine, share - used, now)
         elif self.spare and not self.spare.is_killed and not self.spec.engine.device.is_cuda:
@@ -241,16 +253,32 @@ class Replica:
         elif isinstance(event, Checking) and not engine.is_ready:
             engine.checking = event.part
         elif isinstance(event, Ready) and not engine.is_ready:
-            self._after_canary(engine, event, now)
+            engine.reported_memory = event.memory
+            self._watch_share(engine, now)  # if it is over from the start, no request is to blame
+            if engine.killed_at is None:
+                self._after_canary(engine, event, now)
         else:
             try:
                 engine.apply(event, now, self._after_release)
             except ProtocolError as error:
                 engine.kill(Fault("exception", f"it sent {error}"), now)
                 return
-            if self._blame.on_trial and isinstance(event, Stepped) and event.deltas:  # noqa: SIM102
-                if self._blame.after_step():
-                    engine.recall(self._blame.on_trial)
+            if self._blame.on_trial and _is_a_step(event) and self._blame.after_step():
+                engine.recall(self._blame.on_trial)
+
+    def _watch_share(self, engine: EngineSession, now: float) -> None:
+        """A command is told its share, and may take more."""
+        excesses = (
+            f"{format_bytes(used)} of {share.device}, past its share of {format_bytes(share.size)}"
+            for share, used in zip(self.spec.place, engine.reported_memory, strict=False)
+            if used > share.size
+        )
+        excess, was_over = next(excesses, None), engine.excess is not None
+        engine.excess = excess and f"it uses {excess}"
+        if excess and self._owner.settings.enforce_memory:
+            engine.kill(Fault("memory", f"it used {excess}"), now)
+        elif engine.excess and not was_over:
+            self._host.warn("over its share", engine.excess)
 
     def _start(self, now: float) -> None:
         spec, tune = self.spec.engine, self._tune(busy=True)
@@ -402,7 +430,7 @@ class Replica:
         held = list(engine.held.values())
         engine.held.clear()
         for record in held:
-            record.interrupt()
+            record.stage = "interrupted"
         waiting = (record for record in (*held, *self.backlog) if not record.ended)
         self.backlog = deque(sorted(waiting, key=lambda record: record.number))
         for record in self.backlog:

@@ -44,7 +44,8 @@ class EngineSession:
         self.checking: str | None = None  # the part that it is trying, while it loads
         self.warnings: list[str] = []
         self.shared_bytes = 0  # of its weights, if other engines can share them
-        self.reported_memory = 0
+        self.reported_memory: list[int] = []  # on each of its devices
+        self.excess: str | None = None  # by how much a command is over its share
         self.cache_used: float | None = None
         self.prefixes = Prefixes(0)
         self.last_taken = 0  # the number of a request
@@ -148,9 +149,9 @@ class EngineSession:
                 if ticket not in self._recalled:
                     raise ProtocolError("the release of a request that was not recalled")
                 on_release(self._release(ticket))
-            case Pong(memory_used, cache_used):
+            case Pong(memory_used, cache_used, further):
                 self.watchdog.heard_pong()
-                self.reported_memory, self.cache_used = memory_used, cache_used
+                self.reported_memory, self.cache_used = [memory_used, *further], cache_used
             case _:
                 raise ProtocolError(f"an unexpected {type(event).__name__}")
 

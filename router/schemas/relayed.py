@@ -16,8 +16,9 @@ class ChoiceReader:
         self._calls: defaultdict[int, dict[int, Call]] = defaultdict(dict)  # by choice and place
 
     def read(self, part: Relayed) -> list[Choice]:
-        text = part.data.partition("data: ")[2] if part.streamed else part.data
-        choices = orjson.loads(text or "{}").get("choices") or ()
+        lines = part.data.split("\n") if part.streamed else [f"data: {part.data}"]
+        events = (orjson.loads(line[6:]) for line in lines if line.startswith("data: {"))
+        choices = (choice for event in events for choice in event.get("choices") or ())
         return [self._choice(fields, whole=not part.streamed) for fields in choices]
 
     def _choice(self, fields: dict[str, Any], *, whole: bool) -> Choice:

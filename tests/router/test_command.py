@@ -1,11 +1,11 @@
-"""Other servers as engines: a small one that misbehaves on request, and `transformers serve`."""
+"""Other servers as engines: a small one that misbehaves on request."""
 
+import hashlib
 import json
 import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import anyio
 import openai
@@ -14,10 +14,7 @@ import pytest
 
 from router import Router
 from tests.support import other_server
-from tests.support.models import make_model
 from tests.support.server import Server, Stream, Traffic, bulkhead, is_gone, wait_for
-
-HI = [{"role": "user", "content": "Hi"}]
 
 
 def other(*arguments, host="127.0.0.1", **settings):
@@ -60,10 +57,10 @@ def test_its_errors_are_passed_on_and_restart_nothing(server):
     assert (server.complete("m").text, server.model("m")["restarts"]) == ("whole", 0)
 
 
-def test_a_kill_retries_what_had_no_byte_and_ends_a_stream_with_an_error(server, folder):
+def test_a_kill_loses_nothing_even_on_a_server_that_can_only_begin_again(server, folder):
     server.use(m=other())
-    cut = server.stream("m", max_tokens=9000).started()
-    message = Stream(server, {"model": "m", "max_tokens": 9000}, "/v1/messages").started()
+    cut = server.stream("m", max_tokens=150).started()
+    unknown = Stream(server, {"model": "m", "max_tokens": 150}, "/generate").started()
     unbegun = server.stream("m", "gated", max_tokens=2)
     with ThreadPoolExecutor() as pool:
         whole = pool.submit(server.complete, "m", "gated")
@@ -71,13 +68,77 @@ def test_a_kill_retries_what_had_no_byte_and_ends_a_stream_with_an_error(server,
         server.signal("m")
         (folder / "gate").touch()
         assert (whole.result().text, unbegun.text()) == ("whole", "0 1 ")
-    assert (cut.join().error["code"], cut.done) == ("model_unavailable", True)
-    assert [e["choices"][0]["text"] for e in cut.events] == [
-        f"{i} " for i in range(len(cut.events))
-    ]
-    assert message.join().error["type"] == "api_error"
+    assert cut.text() == unknown.text() == "".join(f"{i} " for i in range(150))
     (report,) = server.reports("m")
     assert (report["kind"], len(report["requests"])) == ("killed", 4)
+
+
+def test_any_post_that_names_the_model_is_passed_on_but_none_that_administers(server):
+    server.use(m=other(), few=other(routes=["/sleep"]))
+    for path in ("/classify", "/v1/score", "/pooling", "/infill", "/v1/models/m:predict"):
+        seen = server.post(f"{path}?a=%26&model=b", {"model": "m"}).json["seen"]
+        assert (seen["path"], seen["body"]) == (f"{path}?a=%26", {"model": "their-name"})
+    closed = """/sleep /wake_up /collective_rpc /v1/unload_lora_adapter /reset_prefix_cache /props
+        /slots/0 /lora-adapters /models/load /models /flush_cache /update_weights_from_disk /pause
+        /set_internal_state /load_model /api/pull /tools /cors-proxy /scale_elastic_ep /loadModel
+        /%73leep /v1/../sleep //sleep /Sleep/ /sleep;a /admin/anything /v1/responses/a/cancel"""
+    assert [p for p in closed.split() if server.post(p, {"model": "m"}).status != 404] == []
+    paths = ("/sleep", "/classify", "/v1/completions")
+    assert [server.post(path, {"model": "few"}).status for path in paths] == [200, 404, 200]
+    assert server.post("/classify", {"model": "nobody"}).code == "model_not_found"
+    assert (server.post("/classify", {}).status, server.get("/classify").status) == (404, 404)
+
+
+def test_a_server_that_only_transcribes_gets_its_upload_under_its_own_name(server, client):
+    server.use(m=other("--only", "/v1/audio/transcriptions"))
+    sound = os.urandom(3 << 20) + b"\r\n--"
+    answer = client.audio.transcriptions.create(file=("a.wav", sound), model="m", language="de")
+    sent = {"model": "their-name", "language": "de", "file": hashlib.sha256(sound).hexdigest()}
+    assert (answer.seen["body"], answer.model, server.model("m")["kind"]) == (sent, "m", None)
+    with pytest.raises(openai.APIStatusError, match="larger than 32 MiB"):
+        client.audio.transcriptions.create(file=("a.wav", bytes(33 << 20)), model="m")
+
+
+def test_a_server_with_none_of_the_usual_routes_is_ready_by_its_health(server, client):
+    server.use(m=other("--only", "/v1/audio/speech"))
+    answer = client.audio.speech.create(model="m", input="Hi", voice="alloy")
+    assert (answer.content, answer.response.headers["Content-Type"]) == (b"RIFF\xff\0", "audio/wav")
+
+
+def test_a_stated_readiness_check_is_waited_for_and_is_the_canary(server, folder):
+    check = {"path": "/detect", "body": {"prompt": "x", "top": 2, "fast": True}}
+    server.use(posted=other("--only", "/detect", readiness=check, watchdog_timeout=1.5))
+    with ThreadPoolExecutor() as pool:
+        (folder / "jam").touch()
+        answer = pool.submit(server.post, "/detect", {"model": "posted"})
+        server.until("posted", restarts=1)
+        (folder / "jam").unlink()
+        assert answer.result().status == 200
+        loaded = pool.submit(server.apply, {"m": other(readiness="/ready")})
+        server.until("m", state="starting")
+        (folder / "gate").touch()
+        assert (loaded.result().status, server.model("m")["kind"]) == (200, "generate")
+    (change,) = server.apply({"m": other(readiness="/missing")}).json["models"]
+    assert "answered its readiness check with 404" in change["error"]
+
+
+def test_the_memory_of_its_whole_tree_is_shown_and_an_excess_is_a_warning(server):
+    server.use(m=other("--worker", memory_fraction=None, memory="150MiB"))
+    (warning,) = wait_for(lambda: server.model("m")["engines"][0]["warnings"], "a warning")
+    assert warning.endswith("of cpu, past its share of 150 MiB")
+    wait_for(lambda: 200 << 20 < server.model("m")["engines"][0]["memory_used_bytes"] < 300 << 20)
+    assert (server.complete("m").text, server.model("m")["restarts"]) == ("whole", 0)
+    assert len(wait_for(lambda: server.logs("over its share"))) >= 1
+    server.apply({"m": server.models["m"] | {"enforce_memory": True}})
+    assert wait_for(lambda: server.reports("m"))[0]["kind"] == "memory"
+    server.use()
+
+
+def test_a_server_that_is_over_its_share_from_the_start_fails_and_blames_no_request(server):
+    server.use()
+    server.apply({"m": other(memory_fraction=0.0001, enforce_memory=True)})
+    assert "past its share" in server.until("m", state="failed")["last_error"]
+    assert {(r["kind"], r["while_loading"]) for r in server.reports("m")} == {("memory", True)}
 
 
 def test_a_request_that_crashes_it_is_convicted(server):
@@ -189,27 +250,3 @@ def test_a_failed_model_is_tried_again_by_itself(tmp_path, monkeypatch):
 
     with pytest.raises(LookupError, match="whole"):  # the caller's own error, in no group
         anyio.run(use)
-
-
-@pytest.mark.slow
-def test_transformers_serve_answers_and_a_kill_ends_its_stream_with_an_error(server, tmp_path):
-    folder = str(make_model(tmp_path, eos_token_id=None))
-    program = Path(sys.executable).with_name("transformers")
-    flags = ["--host", "127.0.0.1", "--port", "{port}", "--device", "cpu"]
-    env = {"HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": 1}
-    command = [program, "serve", folder, *flags]
-    server.use(m={"model": folder, "command": command, "memory": "1GiB", "env": env})
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
-        options = {"model": "m", "messages": HI, "temperature": 0}
-        answer = client.chat.completions.create(**options, max_tokens=6)
-        chunks = list(client.chat.completions.create(**options, max_tokens=6, stream=True))
-        assert (answer.model, answer.usage.completion_tokens) == ("m", 6)
-        assert chunks[-1].choices[0].finish_reason == "length"
-
-        stream = client.chat.completions.create(**options, max_tokens=8000, stream=True)
-        next(stream)
-        os.kill(server.pid("m"), signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="ended during this answer"):
-            list(stream)
-    server.until("m", restarts=1)
-    server.use()

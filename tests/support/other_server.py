@@ -1,10 +1,13 @@
 """A small OpenAI-style server, to run as a `command`. Arguments: host, port, and any others.
 
 It answers with what it was sent and how it was started. The prompt may name a misdeed, and a
-file `jam` in its folder stops all generation while its health route goes on answering.
+file `jam` in its folder stops all generation while its health route goes on answering. With
+`--only PATH` last, it has no other POST route.
 """
 
 import ctypes
+import email
+import hashlib
 import json
 import os
 import subprocess
@@ -18,14 +21,19 @@ NAME = "their-name"
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer(200, {})
+        is_loading = self.path == "/ready" and not Path("gate").exists()
+        self.answer(500 if is_loading else 200 if self.path in ("/health", "/ready") else 404, {})
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.fields(self.rfile.read(int(self.headers["Content-Length"])))
         while Path("jam").exists():
             time.sleep(0.02)
         if body["model"] != NAME:
             return self.answer(404, {"detail": f"no model {body['model']}"})
+        if "--only" in sys.argv and self.path.partition("?")[0] != sys.argv[-1]:
+            return self.answer(404, {"detail": "Not Found"})
+        if self.path == "/v1/audio/speech":
+            return self.answer(200, b"RIFF\xff\x00", "audio/wav")
         prompt = body.get("prompt")
         if prompt == "segfault":
             ctypes.string_at(0)
@@ -38,6 +46,20 @@ class Handler(BaseHTTPRequestHandler):
             while not Path("gate").exists():
                 time.sleep(0.02)
         return self.stream(body) if body.get("stream") else self.answer(200, self.whole(body))
+
+    def fields(self, data):
+        """A file of a multipart body stands as its digest."""
+        kind = self.headers["Content-Type"]
+        if not kind.startswith("multipart"):
+            return json.loads(data)
+        form = email.message_from_bytes(f"Content-Type: {kind}\r\n\r\n".encode() + data)
+        return {
+            part.get_param("name", header="Content-Disposition"): (
+                hashlib.sha256(value).hexdigest() if part.get_filename() else value.decode()
+            )
+            for part in form.get_payload()
+            if (value := part.get_payload(decode=True))
+        }
 
     def whole(self, body):
         return {
@@ -55,8 +77,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
         try:
-            for index in range(body["max_tokens"]):
-                reason = "length" if index + 1 == body["max_tokens"] else None
+            for index in range(tokens := body.get("max_tokens", 1)):
+                reason = "length" if index + 1 == tokens else None
                 choice = {"index": 0, "text": f"{index} ", "finish_reason": reason}
                 event = f"data: {json.dumps({'model': NAME, 'choices': [choice]})}\r\n\r\n".encode()
                 self.wfile.write(event[:20])  # so that a kill is likely to leave half an event
@@ -66,10 +88,11 @@ class Handler(BaseHTTPRequestHandler):
         except OSError:
             Path("client-left").touch()
 
-    def answer(self, status, content):
+    def answer(self, status, content, kind="application/json"):
         self.send_response(status)
+        self.send_header("Content-Type", kind)
         self.end_headers()
-        self.wfile.write(json.dumps(content).encode())
+        self.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
 
     def log_message(self, *_):
         pass
@@ -78,6 +101,11 @@ class Handler(BaseHTTPRequestHandler):
 if __name__ == "__main__":
     if "--bad-flag" in sys.argv:
         sys.exit("unknown flag --bad-flag")
+    if "--worker" in sys.argv:  # an orphan that holds 200 MiB
+        code = (
+            "import os, time; os.fork() and os._exit(0); held = b'x' * (200 << 20); time.sleep(600)"
+        )
+        subprocess.run([sys.executable, "-c", code])
     if "--daemon" in sys.argv:  # an orphan in a session of its own, deaf to SIGTERM
         script = "trap '' TERM; sleep 600 & echo $! > daemon.pid"
         subprocess.run(["sh", "-c", script], start_new_session=True)

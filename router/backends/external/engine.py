@@ -8,13 +8,14 @@ from anyio.abc import TaskGroup
 from structlog.typing import FilteringBoundLogger
 
 from engine_proc.protocol import (
+    Abilities,
     Abort,
     Accepted,
     Command,
     Crashed,
-    Forward,
     Ping,
     Pong,
+    Probed,
     Ready,
     Refused,
     Rejected,
@@ -23,13 +24,20 @@ from engine_proc.protocol import (
     Submit,
     Tune,
 )
+from router.backends.external.canary import Canary
+from router.backends.external.footprint import memory_used, weights_stamp
+from router.backends.external.probe import probe
 from router.backends.external.process import ServerProcess
+from router.backends.external.relay import CannotResume, Relay
 from router.backends.external.upstream import Broken, Upstream
 from router.backends.handle import CommandSpec, EngineEvent, Gone
 from router.backends.pipes import OutputLog
 
 _EXIT_SECONDS = 3.0  # for a dying server to exit: its exit code says more than its silence
 _QUIET_PART = 1 / 4  # of the watchdog's timeout, after which a silent server is asked
+_BREAKS = 3  # of one stream, by a server that goes on passing its canary
+_MEASURING_PART = 1 / 50  # of the time, at most
+_LONGEST_UNMEASURED_SECONDS = 10.0
 
 
 class CommandEngine:
@@ -45,7 +53,8 @@ class CommandEngine:
         self._open: dict[int, anyio.CancelScope] = {}  # by ticket
         self._timeout = math.inf
         self._heard_at = -math.inf
-        self._resident = 0
+        self._memory: list[int | None] = []  # on each of its devices
+        self._measure_at = -math.inf
 
     @property
     def pid(self) -> int | None:
@@ -59,7 +68,8 @@ class CommandEngine:
         self._serving.cancel()
 
     def resident_bytes(self) -> int:
-        return self._resident
+        """Its pongs have its memory, on the CPU too."""
+        return 0
 
     async def run(self, env: Mapping[str, str]) -> None:
         """Starts the server and follows it to its end. If cancelled, its reaper ends it."""
@@ -80,16 +90,24 @@ class CommandEngine:
         self._on_event(Gone(process.exit_code, process.was_frozen, output=self._output.tail))
 
     async def _serve(self) -> None:
-        upstream = Upstream(self._process.port, self._spec.model)
-        async with upstream.session:
+        self._upstream = Upstream(self._process.port, self._spec.model)
+        self._canary = Canary(self._upstream, self._spec.readiness)
+        async with self._upstream.session:
             with self._serving:
                 async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._obey, upstream, tasks)
+                    tasks.start_soon(self._obey, tasks)
                     await self._process.ended.wait()
                     self._serving.cancel()
 
-    async def _obey(self, upstream: Upstream, tasks: TaskGroup) -> None:
-        self._on_event(await self._greet(upstream))
+    async def _obey(self, tasks: TaskGroup) -> None:
+        weights = await anyio.to_thread.run_sync(weights_stamp, self._spec)
+        if refusal := await self._wait_until_loaded():
+            return self._on_event(Refused(refusal))
+        if (probed := self._spec.probed) is None or probed.weights != weights:
+            probed = Probed(weights, await self._probe())
+        self._heard_at = anyio.current_time()
+        await self._measure()
+        self._on_event(self._ready(probed))
         async for command in self._commands:
             match command:
                 case Tune():
@@ -97,56 +115,101 @@ class CommandEngine:
                 case Submit(ticket):
                     self._open[ticket] = scope = anyio.CancelScope()
                     self._on_event(Accepted(ticket, 0, [], ""))
-                    tasks.start_soon(self._relay, upstream, command, scope)
+                    relay = Relay(self._upstream, probed, command, self._canary.passes)
+                    tasks.start_soon(self._run, relay, ticket, scope)
                 case Abort(ticket) if ticket in self._open:
                     self._open.pop(ticket).cancel()
                     self._on_event(Released(ticket))
                 case Ping():
-                    tasks.start_soon(self._pong, upstream)
+                    tasks.start_soon(self._pong)
+        return None
 
-    async def _greet(self, upstream: Upstream) -> Ready | Refused:
+    async def _wait_until_loaded(self) -> str | None:
+        """Returns why the server cannot be used, if it cannot."""
         try:
-            kind = await upstream.first_canary()
+            await self._canary.find()
         except RequestError as error:
-            asked = f"a first request for {self._spec.model!r}"
-            return Refused(f"its server answered {asked} with {error.status}: {error.message}")
+            answer = f"with {error.status}: {error.message}"
+            if self._spec.readiness:
+                return f"its server answered its readiness check {answer}"
+            return f"its server answered a first request for {self._spec.model!r} {answer}"
         if host := await anyio.to_thread.run_sync(self._process.open_address):
-            return Refused(f"its server listens on {host}, past every key; bind it to 127.0.0.1")
-        self._heard_at = anyio.current_time()
-        self._resident = await anyio.to_thread.run_sync(self._process.resident_bytes)
-        return Ready("command", None, None, [], kind)
+            return f"its server listens on {host}, past every key; bind it to 127.0.0.1"
+        return None
 
-    async def _relay(self, upstream: Upstream, submit: Submit, scope: anyio.CancelScope) -> None:
-        ticket = submit.ticket
-        assert isinstance(submit.request, Forward)
+    async def _probe(self) -> dict[str, Abilities]:
+        may_generate = self._canary.check.kind == "generate" or self._spec.readiness
+        return await probe(self._upstream) if may_generate else {}
+
+    def _ready(self, probed: Probed) -> Ready:
+        kind = self._canary.check.kind or ("generate" if probed.routes else None)
+        notes = [
+            f"its memory on {device.name} is not watched: the driver lists none of its processes"
+            for device, used in zip(self._spec.devices, self._memory, strict=True)
+            if used is None
+        ]
+        return Ready("command", None, None, notes, kind, probed=probed, memory=self._used())
+
+    async def _run(self, relay: Relay, ticket: int, scope: anyio.CancelScope) -> None:
         with scope:
-            try:
-                async for part in upstream.relay(ticket, submit.request, submit.request_id):
-                    self._heard_at = anyio.current_time()
-                    if ticket in self._open:  # if not, the cancellation is on its way
-                        self._on_event(part)
-                    if part.finish_reason:
-                        self._open.pop(ticket, None)
-                return
-            except RequestError as error:
-                failure = error
-            except Broken as error:
-                failure = RequestError(f"The model's server broke off: {error}", status=502)
-            if failure.status >= 500 and not await upstream.passes_canary():
-                await self._give_up("it failed a request and then its canary")
-            elif self._open.pop(ticket, None):
+            for _ in range(_BREAKS):
+                try:
+                    return await self._pass_on(relay, ticket)
+                except CannotResume as cause:
+                    message = f"The model's server ended during this answer, and {cause}."
+                    failure = RequestError(
+                        f"{message} Send it again.", status=503, code="model_unavailable"
+                    )
+                    break
+                except RequestError as error:
+                    failure, may_go_on = error, False
+                except Broken as error:
+                    failure = RequestError(f"The model's server broke off: {error}", status=502)
+                    may_go_on = bool(relay.delivered)
+                if failure.status >= 500 and not await self._canary.passes():
+                    return await self._give_up("it failed a request and then its canary")
+                if not may_go_on:
+                    break
+            if self._open.pop(ticket, None):
                 self._on_event(Rejected.of(ticket, failure))
+        return None
 
-    async def _pong(self, upstream: Upstream) -> None:
+    async def _pass_on(self, relay: Relay, ticket: int) -> None:
+        """A stream's first part is passed on even with no data, so that its client gets headers."""
+        is_first = True
+        async for part in relay.parts():
+            self._heard_at = anyio.current_time()
+            is_wanted = ticket in self._open  # if not, the cancellation is on its way
+            if is_wanted and (part.data or part.finish_reason or is_first):
+                self._on_event(part)
+            if part.finish_reason:
+                self._open.pop(ticket, None)
+            is_first = False
+
+    async def _pong(self) -> None:
         """A health route may answer while every step hangs, so a busy server must pass a canary."""
         if anyio.current_time() - self._heard_at > self._timeout * _QUIET_PART:
-            well = not self._open and await upstream.is_healthy()
-            if not well and not await upstream.passes_canary():
+            well = not self._open and await self._canary.is_healthy()
+            if not well and not await self._canary.passes():
                 await self._give_up("it failed its canary")
                 return
             self._heard_at = anyio.current_time()
-        self._resident = await anyio.to_thread.run_sync(self._process.resident_bytes)
-        self._on_event(Pong(0))
+        await self._measure()
+        first, *further = self._used()
+        self._on_event(Pong(first, further_memory=further))
+
+    async def _measure(self) -> None:
+        def measure() -> list[int | None]:
+            tree = self._process.tree()
+            return [memory_used(tree, device) for device in self._spec.devices]
+
+        if (began := anyio.current_time()) >= self._measure_at:
+            self._memory = await anyio.to_thread.run_sync(measure, abandon_on_cancel=True)
+            seconds = (anyio.current_time() - began) / _MEASURING_PART
+            self._measure_at = began + min(seconds, _LONGEST_UNMEASURED_SECONDS)
+
+    def _used(self) -> list[int]:
+        return [used or 0 for used in self._memory]
 
     async def _give_up(self, cause: str) -> None:
         await anyio.sleep(_EXIT_SECONDS)

@@ -1,86 +1,108 @@
-"""Parses another server's answers, and rewrites them for the client. This does no I/O."""
+"""What all answers of another server have in common: events, errors, usage and the model's name."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
-from engine_proc.protocol import Relayed, RequestError
+from engine_proc.protocol import RequestError
 
-_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
-_FINISH_REASONS = ("stop", "length", "tool_calls")  # these become metric labels
+Json = dict[str, Any]
+
+DONE = "[DONE]"
+RAW = "\0data"
+"""The only key of an event whose data is not a JSON object."""
+
+ODD_SHAPE = (AttributeError, TypeError, LookupError)
+"""What comes of reading JSON that is not in the expected form."""
+
+_LONGEST_EVENT = 16 << 20
+_ANTHROPIC_INPUT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
-class ResponseRewriter:
-    """Rewrites one answer so that it has the model's name as the client gave it.
+class Event(NamedTuple):
+    name: str
+    fields: Json
 
-    Methods raise `ValueError` for what is not of the protocol, and `RequestError` for an error.
-    """
+    def encode(self) -> str:
+        if RAW in self.fields:
+            data = self.fields[RAW].replace("\n", "\ndata: ")
+        else:
+            data = orjson.dumps(self.fields).decode()
+        return f"event: {self.name}\ndata: {data}\n\n" if self.name else f"data: {data}\n\n"
 
-    def __init__(self, ticket: int, model: object) -> None:
-        self._ticket = ticket
-        self._model = model
-        self._name = b""
+
+class EventParser:
+    """Only whole events come out, so a stream that is cut leaves no half of one."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._name = ""
         self._data: list[bytes] = []
-        self._finish_reason: str | None = None
-        self._tokens = self._prompt_tokens = 0
+        self._size = 0
 
-    def whole(self, body: bytes) -> Relayed:
-        data, tokens = self._read(body)
-        reason = self._finish_reason or "stop"
-        return Relayed(self._ticket, data.decode(), False, tokens, self._prompt_tokens, reason)
+    def feed(self, chunk: bytes) -> list[Event]:
+        """Raises `ValueError` for an event that is too long, or is not UTF-8."""
+        *lines, rest = chunk.split(b"\n")
+        if lines and self._line:
+            lines[0], self._line = bytes(self._line) + lines[0], bytearray()
+        self._line += rest
+        events = []
+        for line in lines:
+            field, _, value = line.removesuffix(b"\r").partition(b":")
+            if field == b"data":
+                self._data.append(value.removeprefix(b" "))
+                self._size += len(line)
+            elif field == b"event":
+                self._name = value.strip().decode()
+            elif not line.strip():
+                if self._data:
+                    events.append(Event(self._name, _fields(b"\n".join(self._data))))
+                self._name, self._data, self._size = "", [], 0
+        if self._size + len(self._line) > _LONGEST_EVENT:
+            raise ValueError(f"an event is longer than {_LONGEST_EVENT >> 20} MiB")
+        return events
 
-    def feed(self, line: bytes) -> Relayed | None:
-        """Takes a line of a stream. Only whole events come out, so a cut leaves no half of one."""
-        if not line.endswith(b"\n") and b"[DONE]" not in line:
+    def end(self) -> list[Event]:
+        """Raises `ValueError` if the stream stops inside an event. `[DONE]` needs no line end."""
+        last = self.feed(b"\n\n")
+        if any(event.fields != {RAW: DONE} for event in last):
             raise ValueError("the stream stops inside an event")
-        field, _, value = line.strip().partition(b":")
-        if value.strip() == b"[DONE]":
-            self._finish_reason = self._finish_reason or "stop"
-        elif field == b"data":
-            self._data.append(value)
-        elif field == b"event":
-            self._name = b"event: %b\n" % value.strip()
-        elif not line.strip() and self._data:
-            data, tokens = self._read(b"\n".join(self._data))
-            event, self._name, self._data = b"%bdata: %b\n\n" % (self._name, data), b"", []
-            return Relayed(self._ticket, event.decode(), True, tokens, self._prompt_tokens)
-        return None
+        return last
 
-    def end(self) -> Relayed:
-        if self._finish_reason is None:
-            raise ValueError("the stream stops before its last event")
-        return Relayed(self._ticket, "", True, 0, self._prompt_tokens, self._finish_reason)
 
-    def _read(self, data: bytes) -> tuple[bytes, int]:
-        """Returns the JSON to send on, and the number of tokens that it adds."""
+def _fields(data: bytes) -> Json:
+    try:
         fields = orjson.loads(data)
-        if not isinstance(fields, dict):
-            return data, 0
-        if fields.get("error") or fields.get("type") == "error":
-            raise error_of(data, 502)
-        before = self._tokens
-        with suppress(AttributeError, TypeError):  # the counts are only for metrics
-            self._note(fields)
-        return orjson.dumps(fields), self._tokens - before
+    except orjson.JSONDecodeError:
+        fields = None
+    return fields if isinstance(fields, dict) else {RAW: data.decode()}
 
-    def _note(self, fields: dict[str, Any]) -> None:
-        inner = fields.get("message") or fields.get("response") or fields
-        if "model" in inner:
-            inner["model"] = self._model
-        if fields.get("type") in _LAST_EVENTS:
-            self._finish_reason = "stop"
-        self._tokens += fields.get("type", "").endswith("delta")
-        for choice in fields.get("choices") or ():
-            if reason := choice.get("finish_reason"):
-                self._finish_reason = reason if reason in _FINISH_REASONS else "stop"
-            news = choice.get("delta") or {"text": choice.get("text")}
-            self._tokens += any(value for key, value in news.items() if key != "role")
-        usage = inner.get("usage") or {}
-        prompt = usage.get("prompt_tokens") or usage.get("input_tokens") or 0
-        answer = usage.get("completion_tokens") or usage.get("output_tokens") or 0
-        self._prompt_tokens = max(self._prompt_tokens, prompt)
-        self._tokens = max(self._tokens, answer)
+
+def envelope_of(fields: Json) -> Json:
+    """Returns the object that has the answer's id, model and usage."""
+    inner = fields.get("message") or fields.get("response")
+    return inner if isinstance(inner, dict) else fields
+
+
+def rename(fields: Json, model: object) -> None:
+    if "model" in (envelope := envelope_of(fields)):
+        envelope["model"] = model
+
+
+def usage_of(fields: Json) -> tuple[int, int]:
+    """Returns the tokens of the prompt and of the answer, or 0 for what is not stated."""
+    if isinstance(usage := envelope_of(fields).get("usage") or fields.get("usage"), dict):
+        with suppress(TypeError, ValueError):
+            prompt = usage.get("prompt_tokens") or sum(usage.get(k) or 0 for k in _ANTHROPIC_INPUT)
+            answer = usage.get("completion_tokens") or usage.get("output_tokens") or 0
+            return int(prompt), int(answer)
+    return 0, 0
+
+
+def raise_if_error(fields: Json) -> None:
+    if fields.get("error") or "error" in (fields.get("type"), fields.get("object")):
+        raise error_of(orjson.dumps(fields), 502)
 
 
 def error_of(body: bytes, status: int) -> RequestError:

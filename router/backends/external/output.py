@@ -5,8 +5,6 @@ from router.backends.output import Output, Part
 
 
 class RelayedStream(Output):
-    """Another server cannot take up an answer where it broke off, so a begun one cannot resume."""
-
     def __init__(self) -> None:
         super().__init__()
         self.parts: list[Relayed] = []
@@ -15,7 +13,8 @@ class RelayedStream(Output):
         if not isinstance(part, Relayed):
             super().add(part, keep=keep)
             return
-        self.can_resume, self.prompt_tokens = False, part.prompt_tokens
+        self.has_begun |= bool(part.data)
+        self.prompt_tokens = part.prompt_tokens or self.prompt_tokens or 0
         self.generated_tokens += part.tokens
         if keep:
             self.parts.append(part)

@@ -1,4 +1,4 @@
-"""The process tree of another server: how it is started, measured and ended."""
+"""The process tree of another server: how it is started and ended."""
 
 import contextlib
 import ipaddress
@@ -53,6 +53,7 @@ class ServerProcess:
                 anyio.create_task_group() as readers,
             ):
                 far_end.close()
+                self._reaper = reaper.pid
                 assert reaper.stdout is not None
                 readers.start_soon(self._output.follow, reaper.stdout)
                 readers.start_soon(self._read_status, status)
@@ -61,11 +62,11 @@ class ServerProcess:
                 await self._end(reaper)
                 readers.cancel_scope.deadline = anyio.current_time() + 0.5
 
-    def resident_bytes(self) -> int:
+    def tree(self) -> list[psutil.Process]:
+        """All of the server's processes. Its orphans are the reaper's children."""
         with contextlib.suppress(psutil.Error):
-            root = psutil.Process(self.pid)
-            return sum(each.memory_info().rss for each in (root, *root.children(recursive=True)))
-        return 0
+            return psutil.Process(self._reaper).children(recursive=True)
+        return []
 
     def open_address(self) -> str | None:
         """Returns an address other than loopback on which its port is open, if there is one."""

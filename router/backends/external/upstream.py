@@ -1,104 +1,102 @@
-"""Speaks HTTP to another server on loopback: its canary, its health, and clients' requests."""
+"""Speaks HTTP to another server on loopback."""
 
-from collections.abc import AsyncIterator
-from typing import Any
+import base64
+import io
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import aiohttp
-import anyio
 import orjson
+from yarl import URL
 
-from engine_proc.protocol import Forward, Relayed, RequestError
-from gpu_share.footprint import Kind
-from router.backends.external.events import ResponseRewriter, error_of
+from engine_proc.protocol import Forward, RequestError
+from router.backends.external.events import Event, EventParser, error_of
 
-_CANARIES: list[tuple[Kind, str, dict[str, Any]]] = [
-    (
-        "generate",
-        "/v1/chat/completions",
-        {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2},
-    ),
-    ("generate", "/v1/completions", {"prompt": "Hello", "max_tokens": 2}),
-    ("embed", "/v1/embeddings", {"input": "Hello"}),
-    ("rerank", "/v1/rerank", {"query": "Hello", "documents": ["Hello"]}),
-]
-_POLL_SECONDS = 0.2
-_LONGEST_EVENT = 16 << 20
+_LARGEST_ANSWER = 128 << 20
 
 
 class Broken(Exception):
     """The connection failed, or the answer stopped short or was not of the protocol."""
 
 
+class Answer:
+    """A response with a good status, whose body has not been read."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self.status = response.status
+        self.is_stream = response.content_type == "text/event-stream"
+        self.is_json = response.content_type.endswith("json")
+        self.content_type = response.headers.get("Content-Type", "")
+        self._response = response
+
+    async def read(self) -> bytes:
+        body = bytearray()
+        async for chunk in self._response.content.iter_any():
+            body += chunk
+            if len(body) > _LARGEST_ANSWER:
+                message = f"The model's server answered with over {_LARGEST_ANSWER >> 20} MiB."
+                raise RequestError(message, status=502)
+        return bytes(body)
+
+    async def events(self) -> AsyncGenerator[list[Event], None]:
+        """Yields the events that have arrived together."""
+        parser = EventParser()
+        async for chunk in self._response.content.iter_any():
+            if events := parser.feed(chunk):
+                yield events
+        if events := parser.end():
+            yield events
+
+
 class Upstream:
+    """Its methods raise `Broken`, or `RequestError` with the server's own error."""
+
     def __init__(self, port: int, model: str) -> None:
-        self._model = model
-        self._canary = _CANARIES[0]
+        self.model = model
         # A kept connection that the server has just closed would look like its crash.
         self.session = aiohttp.ClientSession(
             f"http://127.0.0.1:{port}",
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
-            read_bufsize=_LONGEST_EVENT // 2,
         )
 
-    async def first_canary(self) -> Kind:
-        """Waits for the server to load. Raises `RequestError` if it refuses every canary."""
-        refusals: list[RequestError] = []
-        while len(refusals) < len(_CANARIES):
-            self._canary = _CANARIES[len(refusals)]
-            try:
-                await self._sing()
-                return self._canary[0]
-            except Broken:
-                pass
-            except RequestError as error:
-                if error.status != 503:  # which says that it is still loading
-                    refusals.append(error)
-                    continue
-            await anyio.sleep(_POLL_SECONDS)
-        raise refusals[0]
+    async def get(self, path: str) -> None:
+        with _as_broken():
+            async with self.session.get(path, allow_redirects=False) as response:
+                await _checked(response)
 
-    async def passes_canary(self) -> bool:
-        try:
-            await self._sing()
-        except Broken:
-            return False
-        except RequestError as error:
-            return error.status == 429
-        return True
-
-    async def is_healthy(self) -> bool:
-        """Asks the health route. A server that has none is healthy if it answers at all."""
-        try:
-            async with self.session.get("/health", allow_redirects=False) as response:
-                return response.status < 500
-        except aiohttp.ClientError:
-            return False
-
-    async def relay(self, ticket: int, asked: Forward, request_id: str) -> AsyncIterator[Relayed]:
-        """Raises `Broken`, or `RequestError` with the server's own error."""
-        rewriter = ResponseRewriter(ticket, asked.body.get("model"))
-        try:
+    @asynccontextmanager
+    async def post(self, asked: Forward, request_id: str) -> AsyncIterator[Answer]:
+        """A `ValueError` in the block, which says that the answer makes no sense, is `Broken`."""
+        if upload := asked.upload:
+            halves = map(base64.b64decode, (upload.before, upload.after))
+            data, content_type = self.model.encode().join(halves), upload.content_type
+        else:
+            data, content_type = (
+                orjson.dumps(asked.body | {"model": self.model}),
+                "application/json",
+            )
+        with _as_broken():
             async with self.session.post(
-                asked.path,
-                data=orjson.dumps(asked.body | {"model": self._model}),
-                headers={"Content-Type": "application/json", "X-Request-Id": request_id},
+                URL.build(path=asked.path, query_string=asked.query, encoded=True),
+                data=io.BytesIO(data),
+                headers={"Content-Type": content_type, "X-Request-Id": request_id},
                 allow_redirects=False,
             ) as response:
-                if response.status != 200:
-                    raise error_of(await response.read(), response.status)
-                if response.content_type != "text/event-stream":
-                    yield rewriter.whole(await response.read())
-                    return
-                async for line in response.content:
-                    if part := rewriter.feed(line):
-                        yield part
-                yield rewriter.end()
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ValueError) as error:
-            raise Broken(f"{type(error).__name__}: {error}"[:300]) from error
+                yield await _checked(response)
 
-    async def _sing(self) -> None:
-        _, path, body = self._canary
-        async for _part in self.relay(-1, Forward(path, body), "canary"):
-            pass
+
+async def _checked(response: aiohttp.ClientResponse) -> Answer:
+    answer = Answer(response)
+    if not 200 <= response.status < 300:
+        raise error_of(await answer.read(), response.status)
+    return answer
+
+
+@contextmanager
+def _as_broken() -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ValueError) as error:
+        raise Broken(f"{type(error).__name__}: {error}"[:300]) from error

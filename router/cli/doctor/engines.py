@@ -145,7 +145,7 @@ class _Trials:
         share = engine.memory_budget_bytes
         detail = f"an engine cannot keep more than its share of {format_bytes(share)}"
         if self._device.uuid and engine.pid:
-            counted = nvml.process_memory(self._device.uuid, engine.pid)
+            counted = nvml.memory_by_process(self._device.uuid).get(engine.pid)
             if counted is None:
                 detail += "; the driver shows no pids here, so contexts are not measured"
             elif counted > share:

@@ -10,11 +10,11 @@ from aiohttp import web
 from engine_proc.protocol import Generate, RequestError, Tokenize
 from router.actor.cursor import Cursor
 from router.http.bodies import checked
-from router.http.dialects.anthropic_request import MessagesBody
 from router.http.dialects.blocks import Block, BlockReply, Event
 from router.http.dialects.extensions import as_chat_body
 from router.http.wire import ROUTER, anthropic_error
 from router.http.writing import respond
+from router.schemas.anthropic_request import MessagesBody
 
 routes = web.RouteTableDef()
 

@@ -6,7 +6,7 @@ import orjson
 from pydantic import Field, model_validator
 
 from engine_proc.protocol import RequestError
-from router.http.dialects.anthropic_blocks import (
+from router.schemas.anthropic_blocks import (
     Block,
     Thinking,
     ToolChange,

@@ -1,0 +1,124 @@
+"""The request that tells whether another server works."""
+
+import io
+import wave
+from dataclasses import dataclass
+
+import anyio
+
+from engine_proc.protocol import Forward, RequestError
+from gpu_share.footprint import Kind
+from router.backends.external.events import raise_if_error
+from router.backends.external.upstream import Broken, Upstream
+from router.backends.external.whole import read_whole
+from router.config.schema import Readiness
+from router.schemas.uploads import file_upload
+
+_POLL_SECONDS = 0.2
+_NO_SUCH_ROUTE = (404, 405, 501)
+_HEALTH = "/health"
+
+
+@dataclass(frozen=True)
+class Check:
+    request: Forward | str  # a path is asked for with GET
+    kind: Kind | None = None
+
+
+def _silence() -> bytes:
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(bytes(32000))
+    return file.getvalue()
+
+
+def checks(stated: Readiness | None) -> list[Check]:
+    """The first of them that a server answers is its canary."""
+    hello = [{"role": "user", "content": "Hello"}]
+    usual: list[tuple[Forward, Kind | None]] = [
+        (Forward("/v1/chat/completions", {"messages": hello, "max_tokens": 2}), "generate"),
+        (Forward("/v1/completions", {"prompt": "Hello", "max_tokens": 2}), "generate"),
+        (Forward("/v1/embeddings", {"input": "Hello"}), "embed"),
+        (Forward("/v1/rerank", {"query": "Hello", "documents": ["Hello"]}), "rerank"),
+        (Forward("/classify", {"input": "Hello"}), None),
+        (Forward("/v1/audio/transcriptions", {}, upload=file_upload("a.wav", _silence())), None),
+    ]
+    if stated is None:
+        return [Check(*each) for each in usual]
+    if stated.body is None:
+        return [Check(stated.path)]
+    kind = next((kind for request, kind in usual if request.path == stated.path), None)
+    return [Check(Forward(stated.path, stated.body), kind)]
+
+
+class Canary:
+    def __init__(self, upstream: Upstream, stated: Readiness | None) -> None:
+        self._upstream = upstream
+        self._is_stated = stated is not None
+        self._checks = checks(stated)
+        self.check = self._checks[0]
+
+    async def find(self) -> None:
+        """Waits for the server to load. Raises `RequestError` if it refuses every check."""
+        refusals = []
+        for self.check in self._checks:  # noqa: B020
+            if (refusal := await self._first_answer()) is None:
+                return
+            refusals.append(refusal)
+        telling = [each for each in refusals if _is_about_more_than_the_route(each)]
+        if not (telling or self._is_stated):
+            self.check = Check(_HEALTH)
+            if await self._first_answer() is None:
+                return
+        raise (telling or refusals)[0]
+
+    async def passes(self) -> bool:
+        try:
+            await self._ask()
+        except Broken:
+            return False
+        except RequestError as error:
+            return error.status == 429
+        return True
+
+    async def is_healthy(self) -> bool:
+        """Asks the health route. A server that has none is healthy if it answers at all."""
+        if self._is_stated and isinstance(self.check.request, str):
+            return await self.passes()
+        try:
+            await self._upstream.get(_HEALTH)
+        except Broken:
+            return False
+        except RequestError as error:
+            return error.status < 500
+        return True
+
+    async def _first_answer(self) -> RequestError | None:
+        while True:
+            try:
+                await self._ask()
+                return None
+            except Broken:
+                pass
+            except RequestError as error:
+                is_loading = error.status == 503 or (self._is_stated and error.status >= 500)
+                if not is_loading:
+                    return error
+            await anyio.sleep(_POLL_SECONDS)
+
+    async def _ask(self) -> None:
+        if isinstance(request := self.check.request, str):
+            return await self._upstream.get(request)
+        async with self._upstream.post(request, "canary") as answer:
+            if not answer.is_stream:
+                await read_whole(answer, -1, request)
+                return None
+            async for events in answer.events():
+                for event in events:
+                    raise_if_error(event.fields)
+        return None
+
+
+def _is_about_more_than_the_route(refusal: RequestError) -> bool:
+    """A 404 may also say that the server does not know the model's name."""
+    return refusal.status not in _NO_SUCH_ROUTE or "model" in refusal.message.lower()

@@ -1,0 +1,152 @@
+"""OpenAI's completions and chat completions, whose events are chunks with choices."""
+
+from typing import ClassVar
+
+from engine_proc.protocol import PrefillForm
+from router.backends.external.dialects.base import (
+    COUNTING,
+    Carried,
+    Differs,
+    Finish,
+    Kind,
+    Piece,
+    Prefill,
+    Reading,
+    TextDialect,
+    ends_with_assistant,
+    opaque,
+)
+from router.backends.external.events import Json
+
+_FINISHES: dict[str, Finish] = {
+    "length": "length",
+    "tool_calls": "tool_calls",
+    "abort": "abort",
+    "error": "abort",
+}
+_REASONING = ("reasoning", "reasoning_content")
+_KNOWN = {"role", "content", "tool_calls", "function_call", *_REASONING}
+
+
+def finish_of(choice: Json) -> Finish | None:
+    return _FINISHES.get(reason, "stop") if (reason := choice.get("finish_reason")) else None
+
+
+class Completions(TextDialect):
+    path = "/v1/completions"
+    sample: ClassVar[Json] = {"prompt": "one, two, three, four, five,"}
+    limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    usage_fields: ClassVar[Json] = {"stream_options": {"include_usage": True}}
+
+    @classmethod
+    def extended(cls, body: Json, prefill: Prefill, form: PrefillForm) -> Json | None:
+        match body.get("prompt"):
+            case str(prompt) | [str(prompt)] if not prefill.reasoning:
+                return body | {"prompt": prompt + prefill.text}
+        return None
+
+    def split(self, fields: Json) -> list[Json]:
+        if isinstance(choices := fields.get("choices"), list) and len(choices) > 1:
+            return [fields | {"choices": [choice]} for choice in choices]
+        return [fields]
+
+    def read(self, fields: Json) -> Reading:
+        if "prompt_progress" in fields:  # llama.cpp's
+            return Reading(is_aside=True)
+        if not (choices := fields.get("choices")) and (choices == [] or "usage" in fields):
+            return Reading(choice=None)
+        choice = fields["choices"][0]
+        return Reading(self._pieces(choice), choice.get("index", 0) + 0, finish_of(choice))
+
+    def cut(self, fields: Json, rest: dict[Kind, str]) -> Json:
+        (choice,) = fields["choices"]
+        if choice.get("logprobs") or choice.get("token_ids"):  # some are of delivered tokens
+            raise Differs
+        return fields | {"choices": [choice | self._holding(choice, rest)]}
+
+    def adopt(self, fields: Json, carried: Carried) -> list[Json]:
+        fields = self._with_identity(fields)
+        if carried.tokens and (usage := fields.get("usage")):
+            prompt = carried.prompt(usage["prompt_tokens"])
+            answer = usage["completion_tokens"] + carried.tokens
+            counts = {"prompt_tokens": prompt, "completion_tokens": answer}
+            fields["usage"] = usage | counts | {"total_tokens": prompt + answer}
+            if (details := usage.get("prompt_tokens_details")) and details.get("cached_tokens"):
+                details["cached_tokens"] = min(prompt, details["cached_tokens"])
+        return [fields]
+
+    def ending(self, body: Json, stop: str | None, tokens: int) -> list[Json]:
+        assert self.opening is not None
+        kept = ("id", "object", "created", "model", "system_fingerprint")
+        chunk = {key: self.opening[key] for key in kept if key in self.opening}
+        choice = {"index": 0, "finish_reason": "stop" if stop else "length"}
+        events = [chunk | {"choices": [choice | self._holding({}, {})]}]
+        if (body.get("stream_options") or {}).get("include_usage"):
+            usage = {"prompt_tokens": 0, "completion_tokens": tokens}
+            events.append(chunk | {"choices": [], "usage": usage})
+        return events
+
+    def _pieces(self, choice: Json) -> tuple[Piece, ...]:
+        return (Piece("text", text + ""),) if (text := choice["text"]) else ()
+
+    def _holding(self, choice: Json, rest: dict[Kind, str]) -> Json:
+        return {"text": rest.get("text", "")}
+
+
+class Chat(Completions):
+    path = "/v1/chat/completions"
+    sample: ClassVar[Json] = {"messages": COUNTING}
+    limit_fields = ("max_completion_tokens", "max_tokens")
+    prefill_forms = ("flagged", "plain")
+
+    @classmethod
+    def extended(cls, body: Json, prefill: Prefill, form: PrefillForm) -> Json | None:
+        if ends_with_assistant(body.get("messages")) or body.get("add_generation_prompt") is False:
+            return None
+        last = {"role": "assistant", "content": prefill.text}
+        if prefill.reasoning:
+            last |= dict.fromkeys(_REASONING, prefill.reasoning)
+        flags = {"continue_final_message": True, "add_generation_prompt": False}
+        return body | {"messages": [*body["messages"], last]} | (flags if form == "flagged" else {})
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._have_role: set[int] = set()
+
+    def note(self, fields: Json) -> None:
+        super().note(fields)
+        for choice in fields["choices"]:
+            if choice["delta"].get("role"):
+                self._have_role.add(choice.get("index", 0))
+
+    def adopt(self, fields: Json, carried: Carried) -> list[Json]:
+        """Some clients join the roles of all chunks, as they do the text."""
+        for choice in fields.get("choices") or ():
+            is_repeated = choice.get("index", 0) in self._have_role and choice["delta"].pop(
+                "role", ""
+            )
+            if is_repeated and not (self._pieces(choice) or finish_of(choice)):
+                return []
+        return super().adopt(fields, carried)
+
+    def _pieces(self, choice: Json) -> tuple[Piece, ...]:
+        if "delta" not in choice and choice.get("text"):
+            return (opaque(choice),)
+        delta, pieces = choice.get("delta") or {}, []
+        if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
+            pieces.append(Piece("reasoning", reasoning + ""))
+        if text := delta.get("content"):
+            pieces.append(Piece("text", text + ""))
+        functions = [call.get("function") for call in delta.get("tool_calls") or ()]
+        for function in filter(None, [*functions, delta.get("function_call")]):
+            name, arguments = function.get("name") or "", function.get("arguments") or ""
+            pieces.append(Piece("call", name + arguments))
+        if rest := {key: value for key, value in delta.items() if value and key not in _KNOWN}:
+            pieces.append(opaque(rest))
+        return tuple(pieces)
+
+    def _holding(self, choice: Json, rest: dict[Kind, str]) -> Json:
+        delta = choice.get("delta") or {}
+        kinds: dict[str, Kind] = {"content": "text", **dict.fromkeys(_REASONING, "reasoning")}
+        texts = {key: rest.get(kind, "") for key, kind in kinds.items() if delta.get(key)}
+        return {"delta": delta | texts}

@@ -1,0 +1,136 @@
+"""Finds out by trying what a server does with a seed and a prefill, on each of its routes.
+
+The test of a prefill is that the server, given the first half of a greedy answer, writes the
+second half. A server that fails it, for whatever reason, has its streams sent again instead.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import anyio
+
+from engine_proc.protocol import Abilities, Forward, PrefillForm, RequestError
+from router.backends.external.dialects import DIALECTS
+from router.backends.external.dialects.base import Piece, Prefill, TextDialect
+from router.backends.external.events import DONE, RAW, Json, raise_if_error, usage_of
+from router.backends.external.transcript import read
+from router.backends.external.upstream import Broken, Upstream
+
+_HALF = 4  # tokens
+_MOST_PIECES = 64  # in case the server takes no notice of the limit
+_ROUTE_SECONDS = 60
+_START = "Here they are: one, two,"  # for a model that would otherwise begin by reasoning
+_THOUGHT = "I should count slowly, and I should leave out none of the numbers on the way there."
+
+
+@dataclass
+class Sample:
+    pieces: list[Piece]
+    prompt_tokens: int
+
+    @property
+    def text(self) -> str | None:
+        """None if it has anything but text."""
+        is_plain = all(piece.kind == "text" for piece in self.pieces)
+        return "".join(piece.text for piece in self.pieces) if is_plain else None
+
+
+async def sample(
+    upstream: Upstream, dialect: type[TextDialect], body: Json, request_id: str = "probe"
+) -> Sample:
+    """Streams a short answer. Raises `Broken` or `RequestError`."""
+    found, reader = Sample([], 0), dialect()
+    async with upstream.post(Forward(dialect.path, body), request_id) as answer:
+        async for events in answer.events():
+            for _, fields in events:
+                raise_if_error(fields)
+                found.prompt_tokens = max(found.prompt_tokens, usage_of(fields)[0])
+                found.pieces += read(reader, fields).pieces if fields != {RAW: DONE} else ()
+            if len(found.pieces) > _MOST_PIECES:
+                break
+    return found
+
+
+async def probe(upstream: Upstream) -> dict[str, Abilities]:
+    """Returns the abilities of each route that streams. Asks for one thing at a time."""
+    found = {}
+    for dialect in DIALECTS:
+        route = _Route(upstream, dialect)
+        with anyio.move_on_after(_ROUTE_SECONDS), suppress(Broken, RequestError):
+            await route.probe()
+        if route.abilities:
+            found[dialect.path] = route.abilities
+    return found
+
+
+class _Route:
+    def __init__(self, upstream: Upstream, dialect: type[TextDialect]) -> None:
+        self.abilities: Abilities | None = None
+        self._upstream = upstream
+        self._dialect = dialect
+        self._body = dialect.sample | {"temperature": 0, "stream": True}
+
+    async def probe(self) -> None:
+        first = await self._first_answer()
+        for form in self._dialect.prefill_forms if first else ():
+            with suppress(RequestError):
+                if first and await self._takes_prefill(form, first):
+                    return
+
+    async def _first_answer(self) -> Sample | None:
+        """Finds the optional fields that the server does not refuse."""
+        plain, usage, seed = self._body, self._dialect.usage_fields, {"seed": 1}
+        for fields in (usage | seed, usage, *([seed, {}] if usage else [])):
+            try:
+                self._body = plain | fields
+                first = await self._ask(Prefill(""), "plain", _HALF)
+            except RequestError as error:
+                if error.status in (404, 405):
+                    break
+            else:
+                self.abilities = Abilities("seed" in fields, "stream_options" in fields)
+                return first
+        return None
+
+    async def _takes_prefill(self, form: PrefillForm, first: Sample) -> bool:
+        assert self.abilities is not None
+        start = "" if first.text else _START
+        if start:
+            first = await self._ask(Prefill(start), form, _HALF)
+        whole = await self._ask(Prefill(start), form, 2 * _HALF)
+        if not (first.text and whole.text and whole.text.startswith(first.text)):
+            return False
+        echo = start if first.text.startswith(start) else ""
+        given, tail = start + first.text.removeprefix(echo), whole.text.removeprefix(first.text)
+        second = await self._ask(Prefill(given), form, _HALF)
+        space = given[len(given.rstrip()) :]
+        echoes = second.text == given + tail
+        counts = abs(second.prompt_tokens - first.prompt_tokens - _HALF) <= 1
+        if not tail.strip() or not (echoes or second.text in (tail, space + tail)):
+            return False
+        if not counts and (tail == first.text or len(first.pieces) - bool(echo) != _HALF):
+            return False  # it may only have begun again, or its tokens could not be counted
+        found = replace(self.abilities, prefill=form, echoes=echoes, counts_prefill=counts)
+        self.abilities = replace(found, trims=not space or second.text == space + tail != tail)
+        if counts:
+            await self._probe_template(form, given, second.prompt_tokens, knows_trims=bool(space))
+        return True
+
+    async def _probe_template(
+        self, form: PrefillForm, given: str, tokens: int, *, knows_trims: bool
+    ) -> None:
+        """The length of the prompt shows what the chat template has kept of a prefill."""
+        assert self.abilities is not None
+        if not knows_trims:
+            spaced = await self._ask(Prefill(given + " \n \n \n"), form, 1)
+            self.abilities = replace(self.abilities, trims=spaced.prompt_tokens <= tokens)
+        with suppress(RequestError):
+            if self._dialect.extended(self._body, Prefill(given, _THOUGHT), form):
+                thought = await self._ask(Prefill(given, _THOUGHT), form, 1)
+                is_kept = thought.prompt_tokens >= tokens + _THOUGHT.count(" ")
+                self.abilities = replace(self.abilities, keeps_reasoning=is_kept)
+
+    async def _ask(self, prefill: Prefill, form: PrefillForm, tokens: int) -> Sample:
+        body = self._dialect.extended(self._body, prefill, form) if prefill.text else self._body
+        assert body is not None
+        return await sample(self._upstream, self._dialect, self._dialect.limited(body, tokens))

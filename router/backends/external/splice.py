@@ -1,0 +1,211 @@
+"""Decides which events of one attempt reach the client, and when. This does no I/O.
+
+An event that adds no text is held until text follows it, or until the stream has ended well. That
+covers what opens and closes a block, tool calls, and the ending. So a stream can only ever break
+off right after some text, and a later attempt has nothing else to take up.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from router.backends.external.dialects.base import (
+    Carried,
+    Differs,
+    Finish,
+    Kind,
+    Piece,
+    Reading,
+    TextDialect,
+)
+from router.backends.external.events import (
+    DONE,
+    ODD_SHAPE,
+    RAW,
+    Event,
+    Json,
+    raise_if_error,
+    rename,
+    usage_of,
+)
+from router.backends.external.transcript import Overlap, Transcript, read
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """How an attempt with a prefill joins on. Any other attempt writes the whole answer."""
+
+    overlap: list[Piece]  # what it is expected to write first, although that has been delivered
+    carried: Carried
+    text: str  # all that has been delivered
+
+
+class _SeamStops:
+    """Finds a stop string that begins before the seam. The server sees only its second half."""
+
+    def __init__(self, stops: Sequence[str], delivered: str) -> None:
+        self._stops = stops
+        self._text = delivered[len(delivered) - min(len(delivered), max(map(len, stops))) :]
+        self._seam = len(self._text)
+
+    def add(self, text: str) -> str | None:
+        """Returns the stop string that is now complete, if there is one."""
+        self._text += text
+        for stop in self._stops:
+            if 0 <= self._text.find(stop, max(0, self._seam - len(stop))) < self._seam:
+                return stop
+        return None
+
+    @property
+    def may_match(self) -> bool:
+        tails = (self._text[start:] for start in range(self._seam))
+        return any(stop.startswith(tail) for tail in tails for stop in self._stops)
+
+
+class Splicer:
+    """Its methods raise `Differs`, and `RequestError` for the server's own error event."""
+
+    def __init__(
+        self, transcript: Transcript, body: Json, continuation: Continuation | None = None
+    ) -> None:
+        """`body` is the client's request."""
+        self.has_ended = False  # no more events are wanted
+        self.kinds: set[Kind] = set()  # of what it has delivered
+        self.prompt_tokens = 0
+        self._transcript = transcript
+        self._dialect = dialect = transcript.dialect
+        self._body = body
+        self._continues = continuation is not None
+        self._carried = continuation.carried if continuation else Carried()
+        repeated = {0: continuation.overlap} if continuation else transcript.answers()
+        self._overlaps = {choice: Overlap(pieces) for choice, pieces in repeated.items()}
+        self._stops: _SeamStops | None = None
+        if continuation and isinstance(dialect, TextDialect) and (stops := dialect.stops(body)):
+            self._stops = _SeamStops(stops, continuation.text)
+        self._held: defaultdict[int | None, list[tuple[Event, Reading]]] = defaultdict(list)
+        self._finishes: dict[int | None, Finish | None] = {}  # of each choice that has begun
+        self._out: list[str] = []
+        self._generated = max(0, transcript.tokens - self._carried.tokens)  # after the prefill
+        self._tokens = self._taken = transcript.tokens
+
+    def feed(self, event: Event) -> None:
+        if event.fields.get(RAW) == DONE:
+            self.has_ended = True
+            if not isinstance(self._dialect, TextDialect):
+                self._held[None].append((event, Reading()))
+        elif not self.has_ended:
+            raise_if_error(event.fields)
+            rename(event.fields, self._body.get("model"))
+            for fields in self._dialect.split(event.fields):
+                self._take(Event(event.name, fields), read(self._dialect, fields))
+
+    def cut_short(self, stop: str | None) -> None:
+        """Ends the answer at a stop string, or else at its limit."""
+        assert isinstance(self._dialect, TextDialect)
+        self._held.clear()
+        self._overlaps, self._stops = {}, None
+        for fields in self._dialect.ending(self._body, stop, self._generated):
+            self.feed(Event("", fields))
+        self.has_ended = True
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the server has said that each choice is whole. A dying one may not say so."""
+        if not isinstance(self._dialect, TextDialect):
+            return self.has_ended
+        return bool(self._finishes) and not {None, "abort"} & set(self._finishes.values())
+
+    def end(self) -> str:
+        """Lets go of all that is held, and returns the finish reason.
+
+        Raises `ValueError` if the stream has no ending at all.
+        """
+        reasons = [reason for reason in self._finishes.values() if reason]
+        if isinstance(self._dialect, TextDialect) and not (reasons or self.has_ended):
+            raise ValueError("the stream stops before its last event")
+        if any(each and not self._may_drop(each) for each in self._overlaps.values()):
+            raise Differs
+        for choice in sorted(self._held, key=lambda choice: (choice is None, choice)):
+            self._release(choice)
+        return next((reason for reason in reversed(reasons) if reason != "abort"), "stop")
+
+    def take(self) -> tuple[str, int]:
+        """Returns the events that may now be sent, and the number of tokens that they add."""
+        data, tokens = "".join(self._out), self._tokens - self._taken
+        self._out, self._taken = [], self._tokens
+        return data, tokens
+
+    def _take(self, event: Event, reading: Reading) -> None:
+        choice = reading.choice
+        if reading.is_aside:
+            if not self._overlaps:
+                self._send(event, reading)
+            return
+        if choice is not None:
+            self._finishes[choice] = reading.finish or self._finishes.get(choice)
+        if reading.pieces and choice in self._overlaps:
+            if (news := self._catch_up(event, reading)) is None:
+                return
+            event, reading = news
+        self._generated += bool(reading.pieces)
+        kinds = [piece.kind for piece in reading.pieces]
+        if self._stops and "text" in kinds:
+            if stop := self._stops.add(reading.pieces[kinds.index("text")].text):
+                self.cut_short(stop)
+                return
+            if not self._stops.may_match:
+                self._stops = None
+        self._held[choice].append((event, reading))
+        if kinds and "call" not in kinds and not reading.finish and not self._stops:
+            self._release(choice)
+
+    def _catch_up(self, event: Event, reading: Reading) -> tuple[Event, Reading] | None:
+        """Returns what is left of an event once the delivered text is taken out of it."""
+        choice, first = reading.choice or 0, reading.pieces[0].kind
+        overlap = self._overlaps[choice]
+        if first == "call" and self._may_drop(overlap):  # the text had ended at the seam
+            del self._overlaps[choice]
+            return event, reading
+        if not overlap and first != "text":
+            raise Differs
+        was_behind, rest = bool(overlap), overlap.skip(reading.pieces)
+        self._held[choice].clear()  # the client has had its own copy of these
+        if overlap:
+            return None
+        del self._overlaps[choice]
+        if not was_behind:
+            return event, reading
+        if not rest and not reading.finish:
+            return None
+        fields = self._dialect.cut(event.fields, rest)
+        return Event(event.name, fields), read(self._dialect, fields)
+
+    def _may_drop(self, overlap: Overlap) -> bool:
+        """White space before a tool call or the end may not come again."""
+        return self._continues and overlap.is_blank
+
+    def _release(self, choice: int | None) -> None:
+        for event, reading in self._held.pop(choice):
+            self._send(event, reading)
+
+    def _send(self, event: Event, reading: Reading) -> None:
+        self.kinds.update(piece.kind for piece in reading.pieces)
+        self._tokens += bool(reading.pieces)
+        for each in [event] if self._transcript.is_empty else self._adopt(event):
+            prompt, answer = usage_of(each.fields)
+            self.prompt_tokens = max(self.prompt_tokens, prompt)
+            self._tokens = max(self._tokens, answer)
+            self._out.append(each.encode())
+
+    def _adopt(self, event: Event) -> list[Event]:
+        try:
+            adopted = self._dialect.adopt(event.fields, self._carried)
+        except ODD_SHAPE:
+            adopted = [event.fields]
+        for fields in adopted:
+            with suppress(*ODD_SHAPE):
+                self._dialect.note(fields)
+        if self._transcript.has_names and isinstance(self._dialect, TextDialect):
+            return [Event(fields.get("type", event.name), fields) for fields in adopted]
+        return [Event(event.name, fields) for fields in adopted]

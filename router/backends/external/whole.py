@@ -1,0 +1,34 @@
+"""An answer of another server that is not a stream."""
+
+import base64
+from contextlib import suppress
+
+import orjson
+
+from engine_proc.protocol import Forward, Relayed
+from router.backends.external.dialects.choices import finish_of
+from router.backends.external.events import ODD_SHAPE, raise_if_error, rename, usage_of
+from router.backends.external.upstream import Answer
+
+
+async def read_whole(answer: Answer, ticket: int, asked: Forward) -> Relayed:
+    """JSON gets the model's name as the client gave it. Anything else is passed on as it is.
+
+    Raises `ValueError` for JSON that is not valid, and `RequestError` for an error object.
+    """
+    body = await answer.read()
+    is_json = answer.is_json and "ndjson" not in answer.content_type
+    if not (is_json or asked.generates or not answer.content_type) or answer.status == 204:
+        data, media_type = base64.b64encode(body).decode(), answer.content_type or "text/plain"
+        return Relayed(ticket, data, False, 0, 0, "stop", answer.status, media_type)
+    fields, reason, prompt, tokens = orjson.loads(body), "stop", 0, 0
+    if isinstance(fields, dict):
+        raise_if_error(fields)
+        rename(fields, asked.body.get("model"))
+        prompt, tokens = usage_of(fields)
+        with suppress(*ODD_SHAPE):
+            reason = finish_of(fields["choices"][-1]) or reason
+    if reason == "abort":
+        raise ValueError("it aborted the answer")
+    data = orjson.dumps(fields).decode()
+    return Relayed(ticket, data, False, tokens, prompt, reason, answer.status)

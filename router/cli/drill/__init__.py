@@ -1,0 +1,1 @@
+"""`bulkhead drill`: kills and freezes each engine under traffic, and counts what was lost."""

@@ -1,0 +1,138 @@
+"""The drill's requests, and how each kind tells what it has lost."""
+
+from dataclasses import dataclass, field, replace
+from itertools import count, pairwise
+from typing import Protocol
+
+import anyio
+
+from engine_proc.protocol import Embed, Forward, Generate, Request, RequestError, Rerank, Sampling
+from router.backends.external.canary import checks
+from router.router import Router
+from router.schemas.relayed import ChoiceReader
+
+_TOKENS = 64
+_TEXTS = 16  # in a request to a pooling model
+_SHORTEST_MATCH = 40  # characters; fewer may agree by chance
+_STORY = "Tell a long story about a lighthouse keeper and a storm."
+
+
+@dataclass
+class Answer:
+    """What one client saw."""
+
+    wanted: int = 0  # tokens; 0 if the answer comes whole
+    received: int = 0
+    lost: int = 0
+    repeated: int = 0
+    has_diverged: bool = False  # from an undisturbed answer, so that its tokens cannot be compared
+    times: list[float] = field(default_factory=lambda: [anyio.current_time()])  # of each arrival
+    error: str | None = None
+
+    @property
+    def worst_gap(self) -> float:
+        return max((later - earlier for earlier, later in pairwise(self.times)), default=0)
+
+
+class Client(Protocol):
+    async def ask(self, answer: Answer) -> None:
+        """Sends one request, and fills `answer` as it arrives. Raises `RequestError`."""
+
+
+async def client_for(router: Router, name: str) -> Client | None:
+    """Returns None for a command that takes no request that the drill knows."""
+    if not router.relays(name):
+        return _OwnEngine(router, name)
+    requests = [check.request for check in checks(router.config.models[name].readiness)]
+    if router.model_status(name).kind == "generate":
+        requests = [check.request for check in checks(None)[:2]]
+    for request in requests:
+        if isinstance(request, Forward):
+            client = _Command(router, name, request)
+            try:
+                await client.ask(Answer())
+            except RequestError:
+                continue
+            return client
+    return None
+
+
+class _OwnEngine:
+    """Each token has its number, so a loss or a repeat is plain to see."""
+
+    def __init__(self, router: Router, name: str) -> None:
+        self._router = router
+        self._model = router.model_status(name)
+        self._numbers = count()
+
+    async def ask(self, answer: Answer) -> None:
+        text, model = f"{next(self._numbers)}.", self._model
+        tokens = min(_TOKENS, (model.engines[0].max_model_len or _TOKENS) // 2)
+        requests: dict[str | None, Request] = {
+            "embed": Embed([text] * _TEXTS),
+            "rerank": Rerank(text, [text] * _TEXTS),
+        }
+        sampling = Sampling(max_tokens=tokens, ignore_eos=True)
+        request = requests.get(model.kind, Generate(text, sampling))
+        answer.wanted = answer.lost = tokens if isinstance(request, Generate) else 0
+        seen: set[int] = set()
+        with self._router.submit(model.name, request) as cursor:
+            async for batch in cursor.batches():
+                seen.update(delta.index for _, delta in batch)
+                answer.received += len(batch)
+                answer.lost, answer.repeated = (
+                    answer.wanted - len(seen),
+                    answer.received - len(seen),
+                )
+                answer.times.append(anyio.current_time())
+
+
+class _Command:
+    """Its streams are greedy, and are compared with the first of them, which was undisturbed."""
+
+    def __init__(self, router: Router, name: str, check: Forward) -> None:
+        self._router = router
+        self._name = name
+        self._reference: list[str] | None = None
+        self._request = check
+        if check.generates:
+            story = {"messages": [{"role": "user", "content": _STORY}], "prompt": _STORY}
+            body: dict[str, object] = {
+                key: value for key, value in story.items() if key in check.body
+            }
+            body |= {"max_tokens": _TOKENS, "temperature": 0, "stream": True}
+            self._request = replace(check, body=body)
+
+    async def ask(self, answer: Answer) -> None:
+        pieces: list[str] = []
+        answer.wanted, reader = len(self._reference or ()), ChoiceReader()
+        with self._router.submit(self._name, self._request) as cursor:
+            async for parts in cursor.relayed():
+                choices = (c for part in parts if part.streamed for c in reader.read(part))
+                pieces += filter(None, (choice.reasoning + choice.text for choice in choices))
+                answer.received = len(pieces)
+                answer.times.append(anyio.current_time())
+        if self._reference is None:
+            self._reference = pieces
+        elif (change := compare(self._reference, "".join(pieces))) is None:
+            answer.has_diverged = True
+        else:
+            answer.lost, answer.repeated = max(0, -change), max(0, change)
+
+
+def compare(reference: list[str], text: str) -> int | None:
+    """Returns how many pieces `text` repeats, or minus how many it leaves out.
+
+    Returns None if it takes another path, as a server's may in another batch.
+    """
+    same = 0
+    while same < len(reference) and text.startswith(reference[same]):
+        text, same = text.removeprefix(reference[same]), same + 1
+    if not text:
+        return same - len(reference)
+    for start in sorted(range(len(reference)), key=lambda start: abs(start - same)):
+        rest = "".join(reference[start:])
+        common = min(len(rest), len(text))
+        if common >= _SHORTEST_MATCH and rest[:common] == text[:common]:
+            return same - start
+    return None
