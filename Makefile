@@ -28,7 +28,7 @@ test: $(VENV)/dev
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not (slow or gpu or cluster or clients)'
 
 test-slow: $(VENV)/dev
-	$(BIN)/pytest --numprocesses 2 -m 'slow and not gpu'
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'slow and not gpu'
 
 test-gpu: $(GPU_SETUP)
 	$(ON_GPU) -m pytest -m gpu --verbose --tb short --durations 10 \

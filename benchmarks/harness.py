@@ -122,6 +122,10 @@ async def _is_healthy(client, path):
     return False
 
 
+def command_entry(command, **settings):
+    return {"model": "m", "command": shlex.split(command), "memory_fraction": 0.3} | settings
+
+
 @contextlib.asynccontextmanager
 async def bulkhead(settings=(), /, **models):
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """Random faults under mixed traffic on two models. Exits 1 on any loss, or on growth.
 
-Every answer is compared with that of an undisturbed run, in float32.
+Every answer is compared with that of an undisturbed run, in float32. With `--command`, both models
+run in that server. Its answers may vary with the batch, so one that differs is only counted.
 """
 
 import argparse
@@ -13,18 +14,26 @@ import sys
 
 import psutil
 
-from benchmarks.harness import SMOL, bulkhead, prompt
+from benchmarks.harness import SMOL, bulkhead, command_entry, prompt
 from benchmarks.recovery import SETTLE_SECONDS
 
 FAULTS = {signal.SIGKILL: 85, signal.SIGTERM: 5, signal.SIGSEGV: 5, signal.SIGSTOP: 5}
 MODELS = {"chat": SMOL, "gpt2": "distilbert/distilgpt2"}
 GROWTH_ALLOWED_MIB = 8
+TOPICS = ["a lighthouse", "the water cycle", "binary search", "a trip to Rome", "baking bread"]
 
 chance = random.Random(0)
 
 
-def some_request():
+def some_request(as_text):
+    """A server can continue only a prompt of text."""
     fields = chance.choice([{}, {"temperature": 0.8, "top_k": 40, "seed": chance.randrange(99)}])
+    if as_text:
+        return (
+            f"Here is a long text about {chance.choice(TOPICS)}.",
+            chance.choice([12, 48]),
+            fields,
+        )
     return prompt(chance.choice([4, 16, 48])), chance.choice([4, 12, 24]), fields
 
 
@@ -66,8 +75,11 @@ class Soak:
             elif task.exception():
                 self.counts["lost"] += 1
                 print("lost:", task.exception())
+            elif task.result() == expected:
+                self.counts["same"] += 1
             else:
-                self.counts["same" if task.result() == expected else "different"] += 1
+                self.counts["different"] += 1
+                print(f"different: {request[2]} {expected!r} {task.result()!r}")
 
     async def fault(self):
         """One fault, then a wait until the requests that it hit have ended."""
@@ -100,12 +112,13 @@ class Soak:
         return router.memory_info().rss / 2**20, descriptors, len(router.children(recursive=True))
 
 
-async def main(faults):
+async def main(faults, command):
     entries = {
-        n: {"model": m, "dtype": "float32", "watchdog_timeout": 3} for n, m in MODELS.items()
+        name: command_entry(command) if command else {"model": model, "dtype": "float32"}
+        for name, model in MODELS.items()
     }
-    async with bulkhead(**entries) as client:
-        requests = [some_request() for _ in range(20)]
+    async with bulkhead({"defaults": {"watchdog_timeout": 3}}, **entries) as client:
+        requests = [some_request(bool(command)) for _ in range(20)]
         cases = {n: [(r, await ask(client, n, r, False)) for r in requests] for n in MODELS}
         soak = Soak(client)
         early = await soak.run(cases, faults // 10)
@@ -116,10 +129,12 @@ async def main(faults):
             f"after {when} faults: {memory:.1f} MiB, {descriptors} descriptors, {children} children"
         )
     grew = late[0] > early[0] + GROWTH_ALLOWED_MIB or late[1] > early[1] or late[2] > early[2]
-    return int(grew or soak.counts["lost"] > 0 or soak.counts["different"] > 0)
+    differs = soak.counts["different"] > 0 and not command
+    return int(grew or soak.counts["lost"] > 0 or differs)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
-    sys.exit(asyncio.run(main(parser.parse_args().faults)))
+    parser.add_argument("--command", help="another server's command line, with {port}")
+    sys.exit(asyncio.run(main(**vars(parser.parse_args()))))

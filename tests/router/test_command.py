@@ -75,7 +75,7 @@ def test_a_kill_loses_nothing_even_on_a_server_that_can_only_begin_again(server,
 
 def test_any_post_that_names_the_model_is_passed_on_but_none_that_administers(server):
     server.use(m=other(), few=other(routes=["/sleep"]))
-    for path in ("/classify", "/v1/score", "/pooling", "/infill", "/v1/models/m:predict"):
+    for path in ("/classify", "/v1/score", "/pooling", "/infill", "/v2/models/m/infer"):
         seen = server.post(f"{path}?a=%26&model=b", {"model": "m"}).json["seen"]
         assert (seen["path"], seen["body"]) == (f"{path}?a=%26", {"model": "their-name"})
     closed = """/sleep /wake_up /collective_rpc /v1/unload_lora_adapter /reset_prefix_cache /props

@@ -17,6 +17,7 @@ from router.config.schema import Config, ModelConfig
 ROOT = Path(__file__).parents[2]
 DEVICES = {"cpu": Device("cpu", 10**10)}
 CLEAN = "models:\n  chat:\n    model: org/name\n    memory_fraction: 0.3\n"
+COMMAND = "    command: [x, '{port}']\n"
 
 
 @pytest.fixture
@@ -114,6 +115,11 @@ def test_variables_and_paths_are_expanded(read, monkeypatch, tmp_path):
         (CLEAN + "    command: [vllm, serve]\n", 5, "needs {port}"),
         (CLEAN + "    command: [x, '{port}']\n    dtype: float32\n", 6, "does not reach a command"),
         ("models:\n  m:\n    model: x\n    command: [x, '{port}']", 4, "a command needs memory"),
+        (CLEAN + "    readiness: /ready\n", 5, "command"),
+        (CLEAN + "    routes: /detect\n", 5, "command"),
+        (CLEAN + COMMAND + "    readiness: http://host/ready\n", 6, "must be a path such as"),
+        (CLEAN + COMMAND + "    readiness: {path: /a, bdy: {}}\n", 6, "did you mean 'body'"),
+        (CLEAN + COMMAND + "    routes: [/a, /b/../sleep]\n", 6, "must be a path such as"),
         (CLEAN + "    device: [cuda:0, cuda:1]\n", 5, "only a command can span devices"),
         (CLEAN + "    device: [cpu, cuda:1]\n", 5, "must be different GPUs"),
         (CLEAN + "cluster: {address: 'ray://head:10001'}\n", 5, "the head's host:port"),
@@ -257,3 +263,10 @@ def test_auto_packs_stated_shares_over_the_gpus_and_refuses_what_cannot_fit(tmp_
 def test_a_commands_arguments_need_no_quotes(read, words):
     command = read(f"{CLEAN}    command: {words}\n").models["chat"].command
     assert command == ["x", "--port", "{port}", "1.10"]
+
+
+def test_a_readiness_body_keeps_the_types_that_it_was_written_in(read):
+    body = "{text: '1.10', top: 2, cut: 0.5, fast: true, labels: [a, null]}"
+    entry = read(f"{CLEAN}{COMMAND}    readiness: {{path: /a, body: {body}}}\n").models["chat"]
+    expected = {"text": "1.10", "top": 2, "cut": 0.5, "fast": True, "labels": ["a", None]}
+    assert entry.readiness.body == expected

@@ -4,13 +4,17 @@ import json
 import os
 import signal
 import string
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from gpu_share.nvml import installed_gpus, memory_by_process
+from tests.support import other_server
 from tests.support.models import FaultyModel, byte_tokenizer, make_model
-from tests.support.server import Server, bulkhead
+from tests.support.server import Server, bulkhead, wait_for
 
 pytestmark = pytest.mark.gpu
 
@@ -100,3 +104,30 @@ def test_parts_that_bring_an_engine_down_are_left_out_of_the_next(server, tiny, 
     assert server.complete("m").status == 200
     assert server.model("m")["engines"][0]["warnings"] == warnings
     assert [report["while_loading"] for report in server.reports("m")] == [True] * 3 + [False]
+
+
+HOLDS_A_GIB = """
+import subprocess, sys
+from tests.simulated_gpu import card
+if card.is_installed():
+    card.hold(1 << 30)
+else:
+    import torch
+    held = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+subprocess.run([sys.executable, *sys.argv[1:]])
+"""
+
+
+def test_what_a_commands_descendant_holds_of_the_card_is_measured(tmp_path):
+    command = ["sh", "-c", 'cd "$0"; "$@"; exit', Path(__file__).parents[2], sys.executable]
+    command += ["-c", HOLDS_A_GIB, other_server.__file__, "127.0.0.1", "{port}"]
+    entry = {"model": other_server.NAME, "command": command, "device": "cuda", "memory": "512MiB"}
+    with Server(tmp_path, {"m": entry}) as server:
+        (engine,) = server.until("m", state="ready")["engines"]
+        listed = memory_by_process(installed_gpus()[0].uuid)
+        if not listed.keys() & set(server.descendants()):  # as in many containers
+            assert "is not watched" in engine["warnings"][0]
+            pytest.skip("the driver does not list this container's pids")
+        (warning,) = wait_for(lambda: server.model("m")["engines"][0]["warnings"], "a warning")
+        assert warning.endswith("of cuda:0, past its share of 512 MiB")
+        assert 1 << 30 <= server.model("m")["engines"][0]["memory_used_bytes"] < 2 << 30

@@ -156,8 +156,7 @@ class StrictServer:
             yield from (("reasoning", f" r{i}{noise()}") for i in range(5))
         for position in itertools.count(start):
             if "call" in prompt and position == 6:
-                for index, piece in itertools.product(range(2), ARGUMENTS):
-                    yield index, piece
+                yield from itertools.product(range(2), ARGUMENTS)
                 if "chatty" not in prompt:
                     return
             if "brief" in prompt and position == 6:

@@ -1,0 +1,145 @@
+"""llama.cpp's server and `transformers serve` on a real model, killed and frozen in mid-stream."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from router.config.load import load_config
+from tests.support.gguf_files import from_smollm
+from tests.support.models import SMOL
+from tests.support.server import Server, bulkhead
+
+pytestmark = pytest.mark.slow
+
+COUNT = [{"role": "user", "content": "Count from one to fifty in words."}]
+TOKENS = 32
+
+
+def completions(client, claude, seen, **fields):
+    fields |= {"stream": True, "stream_options": {"include_usage": True}}
+    prompt = "one, two, three, four,"
+    stream = client.completions.create(model="m", prompt=prompt, max_tokens=TOKENS, **fields)
+    return joined(list(seen(stream)), lambda choice: choice.text)
+
+
+def chat(client, claude, seen, **fields):
+    fields |= {"stream": True, "stream_options": {"include_usage": True}}
+    stream = client.chat.completions.create(model="m", messages=COUNT, max_tokens=TOKENS, **fields)
+    return joined(list(seen(stream)), lambda choice: choice.delta.content or "")
+
+
+def joined(chunks, text_of):
+    assert len({chunk.id for chunk in chunks}) == 1
+    choices, usage = [choice for chunk in chunks for choice in chunk.choices], chunks[-1].usage
+    reasons = [choice.finish_reason for choice in choices if choice.finish_reason]
+    return "".join(map(text_of, choices)), reasons, usage.prompt_tokens, usage.completion_tokens
+
+
+def responses(client, claude, seen, **fields):
+    fields |= {"max_output_tokens": TOKENS, "stream": True}
+    first, *events, last = seen(client.responses.create(model="m", input=COUNT, **fields))
+    text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+    assert (last.response.id, last.response.output_text) == (first.response.id, text)
+    return text, last.type, last.response.usage.input_tokens, last.response.usage.output_tokens
+
+
+def messages(client, claude, seen, **fields):
+    options = {"model": "m", "messages": COUNT, "max_tokens": TOKENS, "extra_body": fields}
+    with claude.messages.stream(**options) as stream:
+        text = "".join(seen(stream.text_stream))
+        message = stream.get_final_message()
+    (block,), usage = message.content, message.usage
+    assert block.text == text
+    prompt_tokens = usage.input_tokens + (usage.cache_read_input_tokens or 0)
+    return text, message.stop_reason, prompt_tokens, usage.output_tokens
+
+
+@pytest.fixture(scope="module")
+def llama_cpp(tmp_path_factory):
+    """Serves the entry that `bulkhead init` writes, with exact arithmetic."""
+    folder = tmp_path_factory.mktemp("llama")
+    weights, path = from_smollm(SMOL, folder / "smol.gguf"), folder / "first.yaml"
+    assert bulkhead("init", "--engine", "llama.cpp", weights, "-o", path).returncode == 0
+    (written,) = load_config(path)[0].models.values()
+    entry = written.model_dump(exclude_unset=True) | {"watchdog_timeout": 8}
+    entry["command"] += ["--offline", "--threads", "1", "-ctk", "f32", "-ctv", "f32"]
+    entry["command"] += ["--flash-attn", "off"]
+    with Server(folder, {"m": entry}) as server:
+        assert len(server.until("m", state="ready")["engines"][0]["continues"]) == 4
+        yield server
+    weights.unlink()
+
+
+@pytest.fixture
+def transformers_serve(tmp_path):
+    folder = snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"])
+    command = [Path(sys.executable).with_name("transformers"), "serve", folder]
+    command += ["--host", "127.0.0.1", "--port", "{port}", "--dtype", "float32"]
+    env = {"HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": 1}
+    entry = {"model": folder, "command": command, "memory": "2GiB", "env": env}
+    with Server(tmp_path, {"m": entry | {"watchdog_timeout": 8}}) as server:
+        server.until("m", state="ready")
+        yield server
+
+
+@pytest.fixture
+def survives(server, client, claude):
+    """Checks that a signal after every few events leaves the answer as it is without any."""
+
+    def check(ask, *numbers, **fields):
+        def disturbed(events):
+            waiting, pid, since = list(numbers), None, 0
+            for event in events:
+                engines = server.model("m")["engines"] if waiting else []
+                since += any(each["state"] == "ready" and each["pid"] != pid for each in engines)
+                if since == 6:
+                    os.kill(pid := engines[0]["pid"], waiting.pop(0))
+                    since = 0
+                yield event
+
+        earlier = len(server.reports("m"))
+        expected = ask(client, claude, iter, **fields)
+        assert ask(client, claude, disturbed, **fields) == expected
+        held = [report["requests"] for report in server.reports("m")[earlier:]]
+        is_midway = [0 < request["generated_tokens"] < expected[-1] for (request,) in held]
+        assert is_midway == [True] * len(numbers)
+
+    return check
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
+@pytest.mark.xdist_group("llama.cpp")
+class TestLlamaCpp:
+    @pytest.fixture
+    def server(self, llama_cpp):
+        return llama_cpp
+
+    @pytest.mark.parametrize("ask", [completions, chat, responses, messages])
+    def test_a_greedy_stream_is_continued(self, survives, ask):
+        survives(ask, signal.SIGKILL, signal.SIGSTOP, temperature=0)
+
+    def test_a_stream_outlasts_its_orderly_shutdown(self, server):
+        stream = server.stream("m", max_tokens=TOKENS).started()
+        server.signal("m", signal.SIGTERM)
+        assert stream.text() == server.stream("m", max_tokens=TOKENS).text()
+
+    def test_a_stop_string_holds_after_the_seam(self, survives):
+        survives(completions, signal.SIGKILL, temperature=0, stop=["en, fifteen"])
+
+    def test_a_sampled_stream_under_a_grammar_is_replayed(self, survives):
+        grammar = {"grammar": 'root ::= ("one " | "two " | "many "){99}', "cache_prompt": False}
+        survives(chat, signal.SIGKILL, temperature=1, seed=5, extra_body=grammar)
+
+
+class TestTransformersServe:
+    @pytest.fixture
+    def server(self, transformers_serve):
+        return transformers_serve
+
+    def test_a_greedy_stream_goes_on(self, survives):
+        survives(chat, signal.SIGKILL, signal.SIGSTOP, temperature=0)
