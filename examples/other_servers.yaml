@@ -29,7 +29,7 @@ models:
       --parallel, "5", --ctx-size, "20480",  # a slot to spare for the watchdog's canary
     ]
 
-  speech:  # POST /v1/audio/transcriptions with model=speech
+  speech:  # POST /v1/audio/transcriptions with model=speech; it needs transformers[serving,audio]
     model: openai/whisper-tiny
     device: cpu
     memory: 2GiB

@@ -119,7 +119,7 @@ def test_a_stated_readiness_check_is_waited_for_and_is_the_canary(server, folder
         (folder / "gate").touch()
         assert (loaded.result().status, server.model("m")["kind"]) == (200, "generate")
     (change,) = server.apply({"m": other(readiness="/missing")}).json["models"]
-    assert "answered its readiness check with 404" in change["error"]
+    assert "answered its readiness check /missing with 404" in change["error"]
 
 
 def test_the_memory_of_its_whole_tree_is_shown_and_an_excess_is_a_warning(server):
@@ -195,7 +195,7 @@ def test_what_keeps_it_from_starting_is_named(server):
     errors = {change["name"]: change["error"] for change in reply.json["models"]}
     assert errors["program"] == "cannot run 'no-such-program': No such file or directory"
     assert errors["flag"].endswith("it exited with code 1: unknown flag --bad-flag")
-    assert errors["name"].endswith("with 404: no model another")
+    assert errors["name"].endswith("'another': /v1/chat/completions with 404: no model another")
     assert "listens on 0.0.0.0" in errors["open"]
 
 

@@ -48,8 +48,8 @@ def responses(client, claude, seen, **fields):
     return text, last.type, last.response.usage.input_tokens, last.response.usage.output_tokens
 
 
-def messages(client, claude, seen, **fields):
-    options = {"model": "m", "messages": COUNT, "max_tokens": TOKENS, "extra_body": fields}
+def messages(client, claude, seen, turns=COUNT, **fields):
+    options = {"model": "m", "messages": turns, "max_tokens": TOKENS, "extra_body": fields}
     with claude.messages.stream(**options) as stream:
         text = "".join(seen(stream.text_stream))
         message = stream.get_final_message()
@@ -122,6 +122,10 @@ class TestLlamaCpp:
     @pytest.mark.parametrize("ask", [completions, chat, responses, messages])
     def test_a_greedy_stream_is_continued(self, survives, ask):
         survives(ask, signal.SIGKILL, signal.SIGSTOP, temperature=0)
+
+    def test_characters_of_several_tokens_are_counted_at_the_seam(self, survives):
+        turns = [{"role": "user", "content": "Repeat exactly: " + "你好世界 😀😀 " * 9}]
+        survives(messages, signal.SIGKILL, turns=turns, temperature=0)
 
     def test_a_stream_outlasts_its_orderly_shutdown(self, server):
         stream = server.stream("m", max_tokens=TOKENS).started()

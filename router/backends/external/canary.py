@@ -24,6 +24,10 @@ class Check:
     request: Forward | str  # a path is asked for with GET
     kind: Kind | None = None
 
+    @property
+    def path(self) -> str:
+        return self.request if isinstance(self.request, str) else self.request.path
+
 
 def _silence() -> bytes:
     with wave.open(file := io.BytesIO(), "wb") as sound:
@@ -58,19 +62,22 @@ class Canary:
         self._checks = checks(stated)
         self.check = self._checks[0]
 
-    async def find(self) -> None:
-        """Waits for the server to load. Raises `RequestError` if it refuses every check."""
-        refusals = []
+    async def find(self) -> str | None:
+        """Waits for the server to load. Returns its answers if it refuses every check."""
+        refusals = {}
         for self.check in self._checks:  # noqa: B020
             if (refusal := await self._first_answer()) is None:
-                return
-            refusals.append(refusal)
-        telling = [each for each in refusals if _is_about_more_than_the_route(each)]
+                return None
+            refusals[self.check.path] = refusal
+        telling = {p: each for p, each in refusals.items() if _is_about_more_than_the_route(each)}
         if not (telling or self._is_stated):
             self.check = Check(_HEALTH)
             if await self._first_answer() is None:
-                return
-        raise (telling or refusals)[0]
+                return None
+        answers: dict[str, str] = {}
+        for path, each in (telling or refusals).items():
+            answers.setdefault(f"with {each.status}: {each.message[:300]}", path)
+        return "; ".join(f"{path} {answer}" for answer, path in answers.items())
 
     async def passes(self) -> bool:
         try:

@@ -126,13 +126,10 @@ class CommandEngine:
 
     async def _wait_until_loaded(self) -> str | None:
         """Returns why the server cannot be used, if it cannot."""
-        try:
-            await self._canary.find()
-        except RequestError as error:
-            answer = f"with {error.status}: {error.message}"
+        if answers := await self._canary.find():
             if self._spec.readiness:
-                return f"its server answered its readiness check {answer}"
-            return f"its server answered a first request for {self._spec.model!r} {answer}"
+                return f"its server answered its readiness check {answers}"
+            return f"its server refused the first requests for {self._spec.model!r}: {answers}"
         if host := await anyio.to_thread.run_sync(self._process.open_address):
             return f"its server listens on {host}, past every key; bind it to 127.0.0.1"
         return None

@@ -133,7 +133,7 @@ class Relay:
         overlap = [Piece("text", left_out)]
         if can.echoes:
             overlap = [Piece("reasoning", prefill.reasoning), Piece("text", delivered.text)]
-        carried = await self._count(dialect, body, extended, transcript.tokens_without(left_out))
+        carried = await self._count(dialect, body, prefill, transcript.tokens_without(left_out))
         splicer = Splicer(transcript, own, Continuation(overlap, carried, delivered.text))
         if (limit := dialect.limit(body)) is not None:
             if limit <= carried.tokens:
@@ -150,24 +150,27 @@ class Relay:
             yield part
 
     async def _count(
-        self, dialect: type[TextDialect], body: Json, extended: Json, events: int
+        self, dialect: type[TextDialect], body: Json, prefill: Prefill, events: int
     ) -> Carried:
         """Has the server count the prefill's tokens, because one event may hold several.
 
         It reads the prompt with and without the prefill, which its prefix cache makes cheap.
+        llama.cpp's Messages have no count if they begin inside a character, so a chat comes next.
         """
-        can = self._abilities(dialect.path)
-        if not can.counts_prefill:
-            return Carried(max(1, events))
-        counts = []
-        for each in (body, extended):
-            short = {name: value for name, value in each.items() if name != "min_tokens"}
-            short = dialect.limited(short, 1) | (dialect.usage_fields if can.takes_options else {})
-            found = await sample(self._upstream, dialect, short, self._submit.request_id)
-            counts.append(found.prompt_tokens)
-        if not all(counts):
-            raise Broken("a stream has ended without its usage")
-        return Carried(max(1, events, counts[1] - counts[0]), counts[0])
+        for each, asked in ((dialect, body), (Chat, Chat.sample | {"stream": True})):
+            can = self._abilities(each.path)
+            extended = can.prefill and each.extended(asked, prefill, can.prefill)
+            if extended and can.counts_prefill:
+                own, longer = [await self._prompt_tokens(each, one) for one in (asked, extended)]
+                if own and longer:
+                    return Carried(max(1, events, longer - own), own if asked is body else 0)
+        return Carried(max(1, events))
+
+    async def _prompt_tokens(self, dialect: type[TextDialect], body: Json) -> int:
+        short = {name: value for name, value in body.items() if name != "min_tokens"}
+        short = dialect.limited(short, 1)
+        short |= dialect.usage_fields if self._abilities(dialect.path).takes_options else {}
+        return (await sample(self._upstream, dialect, short, self._submit.request_id)).prompt_tokens
 
     async def _attempt(
         self,
