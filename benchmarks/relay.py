@@ -5,7 +5,7 @@ Both go to the same process, in alternating rounds.
 
 import argparse
 import asyncio
-import statistics
+import operator
 import time
 
 import psutil
@@ -16,39 +16,49 @@ STREAMS = (1, 8, 32)
 PROMPT_TOKENS, TOKENS = 32, 128
 
 
-async def rate(client, streams):
+async def one_round(client, streams):
+    """Returns the seconds that it takes."""
     began = time.perf_counter()
-    await asyncio.gather(
-        *(client.stream("m", words(PROMPT_TOKENS), TOKENS) for _ in range(streams))
+    prompts = [words(PROMPT_TOKENS) for _ in range(streams)]
+    await asyncio.gather(*(client.stream("m", prompt, TOKENS) for prompt in prompts))
+    return time.perf_counter() - began
+
+
+def cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
+
+
+async def compare(direct, relayed, streams, blocks):
+    """A block is direct, relayed, relayed, direct, so that each side follows each equally often."""
+    router, alone, through, busy = psutil.Process(relayed.pid), [], [], 0
+    for _ in range(blocks):
+        first = await one_round(direct, streams)
+        before = cpu_seconds(router)
+        through.append(sum([await one_round(relayed, streams) for _ in range(2)]))
+        busy += cpu_seconds(router) - before
+        alone.append(first + await one_round(direct, streams))
+    tokens, ratios = 2 * blocks * streams * TOKENS, list(map(operator.truediv, alone, through))
+    print(
+        f"{streams} streams: direct {tokens / sum(alone):.1f} tokens/s,",
+        f"relayed {tokens / sum(through):.1f}, ratio {sum(alone) / sum(through):.3f}",
+        f"(blocks from {min(ratios):.2f} to {max(ratios):.2f});",
+        f"the router took {busy / sum(through):.1%} of a core",
+        flush=True,
     )
-    return streams * TOKENS / (time.perf_counter() - began)
 
 
-async def main(command, rounds):
+async def main(command, blocks):
     async with bulkhead(m=command_entry(command, max_num_seqs=max(STREAMS))) as relayed:
         server = psutil.Process((await relayed.model("m"))["engines"][0]["pid"])
         (port,) = {each.laddr.port for each in server.net_connections() if each.status == "LISTEN"}
         async with connect(f"http://127.0.0.1:{port}") as direct:
-            await rate(direct, max(STREAMS))
+            await one_round(direct, max(STREAMS))
             for streams in STREAMS:
-                rates = {"direct": [], "relayed": []}
-                order = [("direct", direct), ("relayed", relayed)]
-                for _ in range(rounds):
-                    for name, client in order:
-                        rates[name].append(await rate(client, streams))
-                    order.reverse()
-                ratios = [b / a for a, b in zip(*rates.values(), strict=True)]
-                alone, through = map(statistics.median, rates.values())
-                print(
-                    f"{streams} streams: direct {alone:.0f} tokens/s, relayed {through:.0f},",
-                    f"ratio {statistics.median(ratios):.3f}",
-                    f"({min(ratios):.2f} to {max(ratios):.2f})",
-                    flush=True,
-                )
+                await compare(direct, relayed, streams, blocks)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", help="the server's command line, with {port}")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--blocks", type=int, default=5)
     asyncio.run(main(**vars(parser.parse_args())))

@@ -79,7 +79,7 @@ class Soak:
                 self.counts["same"] += 1
             else:
                 self.counts["different"] += 1
-                print(f"different: {request[2]} {expected!r} {task.result()!r}")
+                print(f"different: {request[2]} {expected!r} {task.result()!r}", flush=True)
 
     async def fault(self):
         """One fault, then a wait until the requests that it hit have ended."""

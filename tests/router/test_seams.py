@@ -160,6 +160,13 @@ async def test_a_greedy_stream_equals_an_undisturbed_one_wherever_it_breaks(
                 assert found == expected, (prompt, after)
 
 
+async def test_white_space_at_the_seam_is_written_again_and_not_tokenized_anew(tmp_path):
+    async with rig_of("sglang", tmp_path) as rig:
+        events = await rig.run(COMPLETIONS, request_for(COMPLETIONS, "lines", 5, **GREEDY), 3)
+        assert rig.mock.seen[-1][1]["prompt"].endswith(" w0 w1")
+    assert (text_of(events), outcome(events)[1]) == (" w0 w1\n w3 w4", 5)
+
+
 @pytest.mark.parametrize("path", ROUTES)
 @pytest.mark.parametrize("fault", ["drop", "abort"])
 async def test_a_sampled_stream_goes_on_through_many_breaks(tmp_path, path, fault):

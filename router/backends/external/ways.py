@@ -42,9 +42,12 @@ def ways(dialect: type[TextDialect], body: Json, can: Abilities, prefill: Prefil
         return [None]
     is_greedy = body.get("temperature") == 0
     continuing: list[Way] = [prefill]
-    if can.trims and prefill.text[-1].isspace():  # it has to be written again, which takes luck
+    # A template may trim white space at the end, and a tokenizer may join it into a token that
+    # calls for more of it. So the server writes it again, which takes luck in a sampled stream.
+    if prefill.text[-1].isspace():
         trimmed = prefill._replace(text=prefill.text.rstrip())
-        continuing = [trimmed] * (1 if is_greedy else _TRIES_AT_WHITE_SPACE)
+        tries: list[Way] = [trimmed] * (1 if is_greedy else _TRIES_AT_WHITE_SPACE)
+        continuing = tries if can.trims else [*tries, prefill]
     # A server that looks for stop strings withholds some characters, and so may cut a token in two.
     word = _LAST_WORD.search(prefill.text, max(0, len(prefill.text) - _LONGEST_WORD))
     if dialect.stops(body) and word:
