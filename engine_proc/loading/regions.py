@@ -112,6 +112,8 @@ class Regions:
                 except Exception as error:
                     announce(Crashed(f"its entry in the weight cache has failed: {error}", ""))
 
+        if not self._weights:
+            self._keeper.put_no_weights()
         if move := self._move_weights:
             self._move_weights = None
             threading.Thread(target=move_and_close, args=(move,), daemon=True).start()

@@ -52,6 +52,10 @@ class Keeper:
             seal_file(description)
             self._ask(RegionAction.PUT, kind, description, *(each for each, _ in kept.chunks))
 
+    def put_no_weights(self) -> None:
+        """Says that this engine has loaded a copy that no other replica can share."""
+        self._ask(RegionAction.PUT, RegionKind.WEIGHTS)
+
     def close(self) -> None:
         self._line.close()
 

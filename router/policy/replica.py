@@ -125,8 +125,8 @@ class Replica:
         if self.engine is None:
             return 0
         if self.spec.engine.device.is_cuda or self.spec.is_command:
-            reported = zip(self.spec.place, self.engine.reported_memory, strict=False)
-            return next((used for share, used in reported if device in (None, share.device)), 0)
+            index = [share.device for share in self.spec.place].index(device) if device else 0
+            return sum(self.engine.reported_memory[index : index + 1])
         spare = self.spare.handle.resident_bytes() if self.spare and not self.spare.is_killed else 0
         return self.engine.handle.resident_bytes() + spare
 
@@ -253,8 +253,9 @@ class Replica:
         elif isinstance(event, Checking) and not engine.is_ready:
             engine.checking = event.part
         elif isinstance(event, Ready) and not engine.is_ready:
-            engine.reported_memory = event.memory
-            self._watch_share(engine, now)  # if it is over from the start, no request is to blame
+            if self.spec.is_command:  # if it is over from the start, no request is to blame
+                engine.reported_memory = event.memory
+                self._watch_share(engine, now)
             if engine.killed_at is None:
                 self._after_canary(engine, event, now)
         else:

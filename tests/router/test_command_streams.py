@@ -9,6 +9,8 @@ from router.config.load import load_config
 from tests.support.server import Stream, bulkhead
 from tests.support.strict_server import entry, plan
 
+pytestmark = pytest.mark.slow
+
 DOOMED = [{"role": "user", "content": "doomed"}]
 
 

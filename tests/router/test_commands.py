@@ -53,6 +53,7 @@ def test_check_needs_no_hub_if_all_weights_are_cached(tmp_path, tiny, monkeypatc
     assert ("offline mode" in result.stderr) == bool(code)
 
 
+@pytest.mark.slow
 def test_check_says_what_to_change(tmp_path, tiny):
     path = write_config(
         tmp_path, small={"model": tiny, "memory": "99MiB"}, lost="./typo", fine=tiny

@@ -6,9 +6,13 @@
 import json
 from urllib.request import urlopen
 
+import pytest
+
 from tests.support.images import data_url, encoded, make_vision_model, noise_image
 from tests.support.models import EMBEDDER
 from tests.support.server import Server, bulkhead
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_server_downloads_answers_recovers_and_reports(tmp_path):

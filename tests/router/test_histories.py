@@ -15,6 +15,8 @@ import pytest
 from router import ConfigError, RequestError
 from tests.simulation.world import GIB, World
 
+pytestmark = pytest.mark.slow
+
 BATCHES = 8
 HISTORIES = int(os.environ.get("HISTORIES", 160))
 GOOD = ["one", "two", "private"]

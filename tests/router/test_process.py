@@ -12,6 +12,8 @@ import pytest
 from tests.support.models import FaultyModel, make_model
 from tests.support.server import Server, bulkhead, is_gone, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def all_gone(pids):
     assert pids

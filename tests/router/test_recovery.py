@@ -11,6 +11,8 @@ import pytest
 from tests.support.models import make_model
 from tests.support.server import Server, bulkhead, is_gone, wait_for
 
+pytestmark = pytest.mark.slow
+
 LONG = "A long prompt. " * 60  # more than one step holds
 SAMPLED = {"max_tokens": 60, "temperature": 1, "seed": 3}
 
@@ -203,7 +205,6 @@ def test_a_wake_reads_the_disk_cache_and_survives_its_damage(server, tmp_path):
             assert (entry.stat().st_ino != inode) == is_damaged
 
 
-@pytest.mark.slow
 def test_a_system_that_refuses_regions_serves_as_without_them_and_says_so_once(tmp_path, tiny):
     with Server(tmp_path, {}) as server:
         server.use(m={"model": tiny})
@@ -221,7 +222,6 @@ def test_a_system_that_refuses_regions_serves_as_without_them_and_says_so_once(t
         assert ["refuses a memfd" in note for note in notes] == [True] * 2  # one for each replica
 
 
-@pytest.mark.slow
 def test_check_shows_what_replicas_share_and_a_stated_share_stays_whole(tmp_path):
     folder = make_model(tmp_path / "m", hidden_size=1024, intermediate_size=4096)
     reserved = {}

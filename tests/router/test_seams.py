@@ -18,7 +18,7 @@ from tests.support.strict_server import FIELDS, FLAVOURS, NAME, StrictServer
 COMPLETIONS, CHAT, MESSAGES, RESPONSES = ROUTES = list(FIELDS)
 GREEDY = {"temperature": 0}
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture

@@ -53,6 +53,7 @@ def test_models_serve_with_no_file_and_those_that_cannot_load_stop_no_other(env,
     assert said["./typo"] == f"the folder {tiny.parent}/typo does not exist"
 
 
+@pytest.mark.slow
 def test_with_no_network_it_says_so_and_exits(env):
     env |= {"HF_ENDPOINT": "http://127.0.0.1:0"}
     command = [*BULKHEAD, "serve", "org/large", "--port", "0"]

@@ -92,6 +92,7 @@ class Holding:
                     answer, descriptors = await self._answer(line, *self._receive(line))
                     socket.send_fds(line, [answer], descriptors)
         finally:
+            self._has_private_copy &= self._packer is not line  # it has died while it packed
             self._stop_packing(line)
             line.close()
 
