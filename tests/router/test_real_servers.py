@@ -124,7 +124,7 @@ class TestLlamaCpp:
         survives(ask, signal.SIGKILL, signal.SIGSTOP, temperature=0)
 
     def test_characters_of_several_tokens_are_counted_at_the_seam(self, survives):
-        turns = [{"role": "user", "content": "Repeat exactly: " + "你好世界 😀😀 " * 9}]
+        turns = [{"role": "user", "content": "Repeat exactly: " + "Hello 😀😀 你好世界 😀😀 " * 6}]
         survives(messages, signal.SIGKILL, turns=turns, temperature=0)
 
     def test_a_stream_outlasts_its_orderly_shutdown(self, server):
