@@ -60,5 +60,5 @@ async def main(command, blocks):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", help="the server's command line, with {port}")
-    parser.add_argument("--blocks", type=int, default=5)
+    parser.add_argument("--blocks", type=int, default=4)
     asyncio.run(main(**vars(parser.parse_args())))

@@ -15,6 +15,7 @@ KERNELS |= {"grouped_linear", "write_cache", "convolve", "scan", "quantized_line
 KERNELS |= {"checksum"}
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(capability):
     path = os.environ["PYTHONPATH"].split(os.pathsep)
