@@ -82,8 +82,9 @@ class Client:
 
 
 @contextlib.asynccontextmanager
-async def connect(url, pid=None):
-    timeout, connector = aiohttp.ClientTimeout(total=None), aiohttp.TCPConnector(limit=0)
+async def connect(url, pid=None, *, keep_alive=True):
+    timeout = aiohttp.ClientTimeout(total=None)
+    connector = aiohttp.TCPConnector(limit=0, force_close=not keep_alive)
     async with aiohttp.ClientSession(timeout=timeout, connector=connector) as session:
         yield Client(session, url, pid)
 

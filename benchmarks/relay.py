@@ -51,7 +51,8 @@ async def main(command, blocks):
     async with bulkhead(m=command_entry(command, max_num_seqs=max(STREAMS))) as relayed:
         server = psutil.Process((await relayed.model("m"))["engines"][0]["pid"])
         (port,) = {each.laddr.port for each in server.net_connections() if each.status == "LISTEN"}
-        async with connect(f"http://127.0.0.1:{port}") as direct:
+        # llama-server may close a connection just as it is used again.
+        async with connect(f"http://127.0.0.1:{port}", keep_alive=False) as direct:
             await one_round(direct, max(STREAMS))
             for streams in STREAMS:
                 await compare(direct, relayed, streams, blocks)
