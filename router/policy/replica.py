@@ -41,7 +41,10 @@ _SOURCES: tuple[Source, ...] = ("regions", "files", "private")  # by failed star
 
 
 def _is_a_step(event: EngineEvent) -> bool:
-    """A relayed stream that would have to be written again has no steps: its trial is not cut."""
+    """Whether an event counts towards the decode steps after which a suspect's trial ends.
+
+    A relayed stream counts only if it can be continued. Any other runs to its end.
+    """
     if isinstance(event, Relayed):
         return event.can_continue and event.tokens > 0
     return isinstance(event, Stepped) and bool(event.deltas)
@@ -253,7 +256,7 @@ class Replica:
         elif isinstance(event, Checking) and not engine.is_ready:
             engine.checking = event.part
         elif isinstance(event, Ready) and not engine.is_ready:
-            if self.spec.is_command:  # if it is over from the start, no request is to blame
+            if self.spec.is_command:  # over its share already, it fails to load and blames no one
                 engine.reported_memory = event.memory
                 self._watch_share(engine, now)
             if engine.killed_at is None:

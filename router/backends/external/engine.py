@@ -68,7 +68,7 @@ class CommandEngine:
         self._serving.cancel()
 
     def resident_bytes(self) -> int:
-        """Its pongs have its memory, on the CPU too."""
+        """Always 0: a command reports its memory in each `Pong`, on the CPU as on a GPU."""
         return 0
 
     async def run(self, env: Mapping[str, str]) -> None:

@@ -71,10 +71,11 @@ class _Route:
         self._body = dialect.sample | {"temperature": 0, "stream": True}
 
     async def probe(self) -> None:
-        first = await self._first_answer()
-        for form in self._dialect.prefill_forms if first else ():
+        if (first := await self._first_answer()) is None:
+            return
+        for form in self._dialect.prefill_forms:
             with suppress(RequestError):
-                if first and await self._takes_prefill(form, first):
+                if await self._takes_prefill(form, first):
                     return
 
     async def _first_answer(self) -> Sample | None:

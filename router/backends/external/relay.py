@@ -64,7 +64,8 @@ class Relay:
         else:
             raise CannotResume("its model's files have changed")
         async for part in parts:
-            self.delivered += [part.data] * bool(part.streamed and part.data)
+            if part.streamed and part.data:
+                self.delivered.append(part.data)
             yield part
 
     async def _resume(self) -> Parts:
@@ -118,11 +119,9 @@ class Relay:
         return self._attempt(replace(request, body=body), splicer, is_continuation=False)
 
     async def _continue(self, transcript: Transcript, prefill: Prefill, number: int) -> Parts:
-        own, dialect, delivered = (
-            self._request.body,
-            self._continuing_dialect(),
-            transcript.prefill(),
-        )
+        own = self._request.body
+        dialect = self._continuing_dialect()
+        delivered = transcript.prefill()
         can, is_translated = self._abilities(dialect.path), dialect is not self._dialect
         assert delivered is not None
         assert can.prefill is not None
@@ -155,7 +154,8 @@ class Relay:
         """Has the server count the prefill's tokens, because one event may hold several.
 
         It reads the prompt with and without the prefill, which its prefix cache makes cheap.
-        llama.cpp's Messages have no count if they begin inside a character, so a chat comes next.
+        llama.cpp's Messages omit the prompt's length when the first token is only part of a
+        character. In that case, the prefill is counted on a short chat.
         """
         for each, asked in ((dialect, body), (Chat, Chat.sample | {"stream": True})):
             can = self._abilities(each.path)

@@ -25,8 +25,8 @@ class Answer:
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self.status = response.status
         self.is_stream = response.content_type == "text/event-stream"
-        self.is_json = response.content_type.endswith("json")
         self.content_type = response.headers.get("Content-Type", "")
+        self.is_json = response.content_type.endswith("json") and "ndjson" not in self.content_type
         self._response = response
 
     async def read(self) -> bytes:
@@ -73,10 +73,8 @@ class Upstream:
             halves = map(base64.b64decode, (upload.before, upload.after))
             data, content_type = self.model.encode().join(halves), upload.content_type
         else:
-            data, content_type = (
-                orjson.dumps(asked.body | {"model": self.model}),
-                "application/json",
-            )
+            data = orjson.dumps(asked.body | {"model": self.model})
+            content_type = "application/json"
         with _as_broken():
             async with self.session.post(
                 URL.build(path=asked.path, query_string=asked.query, encoded=True),

@@ -17,8 +17,7 @@ async def read_whole(answer: Answer, ticket: int, asked: Forward) -> Relayed:
     Raises `ValueError` for JSON that is not valid, and `RequestError` for an error object.
     """
     body = await answer.read()
-    is_json = answer.is_json and "ndjson" not in answer.content_type
-    if not (is_json or asked.generates or not answer.content_type) or answer.status == 204:
+    if not (answer.is_json or asked.generates or not answer.content_type) or answer.status == 204:
         data, media_type = base64.b64encode(body).decode(), answer.content_type or "text/plain"
         return Relayed(ticket, data, False, 0, 0, "stop", answer.status, media_type)
     fields, reason, prompt, tokens = orjson.loads(body), "stop", 0, 0
