@@ -173,6 +173,14 @@ def test_replicas_and_a_reload_share_one_copy_and_an_unload_frees_all(server, tm
     wait_for(lambda: not regions(server.process.pid, ""), "the end of all regions")
 
 
+def test_a_fork_server_that_starts_later_holds_no_region(server, tiny):
+    server.use(m={"model": tiny})
+    later = {"model": tiny, "env": {"A_FORK_SERVER": "of its own"}}
+    assert server.apply({"m": {"model": tiny}, "later": later}).status == 200
+    assert regions(server.pid("m"), "") != set()
+    assert regions(psutil.Process(server.pid("later")).ppid(), "") == set()
+
+
 def test_kills_leak_no_descriptor_and_no_region(server, faulty):
     server.use(m=faulty.entry())
     router = psutil.Process(server.process.pid)

@@ -99,6 +99,8 @@ class Holding:
     def _receive(self, line: socket.socket) -> tuple[RegionAction, RegionKind]:
         message, descriptors, flags, _ = socket.recv_fds(line, 2, MAX_DESCRIPTORS)
         try:
+            for descriptor in descriptors:  # a helper that inherited one would keep its memory
+                os.set_inheritable(descriptor, False)
             first, second = message
             action, kind = RegionAction(first), RegionKind(second)
             if action is RegionAction.PUT and not flags & socket.MSG_CTRUNC:
