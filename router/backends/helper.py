@@ -19,6 +19,7 @@ async def run_helper(
     *,
     env: Mapping[str, str],
     pass_fds: Sequence[int] = (),
+    stdout: int = subprocess.PIPE,
     stderr: int = subprocess.STDOUT,
     patient: bool = False,
 ) -> AsyncIterator[Process]:
@@ -32,6 +33,7 @@ async def run_helper(
             process = await anyio.open_process(
                 [sys.executable, "-P", "-u", "-m", module, str(lifeline), *arguments],
                 stdin=subprocess.DEVNULL,
+                stdout=stdout,
                 stderr=stderr,
                 env={**os.environ, **env},
                 pass_fds=[lifeline, *pass_fds],

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
 
 import anyio
 from structlog.typing import FilteringBoundLogger
@@ -11,6 +12,14 @@ _LONGEST_LINE = 2000
 _LINES_PER_SECOND = 200
 _GATHER_SECONDS = 0.02
 _TAIL_BYTES = 16 * 1024
+
+
+def pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
+    """Returns a new pipe's two ends, each of which is closed with its stack."""
+    read, write = os.pipe()
+    reader.callback(os.close, read)
+    writer.callback(os.close, write)
+    return read, write
 
 
 async def read_chunks(descriptor: int) -> AsyncIterator[bytes]:

@@ -4,7 +4,7 @@ import math
 import os
 from enum import StrEnum
 
-import orjson
+from router.config.document import quoted
 
 
 class Engine(StrEnum):
@@ -58,4 +58,4 @@ def server_entry(engine: Engine, model: str, models: int) -> str:
     ) + _ENTRIES[engine]
     entry = entry.replace("STATIC", f'"{share * _STATIC_PART:.3g}"')
     entry = entry.replace("SOURCE", "--model" if os.path.isabs(model) else "--hf-repo")
-    return entry.replace("MODEL", orjson.dumps(model).decode().replace("${", "$${"))
+    return entry.replace("MODEL", quoted(model))

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import orjson
-
 from router.cli.output import CommandError
 from router.cli.server_entries import Engine, server_entry
-from router.config.document import ConfigError
+from router.config.document import ConfigError, quoted
 
 _DEFAULT_MODELS = {
     "chat": "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -54,11 +52,11 @@ def starter_text(models: Sequence[str], engine: Engine | None = None) -> str:
             raise ConfigError(f"--engine {engine} needs a model: a hub id or a path.")
         sources = {name: _source(name) for name in models}
         return _HEAD + "".join(
-            f"  {_quoted(name)}:\n{server_entry(engine, source, len(sources))}"
+            f"  {quoted(name, is_key=True)}:\n{server_entry(engine, source, len(sources))}"
             for name, source in sources.items()
         )
     entries = [
-        f"  {_quoted(name)}:\n    model: {_quoted(source).replace('${', '$${')}\n"
+        f"  {quoted(name, is_key=True)}:\n    model: {quoted(source)}\n"
         for name, source in ({m: _source(m) for m in models} or _DEFAULT_MODELS).items()
     ]
     return _HEAD + entries[0] + _OPTIONS + "".join(entries[1:])
@@ -81,7 +79,3 @@ def _source(model: str) -> str:
     is_path = Path(model).exists() or model.startswith(".") or (path and Path(path).is_dir())
     is_path = is_path or (not path and tag.lower().endswith(".gguf"))
     return str(Path(model).absolute()) if is_path else model
-
-
-def _quoted(text: str) -> str:
-    return orjson.dumps(text).decode()

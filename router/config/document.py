@@ -178,3 +178,8 @@ class Document:
         if self._characters > _MAX_CHARACTERS:
             raise self.error(location, "the environment variables expand to too much text")
         return os.environ[match[2]]
+
+
+def quoted(text: str, *, is_key: bool = False) -> str:
+    """Returns YAML that is read as exactly this text. Variables are replaced only in values."""
+    return orjson.dumps(text if is_key else text.replace("${", "$${")).decode()

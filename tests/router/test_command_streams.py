@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from router.backends.external.cadence import BUSY_STREAMS
 from router.config.load import load_config
 from tests.support.server import Stream, bulkhead
 from tests.support.strict_server import entry, plan
@@ -167,3 +168,10 @@ def test_init_needs_a_model_for_another_server(tmp_path):
     result = bulkhead("init", "--engine", "vllm", "-o", tmp_path / "models.yaml")
     assert (result.returncode, "needs a model" in result.stderr) == (2, True)
     assert not list(tmp_path.iterdir())
+
+
+def test_streams_that_are_read_together_arrive_whole_as_their_number_falls(server):
+    server.use(m=entry("vllm"))
+    lengths = [20 * each for each in range(1, BUSY_STREAMS + 3)]
+    streams = [server.stream("m", max_tokens=tokens) for tokens in lengths]
+    assert [stream.text() for stream in streams] == [counted(tokens) for tokens in lengths]

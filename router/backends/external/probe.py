@@ -94,23 +94,27 @@ class _Route:
         return None
 
     async def _takes_prefill(self, form: PrefillForm, first: Sample) -> bool:
+        """Asks for the first half of an answer, for all of it, and for what follows the half."""
         assert self.abilities is not None
         start = "" if first.text else _START
         if start:
             first = await self._ask(Prefill(start), form, _HALF)
         whole = await self._ask(Prefill(start), form, 2 * _HALF)
         if not (first.text and whole.text and whole.text.startswith(first.text)):
-            return False
+            return False  # its greedy answers vary
         echo = start if first.text.startswith(start) else ""
         given, tail = start + first.text.removeprefix(echo), whole.text.removeprefix(first.text)
         second = await self._ask(Prefill(given), form, _HALF)
-        space = given[len(given.rstrip()) :]
+
+        space = given[len(given.rstrip()) :]  # which a template may trim, so that it comes again
         echoes = second.text == given + tail
+        has_continued = bool(tail.strip()) and (echoes or second.text in (tail, space + tail))
         counts = abs(second.prompt_tokens - first.prompt_tokens - _HALF) <= 1
-        if not tail.strip() or not (echoes or second.text in (tail, space + tail)):
+        # Without the prompt's length, only the text can show that it did not begin again, and
+        # only the number of events can tell how many tokens a prefill has.
+        has_an_event_a_token = len(first.pieces) - bool(echo) == _HALF
+        if not has_continued or not (counts or (tail != first.text and has_an_event_a_token)):
             return False
-        if not counts and (tail == first.text or len(first.pieces) - bool(echo) != _HALF):
-            return False  # it may only have begun again, or its tokens could not be counted
         found = replace(self.abilities, prefill=form, echoes=echoes, counts_prefill=counts)
         self.abilities = replace(found, trims=not space or second.text == space + tail != tail)
         if counts:

@@ -14,7 +14,7 @@ from gpu_share.devices import Device
 from gpu_share.nvml import installed_gpus
 from router.backends.handle import CommandSpec
 from router.backends.helper import run_helper
-from router.backends.pipes import OutputLog, read_chunks
+from router.backends.pipes import OutputLog, pipe, read_chunks
 
 _ports_in_use: set[int] = set()  # a server may take minutes to bind the one that it was given
 
@@ -37,9 +37,9 @@ class ServerProcess:
         """Runs the server during the block, and then ends its tree. With no `pid`, it failed."""
         with contextlib.ExitStack() as held:
             self.port = _free_port(held)
-            status, theirs = os.pipe()
-            held.callback(os.close, status)
-            far_end = held.enter_context(open(theirs, "wb"))
+            far_ends = held.enter_context(contextlib.ExitStack())
+            # The event loop's own pipe would wake the router for each word that the server logs.
+            (status, theirs), (output, their_output) = (pipe(held, far_ends) for _ in range(2))
             arguments = [str(theirs), self._spec.folder, *self._arguments()]
             env = {**_visible_devices(self._spec), **env}
             async with (
@@ -48,14 +48,14 @@ class ServerProcess:
                     arguments,
                     env=env,
                     pass_fds=[theirs],
+                    stdout=their_output,
                     patient=True,
                 ) as reaper,
                 anyio.create_task_group() as readers,
             ):
-                far_end.close()
+                far_ends.close()
                 self._reaper = reaper.pid
-                assert reaper.stdout is not None
-                readers.start_soon(self._output.follow, reaper.stdout)
+                readers.start_soon(self._output.follow, read_chunks(output))
                 readers.start_soon(self._read_status, status)
                 await self._started.wait()
                 yield

@@ -3,14 +3,17 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from hashlib import blake2b
+
+import orjson
 
 from engine_proc.protocol import Abilities, Forward, Probed, Relayed, RequestError, Submit
 from router.backends.external.dialects import dialect_of
 from router.backends.external.dialects.base import (
-    Carried,
     Differs,
     Piece,
     Prefill,
+    PrefillUsage,
     TextDialect,
 )
 from router.backends.external.dialects.choices import Chat
@@ -18,16 +21,16 @@ from router.backends.external.dialects.messages import Messages
 from router.backends.external.dialects.through_chat import AsMessages, as_chat
 from router.backends.external.events import ODD_SHAPE, Event, Json
 from router.backends.external.probe import sample
+from router.backends.external.resuming import Attempt, attempts, is_seeded
 from router.backends.external.splice import Continuation, Splicer
 from router.backends.external.transcript import Transcript
 from router.backends.external.upstream import Broken, Upstream
-from router.backends.external.ways import Way, is_seeded, ways
 from router.backends.external.whole import read_whole
 from router.schemas.pacing import for_each, in_thread
 
 Parts = AsyncIterator[Relayed]
 
-_SOME_TEXT = Prefill("text")
+_PLAIN_ANSWER = Prefill("text")  # stands for any answer that has no reasoning and no call
 _SEEDS = 1 << 31  # llama.cpp's have 32 bits
 
 
@@ -51,6 +54,7 @@ class Relay:
         self._request = submit.request
         self._passes_canary = passes_canary
         self._dialect = dialect_of(submit.request.path)
+        self._prompt_lengths: dict[bytes, int] = {}  # that the server has counted, by request
 
     async def parts(self) -> Parts:
         """Yields the rest of the answer. A part with no data says that the server is at work.
@@ -72,11 +76,12 @@ class Relay:
         transcript = Transcript(self._dialect())
         await for_each(self.delivered, transcript.add)
         cause, before = "the next one wrote another answer", len(self.delivered)
-        for number, way in enumerate(self._ways(transcript.prefill())):
-            if way is None:
+        delivered = transcript.prefill()
+        for number, prefill in enumerate(self._attempts(delivered)):
+            if prefill is None or delivered is None:
                 parts = self._replay(Splicer(transcript, self._request.body))
             else:
-                parts = self._continue(transcript, way, number)
+                parts = self._continue(transcript, delivered, prefill, number)
             try:
                 async for part in parts:
                     yield part
@@ -91,11 +96,11 @@ class Relay:
                 break
         raise CannotResume(cause)
 
-    def _ways(self, prefill: Prefill | None) -> list[Way]:
+    def _attempts(self, prefill: Prefill | None) -> list[Attempt]:
         if prefill is None or not issubclass(self._dialect, TextDialect):
             return [None]
         can = self._abilities(self._continuing_dialect().path)
-        return ways(self._dialect, self._request.body, can, prefill)
+        return attempts(self._dialect, self._request.body, can, prefill)
 
     def _abilities(self, path: str) -> Abilities:
         return self._probed.routes.get(path, Abilities())
@@ -116,14 +121,15 @@ class Relay:
     def _replay(self, splicer: Splicer) -> Parts:
         request = self._request
         body = self._seeded(request.path, request.body)
-        return self._attempt(replace(request, body=body), splicer, is_continuation=False)
+        return self._send(replace(request, body=body), splicer, is_continuation=False)
 
-    async def _continue(self, transcript: Transcript, prefill: Prefill, number: int) -> Parts:
+    async def _continue(
+        self, transcript: Transcript, delivered: Prefill, prefill: Prefill, number: int
+    ) -> Parts:
+        """`prefill` is what has been delivered, or a little less."""
         own = self._request.body
         dialect = self._continuing_dialect()
-        delivered = transcript.prefill()
         can, is_translated = self._abilities(dialect.path), dialect is not self._dialect
-        assert delivered is not None
         assert can.prefill is not None
         body = await in_thread(lambda: as_chat(own)) if is_translated else own
         if (extended := dialect.extended(body, prefill, can.prefill)) is None:
@@ -132,25 +138,25 @@ class Relay:
         overlap = [Piece("text", left_out)]
         if can.echoes:
             overlap = [Piece("reasoning", prefill.reasoning), Piece("text", delivered.text)]
-        carried = await self._count(dialect, body, prefill, transcript.tokens_without(left_out))
-        splicer = Splicer(transcript, own, Continuation(overlap, carried, delivered.text))
+        prefilled = await self._count(dialect, body, prefill, transcript.tokens_without(left_out))
+        splicer = Splicer(transcript, own, Continuation(overlap, prefilled, delivered.text))
         if (limit := dialect.limit(body)) is not None:
-            if limit <= carried.tokens:
+            if limit <= prefilled.tokens:
                 splicer.cut_short(None)
                 yield self._part(splicer, splicer.end())
                 return
-            extended = dialect.limited(extended, limit - carried.tokens)
+            extended = dialect.limited(extended, limit - prefilled.tokens)
         if isinstance(least := extended.get("min_tokens"), int):
-            extended["min_tokens"] = max(0, least - carried.tokens)
+            extended["min_tokens"] = max(0, least - prefilled.tokens)
         extended = self._seeded(dialect.path, extended, number)
         request = replace(self._request, path=dialect.path, body=extended)
         translate = AsMessages() if is_translated else None
-        async for part in self._attempt(request, splicer, translate, is_continuation=True):
+        async for part in self._send(request, splicer, translate, is_continuation=True):
             yield part
 
     async def _count(
         self, dialect: type[TextDialect], body: Json, prefill: Prefill, events: int
-    ) -> Carried:
+    ) -> PrefillUsage:
         """Has the server count the prefill's tokens, because one event may hold several.
 
         It reads the prompt with and without the prefill, which its prefix cache makes cheap.
@@ -163,16 +169,20 @@ class Relay:
             if extended and can.counts_prefill:
                 own, longer = [await self._prompt_tokens(each, one) for one in (asked, extended)]
                 if own and longer:
-                    return Carried(max(1, events, longer - own), own if asked is body else 0)
-        return Carried(max(1, events))
+                    return PrefillUsage(max(1, events, longer - own), own if asked is body else 0)
+        return PrefillUsage(max(1, events))
 
     async def _prompt_tokens(self, dialect: type[TextDialect], body: Json) -> int:
         short = {name: value for name, value in body.items() if name != "min_tokens"}
         short = dialect.limited(short, 1)
         short |= dialect.usage_fields if self._abilities(dialect.path).takes_options else {}
-        return (await sample(self._upstream, dialect, short, self._submit.request_id)).prompt_tokens
+        key = blake2b(orjson.dumps([dialect.path, short])).digest()
+        if key not in self._prompt_lengths:
+            counted = await sample(self._upstream, dialect, short, self._submit.request_id)
+            self._prompt_lengths[key] = counted.prompt_tokens
+        return self._prompt_lengths[key]
 
-    async def _attempt(
+    async def _send(
         self,
         request: Forward,
         splicer: Splicer,
@@ -181,7 +191,7 @@ class Relay:
         is_continuation: bool,
     ) -> Parts:
         is_on_trial = self._submit.recompute
-        can_continue = is_continuation or (is_on_trial and bool(self._ways(_SOME_TEXT)[0]))
+        can_continue = is_continuation or (is_on_trial and bool(self._attempts(_PLAIN_ANSWER)[0]))
         async with self._upstream.post(request, self._submit.request_id) as answer:
             if not answer.is_stream:
                 if self.delivered:

@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from router.backends.external.dialects.base import (
-    Carried,
     Differs,
     Finish,
     Kind,
     Piece,
+    PrefillUsage,
     Reading,
     TextDialect,
 )
@@ -37,7 +37,7 @@ class Continuation:
     """How an attempt with a prefill joins on. Any other attempt writes the whole answer."""
 
     overlap: list[Piece]  # what it is expected to write first, although that has been delivered
-    carried: Carried
+    prefilled: PrefillUsage
     text: str  # all that has been delivered
 
 
@@ -77,7 +77,7 @@ class Splicer:
         self._dialect = dialect = transcript.dialect
         self._body = body
         self._continues = continuation is not None
-        self._carried = continuation.carried if continuation else Carried()
+        self._prefilled = continuation.prefilled if continuation else PrefillUsage()
         repeated = {0: continuation.overlap} if continuation else transcript.answers()
         self._overlaps = {choice: Overlap(pieces) for choice, pieces in repeated.items()}
         self._stops: _SeamStops | None = None
@@ -86,7 +86,7 @@ class Splicer:
         self._held: defaultdict[int | None, list[tuple[Event, Reading]]] = defaultdict(list)
         self._finishes: dict[int | None, Finish | None] = {}  # of each choice that has begun
         self._out: list[str] = []
-        self._generated = max(0, transcript.tokens - self._carried.tokens)  # after the prefill
+        self._generated = max(0, transcript.tokens - self._prefilled.tokens)  # after the prefill
         self._tokens = self._taken = transcript.tokens
 
     def feed(self, event: Event) -> None:
@@ -167,16 +167,16 @@ class Splicer:
         if first == "call" and self._may_drop(overlap):  # the text had ended at the seam
             del self._overlaps[choice]
             return event, reading
-        if not overlap and first != "text":
+        if not overlap and first != "text":  # it has begun anew, with reasoning
             raise Differs
         was_behind, rest = bool(overlap), overlap.skip(reading.pieces)
         self._held[choice].clear()  # the client has had its own copy of these
-        if overlap:
+        if overlap:  # the whole event was a repeat, and more must follow
             return None
         del self._overlaps[choice]
         if not was_behind:
             return event, reading
-        if not rest and not reading.finish:
+        if not rest and not reading.finish:  # the event ends exactly at the seam
             return None
         fields = self._dialect.cut(event.fields, rest)
         return Event(event.name, fields), read(self._dialect, fields)
@@ -200,7 +200,7 @@ class Splicer:
 
     def _adopt(self, event: Event) -> list[Event]:
         try:
-            adopted = self._dialect.adopt(event.fields, self._carried)
+            adopted = self._dialect.adopt(event.fields, self._prefilled)
         except ODD_SHAPE:
             adopted = [event.fields]
         for fields in adopted:

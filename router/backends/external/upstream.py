@@ -10,6 +10,7 @@ import orjson
 from yarl import URL
 
 from engine_proc.protocol import Forward, RequestError
+from router.backends.external.cadence import Cadence
 from router.backends.external.events import Event, EventParser, error_of
 
 _LARGEST_ANSWER = 128 << 20
@@ -22,12 +23,13 @@ class Broken(Exception):
 class Answer:
     """A response with a good status, whose body has not been read."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
+    def __init__(self, response: aiohttp.ClientResponse, cadence: Cadence) -> None:
         self.status = response.status
         self.is_stream = response.content_type == "text/event-stream"
         self.content_type = response.headers.get("Content-Type", "")
         self.is_json = response.content_type.endswith("json") and "ndjson" not in self.content_type
         self._response = response
+        self._cadence = cadence
 
     async def read(self) -> bytes:
         body = bytearray()
@@ -39,9 +41,11 @@ class Answer:
         return bytes(body)
 
     async def events(self) -> AsyncGenerator[list[Event], None]:
-        """Yields the events that have arrived together."""
-        parser = EventParser()
+        """Yields the events that have arrived together. The first never wait for the cadence."""
+        parser, connection = EventParser(), self._response.connection
         async for chunk in self._response.content.iter_any():
+            if connection and connection.transport:
+                self._cadence.add(connection.transport)
             if events := parser.feed(chunk):
                 yield events
         if events := parser.end():
@@ -53,6 +57,7 @@ class Upstream:
 
     def __init__(self, port: int, model: str) -> None:
         self.model = model
+        self._cadence = Cadence()
         # A kept connection that the server has just closed would look like its crash.
         self.session = aiohttp.ClientSession(
             f"http://127.0.0.1:{port}",
@@ -64,7 +69,7 @@ class Upstream:
     async def get(self, path: str) -> None:
         with _as_broken():
             async with self.session.get(path, allow_redirects=False) as response:
-                await _checked(response)
+                await self._checked(response)
 
     @asynccontextmanager
     async def post(self, asked: Forward, request_id: str) -> AsyncIterator[Answer]:
@@ -82,14 +87,13 @@ class Upstream:
                 headers={"Content-Type": content_type, "X-Request-Id": request_id},
                 allow_redirects=False,
             ) as response:
-                yield await _checked(response)
+                yield await self._checked(response)
 
-
-async def _checked(response: aiohttp.ClientResponse) -> Answer:
-    answer = Answer(response)
-    if not 200 <= response.status < 300:
-        raise error_of(await answer.read(), response.status)
-    return answer
+    async def _checked(self, response: aiohttp.ClientResponse) -> Answer:
+        answer = Answer(response, self._cadence)
+        if not 200 <= response.status < 300:
+            raise error_of(await answer.read(), response.status)
+        return answer
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from structlog.typing import FilteringBoundLogger
 
 from engine_proc.protocol import Command, Crashed, Load, TakeOver, WeightCache
 from router.backends.handle import EngineEvent, Gone
-from router.backends.pipes import OutputLog, read_chunks
+from router.backends.pipes import OutputLog, pipe, read_chunks
 from router.backends.process.channel import Channel
 from router.backends.process.forkservers import ForkServers
 from router.backends.process.regions import Holding
@@ -180,13 +180,6 @@ def _fork(
 ) -> tuple[socket.socket, socket.socket, int, int, int]:
     """Returns our ends of the channel, regions, output, stacks and status. `ours` closes them."""
     with contextlib.ExitStack() as theirs:
-
-        def pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:
-            read, write = os.pipe()
-            reader.callback(os.close, read)
-            writer.callback(os.close, write)
-            return read, write
-
         near, far = (theirs.enter_context(end) for end in Pipe(duplex=True))
         channel = ours.enter_context(socket.socket(fileno=os.dup(near.fileno())))
         regions, their_regions = socket.socketpair(type=socket.SOCK_SEQPACKET)

@@ -45,7 +45,7 @@ async def client_for(router: Router, name: str) -> Client | None:
         return _OwnEngine(router, name)
     requests = [check.request for check in checks(router.config.models[name].readiness)]
     if router.model_status(name).kind == "generate":
-        requests = [check.request for check in checks(None)[:2]]
+        requests = [check.request for check in checks(None) if check.kind == "generate"]
     for request in requests:
         if isinstance(request, Forward):
             client = _Command(router, name, request)

@@ -47,6 +47,7 @@ class _Traffic:
 async def drill(path: Path) -> None:
     """Raises `CommandError` if a model does not start, or if anything is lost."""
     rows, errors, diverged = [], [], 0
+    known: dict[str, Client | None] = {}
     if load_config(path)[0].cluster:
         raise CommandError("The drill signals engines on this machine, so it cannot use a cluster.")
     async with Router.open(path, watch=False) as router:
@@ -58,7 +59,9 @@ async def drill(path: Path) -> None:
             if (status := router.model_status(name)).state != "ready":
                 raise CommandError(f"{name} did not start: {status.last_error}")
             ready = [model.name for model in router.status() if model.state == "ready"]
-            clients = {each: await client_for(router, each) for each in ready}
+            for each in set(ready) - set(known):
+                known[each] = await client_for(router, each)
+            clients = {each: known[each] for each in ready}
             if not clients[name]:
                 print(plain(f"{name}: no traffic; give it a readiness check with a body for that"))
             for fault in _FAULTS:

@@ -42,7 +42,7 @@ class Prefill(NamedTuple):
     reasoning: str = ""
 
 
-class Carried(NamedTuple):
+class PrefillUsage(NamedTuple):
     """What the usage of a continuation must be corrected by."""
 
     tokens: int = 0  # of the prefill, which the server counts as prompt
@@ -82,7 +82,7 @@ class Dialect:
         if self.opening is None:
             self.opening = fields
 
-    def adopt(self, fields: Json, carried: Carried) -> list[Json]:
+    def adopt(self, fields: Json, prefilled: PrefillUsage) -> list[Json]:
         """Turns an event of a later attempt into events of the stream that the client has."""
         return [self._with_identity(fields)]
 

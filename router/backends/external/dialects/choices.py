@@ -5,12 +5,12 @@ from typing import ClassVar
 from engine_proc.protocol import PrefillForm
 from router.backends.external.dialects.base import (
     COUNTING,
-    Carried,
     Differs,
     Finish,
     Kind,
     Piece,
     Prefill,
+    PrefillUsage,
     Reading,
     TextDialect,
     ends_with_assistant,
@@ -64,11 +64,11 @@ class Completions(TextDialect):
             raise Differs
         return fields | {"choices": [choice | self._holding(choice, rest)]}
 
-    def adopt(self, fields: Json, carried: Carried) -> list[Json]:
+    def adopt(self, fields: Json, prefilled: PrefillUsage) -> list[Json]:
         fields = self._with_identity(fields)
-        if carried.tokens and (usage := fields.get("usage")):
-            prompt = carried.prompt(usage["prompt_tokens"])
-            answer = usage["completion_tokens"] + carried.tokens
+        if prefilled.tokens and (usage := fields.get("usage")):
+            prompt = prefilled.prompt(usage["prompt_tokens"])
+            answer = usage["completion_tokens"] + prefilled.tokens
             counts = {"prompt_tokens": prompt, "completion_tokens": answer}
             fields["usage"] = usage | counts | {"total_tokens": prompt + answer}
             if (details := usage.get("prompt_tokens_details")) and details.get("cached_tokens"):
@@ -119,7 +119,7 @@ class Chat(Completions):
             if choice["delta"].get("role"):
                 self._have_role.add(choice.get("index", 0))
 
-    def adopt(self, fields: Json, carried: Carried) -> list[Json]:
+    def adopt(self, fields: Json, prefilled: PrefillUsage) -> list[Json]:
         """Some clients join the roles of all chunks, as they do the text."""
         for choice in fields.get("choices") or ():
             is_repeated = choice.get("index", 0) in self._have_role and choice["delta"].pop(
@@ -127,7 +127,7 @@ class Chat(Completions):
             )
             if is_repeated and not (self._pieces(choice) or finish_of(choice)):
                 return []
-        return super().adopt(fields, carried)
+        return super().adopt(fields, prefilled)
 
     def _pieces(self, choice: Json) -> tuple[Piece, ...]:
         if "delta" not in choice and choice.get("text"):

@@ -5,12 +5,12 @@ from typing import ClassVar
 from engine_proc.protocol import PrefillForm
 from router.backends.external.dialects.base import (
     COUNTING,
-    Carried,
     Differs,
     Finish,
     Kind,
     Piece,
     Prefill,
+    PrefillUsage,
     Reading,
     TextDialect,
     ends_with_assistant,
@@ -80,7 +80,7 @@ class Messages(TextDialect):
             case "content_block_stop":
                 del self._open[fields["index"]]
 
-    def adopt(self, fields: Json, carried: Carried) -> list[Json]:
+    def adopt(self, fields: Json, prefilled: PrefillUsage) -> list[Json]:
         """A block that the client had open takes the deltas, until anything else begins."""
         match fields["type"]:
             case "message_start" if self.opening:
@@ -96,7 +96,7 @@ class Messages(TextDialect):
             case "content_block_stop":
                 return []
             case "message_delta":
-                return [*self._close(set(self._open)), self._with_usage(fields, carried)]
+                return [*self._close(set(self._open)), self._with_usage(fields, prefilled)]
         return [fields]
 
     def ending(self, body: Json, stop: str | None, tokens: int) -> list[Json]:
@@ -119,7 +119,7 @@ class Messages(TextDialect):
     def _close(self, indexes: set[int]) -> list[Json]:
         return [{"type": "content_block_stop", "index": index} for index in sorted(indexes)]
 
-    def _with_usage(self, fields: Json, carried: Carried) -> Json:
+    def _with_usage(self, fields: Json, prefilled: PrefillUsage) -> Json:
         """The input is counted as in the first event, which the client has already."""
         if not (self.opening and (usage := fields.get("usage"))):
             return fields
@@ -127,6 +127,6 @@ class Messages(TextDialect):
         inputs = {key: first.get(key) or 0 for key in usage if key.endswith("input_tokens")}
         if "input_tokens" in inputs and not any(inputs.values()):  # it counts only at the end
             reported = sum(usage[key] or 0 for key in inputs)
-            inputs["input_tokens"] = carried.prompt(reported)
-        output = {"output_tokens": usage.get("output_tokens", 0) + carried.tokens}
+            inputs["input_tokens"] = prefilled.prompt(reported)
+        output = {"output_tokens": usage.get("output_tokens", 0) + prefilled.tokens}
         return fields | {"usage": usage | inputs | output}

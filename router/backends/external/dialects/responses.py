@@ -6,12 +6,12 @@ from typing import ClassVar
 from engine_proc.protocol import PrefillForm
 from router.backends.external.dialects.base import (
     COUNTING,
-    Carried,
     Differs,
     Finish,
     Kind,
     Piece,
     Prefill,
+    PrefillUsage,
     Reading,
     TextDialect,
     ends_with_assistant,
@@ -139,8 +139,8 @@ class Responses(TextDialect):
             elif name == "response.output_item.done":
                 item.done = fields["item"]
 
-    def adopt(self, fields: Json, carried: Carried) -> list[Json]:
-        events = self._adopt(fields, carried)
+    def adopt(self, fields: Json, prefilled: PrefillUsage) -> list[Json]:
+        events = self._adopt(fields, prefilled)
         if (first := self._next_number) is None:
             return events
         return [event | {"sequence_number": first + i} for i, event in enumerate(events)]
@@ -158,13 +158,13 @@ class Responses(TextDialect):
         first = self.opening["response"] if self.opening else {}
         return [{"type": f"response.{status}", "response": {"model": None} | first | end}]
 
-    def _adopt(self, fields: Json, carried: Carried) -> list[Json]:
+    def _adopt(self, fields: Json, prefilled: PrefillUsage) -> list[Json]:
         """An item that the client had open takes the deltas, until anything else begins."""
         name, keys = fields["type"], _keys(fields)
         if name in _OPENINGS and self.opening:
             return []
         if name in _FINISHES:
-            return self._end(fields, carried)
+            return self._end(fields, prefilled)
         closing = []
         if name == "response.output_item.added":
             older = self._items[: min(self._adopted.values(), default=None)]
@@ -182,7 +182,7 @@ class Responses(TextDialect):
             raise Differs
         return [fields]
 
-    def _end(self, fields: Json, carried: Carried) -> list[Json]:
+    def _end(self, fields: Json, prefilled: PrefillUsage) -> list[Json]:
         closings = [[] if item.done else item.closing() for item in self._items]
         output = [
             item.done or events[-1]["item"]
@@ -191,9 +191,9 @@ class Responses(TextDialect):
         response = self._with_identity(fields["response"])
         if output:
             response["output"] = output
-        if carried.tokens and (usage := response.get("usage")):
-            prompt = carried.prompt(usage["input_tokens"])
-            answer = usage["output_tokens"] + carried.tokens
+        if prefilled.tokens and (usage := response.get("usage")):
+            prompt = prefilled.prompt(usage["input_tokens"])
+            answer = usage["output_tokens"] + prefilled.tokens
             counts = {"input_tokens": prompt, "output_tokens": answer}
             response["usage"] = usage | counts | {"total_tokens": prompt + answer}
             if (details := usage.get("input_tokens_details")) and details.get("cached_tokens"):

@@ -7,7 +7,7 @@ from router.backends.external.dialects.base import Prefill, TextDialect
 from router.backends.external.dialects.choices import Completions
 from router.backends.external.events import Json
 
-Way = Prefill | None
+Attempt = Prefill | None
 """The prefill to continue from. None sends the request again, and the whole answer is compared."""
 
 # With one of these fields, a server that starts in mid-answer would write something else: a grammar
@@ -30,8 +30,10 @@ def is_seeded(body: Json) -> bool:
     return body.get("seed") not in (None, -1)  # vLLM and llama.cpp take -1 for none
 
 
-def ways(dialect: type[TextDialect], body: Json, can: Abilities, prefill: Prefill) -> list[Way]:
-    """Returns them in the order in which they are tried."""
+def attempts(
+    dialect: type[TextDialect], body: Json, can: Abilities, prefill: Prefill
+) -> list[Attempt]:
+    """Returns what to try, in order, for a stream that has delivered `prefill`."""
     if (
         not can.prefill
         or (prefill.reasoning and not can.keeps_reasoning)
@@ -41,12 +43,12 @@ def ways(dialect: type[TextDialect], body: Json, can: Abilities, prefill: Prefil
     ):
         return [None]
     is_greedy = body.get("temperature") == 0
-    continuing: list[Way] = [prefill]
+    continuing: list[Attempt] = [prefill]
     # A template may trim white space at the end, and a tokenizer may join it into a token that
     # calls for more of it. So the server writes it again, which takes luck in a sampled stream.
     if prefill.text[-1].isspace():
         trimmed = prefill._replace(text=prefill.text.rstrip())
-        tries: list[Way] = [trimmed] * (1 if is_greedy else _TRIES_AT_WHITE_SPACE)
+        tries: list[Attempt] = [trimmed] * (1 if is_greedy else _TRIES_AT_WHITE_SPACE)
         continuing = tries if can.trims else [*tries, prefill]
     # A server that looks for stop strings withholds some characters, and so may cut a token in two.
     word = _LAST_WORD.search(prefill.text, max(0, len(prefill.text) - _LONGEST_WORD))
