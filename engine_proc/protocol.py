@@ -25,14 +25,22 @@ class RequestError(Exception):
     """A request that cannot be answered, in the terms of OpenAI's error object."""
 
     def __init__(
-        self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        param: str | None = None,
+        retry_after: int | None = None,
     ) -> None:
         super().__init__(message)
         self.message, self.status, self.code, self.param = message, status, code, param
+        self.retry_after = retry_after  # seconds
 
     def fresh(self) -> "RequestError":
         """Returns a copy to raise, so that the stored error never holds a traceback."""
-        return RequestError(self.message, status=self.status, code=self.code, param=self.param)
+        fields = {name: getattr(self, name) for name in ("status", "code", "param", "retry_after")}
+        return RequestError(self.message, **fields)
 
 
 def wrong_kind(kind: Kind) -> RequestError:
@@ -40,9 +48,15 @@ def wrong_kind(kind: Kind) -> RequestError:
     what = {
         "generate": "generates text. Use /v1/chat/completions or /v1/completions",
         "embed": "makes embeddings. Use /v1/embeddings",
-        "rerank": "ranks documents. Use /v1/rerank",
+        "rerank": "ranks documents. Use /v1/rerank or /score",
+        "classify": "classifies texts. Use /classify, whose input may also be pairs",
+        "transcribe": "turns speech into text. Use /v1/audio/transcriptions",
     }
     return RequestError(f"This model only {what[kind]}.", param="model")
+
+
+ADAPTER_CHANGED = "adapter_changed"
+"""The code of an error after which the router reads the adapters' files again."""
 
 
 def no_images() -> RequestError:
@@ -79,9 +93,16 @@ class Snapshot:
     stamps: dict[str, tuple[int, int]]
     hub_id: str | None = None  # if it is from the hub; the folder's name is then the commit
     is_gguf: bool = False  # the files are then the parts of one GGUF, in order
+    adapter: "Snapshot | None" = None  # if the model is an adapter, and this is its base
+
+    @property
+    def folders(self) -> list["Snapshot"]:
+        """The adapter's comes first."""
+        return [self.adapter, self] if self.adapter else [self]
 
     def changed_files(self) -> list[str]:
-        return [name for name, was in self.stamps.items() if stamp(Path(self.folder, name)) != was]
+        files = ((each.folder, *item) for each in self.folders for item in each.stamps.items())
+        return [name for folder, name, was in files if stamp(Path(folder, name)) != was]
 
 
 def stamp(path: Path) -> tuple[int, int]:
@@ -260,6 +281,55 @@ class Rerank:
 
 
 @dataclass(frozen=True, slots=True)
+class Classify:
+    inputs: list[str]
+    seconds: list[str] | None = None  # with these, each input is the first text of a pair
+    cut: Cut | None = None
+    kind: Literal["classify"] = "classify"
+    prompt_name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Asks for one number for each pair. An embedding model gives the cosine of its vectors."""
+
+    queries: list[str]  # one for all the documents, or one for each
+    documents: list[str]
+    cut: Cut | None = None
+    kind: Literal["score"] = "score"
+    prompt_name: str | None = None
+
+
+Task = Literal["transcribe", "translate"]
+
+
+@dataclass(frozen=True, slots=True)
+class Transcribe:
+    audio: str  # a file in base64
+    task: Task = "transcribe"
+    language: str | None = None  # that is spoken; by default it is detected
+    prompt: str = ""
+    temperature: float = 0.0
+    seed: int | None = None
+    timestamps: bool = False  # of segments. A recording of several windows always has them.
+    words: bool = False
+    logprobs: bool = False
+    kind: Literal["transcribe"] = "transcribe"
+
+
+@dataclass(frozen=True, slots=True)
+class Bookmark:
+    """All that an engine needs in order to go on with a transcription."""
+
+    seconds: float  # of the whole recording
+    frames: int  # of its spectrogram
+    peak: float  # the largest value in that
+    seek: int = 0  # the frame at which the next window begins
+    language: str | None = None  # its code
+    language_name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Tokenize:
     prompt: str | Conversation
     add_special_tokens: bool = True  # to a plain text; a chat template writes its own
@@ -304,7 +374,8 @@ class Forward:
 
 
 TokenizerRequest = Tokenize | Detokenize | DescribeTokenizer
-Request = Generate | Validate | Embed | Rerank | TokenizerRequest | Forward
+PoolingRequest = Embed | Rerank | Classify | Score
+Request = Generate | Validate | PoolingRequest | Transcribe | TokenizerRequest | Forward
 
 
 # Router to engine
@@ -325,6 +396,7 @@ class Inspect:
 
     spec: ModelSpec
     headers: Headers | None = None  # from the hub, if the weights have not been downloaded
+    adapters: dict[str, Snapshot] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -352,6 +424,7 @@ class Load:
     source: Source = "regions"
     is_spare: bool = False  # it loads as far as it can beside a live engine, and waits
     weight_cache: WeightCache | None = None  # set by the machine that it runs on
+    adapter_bytes: int | None = None  # measured with `kv_tokens`
 
 
 @dataclass(frozen=True, slots=True)
@@ -359,6 +432,12 @@ class TakeOver:
     """Tells a spare that the engine before it is gone. It answers as it would to `Load`."""
 
     tune: Tune
+
+
+class Priority(IntEnum):
+    """That of a request's key. The lowest value goes first."""
+
+    HIGH, NORMAL, LOW = range(3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -375,6 +454,9 @@ class Submit:
     recompute: bool = False  # use no cached block, since the request is on trial
     delivered: list[str] = field(default_factory=list)  # the events of a relayed stream so far
     weights: str | None = None  # as `Relayed` gave them
+    priority: Priority = Priority.NORMAL
+    adapter: Snapshot | None = None  # the engine loads it when it is first named
+    bookmark: Bookmark | None = None  # of a transcription that has begun
 
 
 @dataclass(frozen=True, slots=True)
@@ -450,6 +532,8 @@ class Ready:
     keeps_cache: bool = False  # whether the next engine will find this one's KV cache
     probed: Probed | None = None  # for an external server
     memory: list[int] = field(default_factory=list)  # that server's, on each of its devices
+    adapter_bytes: int = 0  # the part of its share that holds adapters
+    takes_audio: bool = False  # as `takes_images`
 
 
 @dataclass(frozen=True, slots=True)
@@ -485,7 +569,7 @@ class Answered:
     prompt_tokens: int
     vectors: list[str] = field(default_factory=list)  # little-endian float32 in base64
     ids: list[int] = field(default_factory=list)
-    text: str = ""
+    text: str = ""  # for a classifier, its labels as a JSON array
 
 
 @dataclass(frozen=True, slots=True)
@@ -553,6 +637,14 @@ class Preparing:
 
 
 @dataclass(frozen=True, slots=True)
+class Scheduled:
+    """Comes before a step, if requests have entered the batch or have been put out of it."""
+
+    started: list[int]  # tickets. One that is in both lists has had some choices preempted.
+    preempted: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
 class CallPiece:
     """A part of a tool call. The `arguments` of a call's pieces join to a JSON object.
 
@@ -591,6 +683,40 @@ class Stepped:
 
 
 @dataclass(frozen=True, slots=True)
+class Word:
+    word: str
+    start: float  # seconds
+    end: float
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A stretch of speech. The last three fields measure the whole window that it is in."""
+
+    seek: int  # the frame at which that window begins
+    start: float  # seconds
+    end: float
+    text: str
+    tokens: list[int]
+    words: list[Word]
+    logprobs: list[Candidate] = field(default_factory=list)
+    avg_logprob: float | None = None
+    compression_ratio: float | None = None
+    no_speech_prob: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Transcribed:
+    """Comes once when a window has been encoded, and again with its text."""
+
+    ticket: int
+    bookmark: Bookmark
+    segments: list[Segment] = field(default_factory=list)
+    tokens: int = 0  # that were generated
+    is_last: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Relayed:
     """An external server's whole answer, or some events of its stream, ready to be sent on."""
 
@@ -614,8 +740,9 @@ class Pong:
 
 
 Command = Inspect | Load | TakeOver | Tune | Submit | Abort | Ping
-_Progress = Preparing | Accepted | Answered | Rejected | Released | Scored | Stepped | Relayed
-Event = Inspected | Checking | Ready | Refused | Crashed | Pong | _Progress
+_Progress = Preparing | Accepted | Scheduled | Rejected | Released
+_Output = Answered | Scored | Stepped | Transcribed | Relayed
+Event = Inspected | Checking | Ready | Refused | Crashed | Pong | _Progress | _Output
 
 Message = TypeVar("Message")
 

@@ -17,7 +17,7 @@ _DEFAULT_CONTEXT, _DEFAULT_CACHE_TOKENS = 32768, 16384
 _DEFAULT_SLOT_BYTES, _FEWEST_DEFAULT_SLOTS = GIB, 4
 _HEADROOM = 256 * MIB  # in a computed share, for an engine that finds it needs more than estimated
 
-Kind = Literal["generate", "embed", "rerank"]
+Kind = Literal["generate", "embed", "rerank", "classify", "transcribe"]
 
 
 class DoesNotFit(Exception):
@@ -41,6 +41,11 @@ class Footprint:
     max_num_seqs: int
     bytes_per_slot: int = 0  # what a sequence needs at any length: windows and recurrent state
     spare: int = 0  # what a spare engine adds, if the share has room for one
+    largest_adapter: int = 0  # the share must hold this one
+    other_adapters: int = 0  # and should hold these beside it
+    future_adapters: int = (
+        0  # room for those that an edit may add, as far as the cache can spare it
+    )
 
     @property
     def overhead(self) -> int:
@@ -48,15 +53,14 @@ class Footprint:
 
     def default_share(self) -> int:
         """Room for one full context, and for ordinary traffic beside it."""
-        return self.share_for(*self._usual_cache()) + self.spare + _HEADROOM
+        return self.share_for(*self._usual_cache()) + self.other_adapters + self.spare + _HEADROOM
 
     def fit(self, budget: int) -> Capacity:
         """Divides the room as a default share does, but a fixed context comes first.
 
         Raises `DoesNotFit`.
         """
-        room = budget - self.weights - self.overhead
-        least = self.context if self.context_is_fixed else min(self.context, SHORTEST_CONTEXT)
+        room, least = budget - self.weights - self.overhead - self.adapter_room(budget), self._least
         if room < self.cache_bytes(least):
             raise DoesNotFit(self._shortage(budget, room, least))
         room -= max(0, min(self.spare, room - self.cache_bytes(*self._usual_cache())))
@@ -72,14 +76,30 @@ class Footprint:
         tokens = self._tokens_in(room - slots * self.bytes_per_slot, slots)
         return Capacity(min(tokens, most_tokens), min(tokens, self.context), slots)
 
+    def adapter_room(self, budget: int) -> int:
+        """Returns the part of a share that holds adapters."""
+        others = max(0, min(self.other_adapters, (budget - self.share_for(self._least)) // 2))
+        beyond_usual = budget - others - self.share_for(*self._usual_cache()) - self.spare
+        beyond_context = budget - others - self.share_for(self._usual_context)
+        future = max(0, min(self.future_adapters, max(beyond_usual, beyond_context // 16)))
+        return self.largest_adapter + others + future
+
     def share_for(self, tokens: int, slots: int = 1) -> int:
-        return self.weights + self.overhead + self.cache_bytes(tokens, slots)
+        return self.weights + self.overhead + self.largest_adapter + self.cache_bytes(tokens, slots)
 
     def cache_bytes(self, tokens: int, slots: int = 1) -> int:
         return _round_up(tokens) * self.bytes_per_token + slots * self.bytes_per_slot
 
+    @property
+    def _least(self) -> int:
+        return self.context if self.context_is_fixed else min(self.context, SHORTEST_CONTEXT)
+
+    @property
+    def _usual_context(self) -> int:
+        return self.context if self.context_is_fixed else min(self.context, _DEFAULT_CONTEXT)
+
     def _usual_cache(self) -> tuple[int, int]:
-        context = self.context if self.context_is_fixed else min(self.context, _DEFAULT_CONTEXT)
+        context = self._usual_context
         tokens = max(context, min(context * self.max_num_seqs, _DEFAULT_CACHE_TOKENS))
         cheap = min(2 * self.max_num_seqs, _DEFAULT_SLOT_BYTES // max(1, self.bytes_per_slot))
         return tokens, max(cheap, min(self.max_num_seqs, _FEWEST_DEFAULT_SLOTS))
@@ -95,9 +115,11 @@ class Footprint:
         shorter = self._tokens_in(room - self.bytes_per_slot, 0)
         if self.context_is_fixed and shorter >= SHORTEST_CONTEXT:
             advice += f", or max_model_len: {shorter} or less"
+        adapter = f"its largest adapter {format_bytes(self.largest_adapter)}, "
         return (
             f"its share is {format_bytes(budget)} but it needs {format_bytes(needed)}: "
             f"weights {format_bytes(self.weights)}, runtime {format_bytes(self.overhead)}, "
+            f"{adapter * bool(self.largest_adapter)}"
             f"KV cache for {least} tokens {format_bytes(self.cache_bytes(least))}. {advice}."
         )
 

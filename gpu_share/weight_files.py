@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 WEIGHTS = "model*.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 _PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _NO_MODEL = re.compile(r"mmproj|(^|[-._])imatrix(_\w+)?\.gguf$|^\.", re.IGNORECASE)
 

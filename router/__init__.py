@@ -1,9 +1,10 @@
 """Bulkhead's router: the config, one supervised actor for each model, and the HTTP server."""
 
-from engine_proc.protocol import RequestError
+from engine_proc.protocol import RequestError, Segment, Word
 from router.config.document import ConfigError
 from router.router import Router
-from router.schemas.results import Call, Choice, Completion, Ranked, Usage
+from router.schemas.audio import Transcript
+from router.schemas.results import Call, Choice, Classification, Completion, Ranked, Usage
 from router.status import Change, DeviceStatus, ModelStatus, ReloadResult
 from router.telemetry.timeline import Happening
 
@@ -11,6 +12,7 @@ __all__ = [
     "Call",
     "Change",
     "Choice",
+    "Classification",
     "Completion",
     "ConfigError",
     "DeviceStatus",
@@ -20,5 +22,8 @@ __all__ = [
     "ReloadResult",
     "RequestError",
     "Router",
+    "Segment",
+    "Transcript",
     "Usage",
+    "Word",
 ]

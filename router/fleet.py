@@ -18,9 +18,10 @@ from router.config.keys import guard_keys
 from router.config.load import load_config
 from router.config.schema import Config, ModelConfig
 from router.config.shares import placing_order
+from router.policy.caller import CALLER
 from router.policy.messages import Configure, Load, Message, Mode, PredecessorClosed, Remove, Unload
 from router.policy.record import unavailable
-from router.policy.state import Outcome, Reply
+from router.policy.state import ModelState, Outcome, Reply
 from router.status import Change, ReloadResult
 
 log = structlog.get_logger()
@@ -51,16 +52,21 @@ class Fleet:
         refusals = (f"{state.name}: {state.refusal}" for state in states if state.refusal)
         return self._file_error or "\n".join(refusals) or None
 
+    def names(self) -> dict[str, Actor]:
+        """Returns the names that the caller may use."""
+        return {name: actor for actor in self.models.values() for name in _allowed(actor.state)}
+
     def find(self, name: str) -> Actor:
-        """Finds a model by its name or an alias. Raises `RequestError`."""
+        """Finds a model by its name, an alias or an adapter. Raises `RequestError`.
+
+        To a caller whose key leaves a model out, that model does not exist.
+        """
         if self.closing:
             raise unavailable(_SHUTTING_DOWN)
-        if name in self.models:
-            return self.models[name]
-        for actor in self.models.values():
-            if name in actor.state.settings.aliases:
+        for actor in [self.models[name]] if name in self.models else self.models.values():
+            if name in _allowed(actor.state):
                 return actor
-        nearest = difflib.get_close_matches(name[:256], self.models, n=1)
+        nearest = difflib.get_close_matches(name[:256], self.names(), n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else "GET /v1/models lists them."
         message = f"There is no model {name[:256]!r}. {hint}"
         raise RequestError(message, status=404, code="model_not_found", param="model")
@@ -176,3 +182,13 @@ class Fleet:
         if change.action in ("reloaded", "updated", "removed", "refused"):
             text = change.error or ", ".join(change.changed)
             self.services.timeline.add(change.name, change.action, text)
+
+
+def _allowed(model: ModelState) -> list[str]:
+    """A key that lists a model may use its aliases too. Each adapter must be listed by itself."""
+    settings, listed = model.settings, CALLER.get().models
+    own = [model.name, *settings.aliases]
+    if listed is None:
+        return [*own, *settings.adapters]
+    own = own if any(name in listed for name in own) else []
+    return [*own, *(name for name in settings.adapters if name in listed)]

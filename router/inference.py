@@ -1,31 +1,37 @@
 """Sends requests to the models from Python. Options and limits are those of the HTTP API."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
+import anyio
 import orjson
 
-from engine_proc.protocol import Answered, Forward, Generate, Request
+from engine_proc.protocol import Answered, Forward, Generate, Request, Task
 from router.actor.cursor import Cursor
 from router.answer_limit import AnswerLimit
 from router.config.schema import Config
+from router.schemas.audio import AudioBody, Transcript
 from router.schemas.checking import Body, parse
 from router.schemas.generation import ChatBody, CompletionBody
-from router.schemas.pacing import for_each
-from router.schemas.pooling import EmbeddingBody, RerankBody
+from router.schemas.pacing import for_each, in_thread
+from router.schemas.pooling import ClassifyBody, EmbeddingBody, RerankBody
 from router.schemas.relayed import ChoiceReader
 from router.schemas.results import (
     Assembler,
     Choice,
+    Classification,
     Completion,
     Ranked,
     by_choice,
+    classifications,
     floats,
     ranking,
 )
 from router.schemas.shape import check_shape
+from router.schemas.uploads import file_upload
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -138,6 +144,64 @@ class Inference(ABC):
             return sorted(ranked, key=lambda each: -each.score)
         body = _checked(RerankBody, {**fields, "model": model, "truncate": truncate})
         return ranking(await self.ask(model, body.request()))
+
+    async def classify(
+        self, model: str, texts: str | Sequence[str | tuple[str, str]], *, truncate: bool = False
+    ) -> list[Classification]:
+        """Returns the labels' probabilities for each text, or for each pair of texts.
+
+        A command does not tell its labels, so `labels` is then empty.
+        """
+        inputs = [
+            each if isinstance(each, str) else dict(zip(("text", "text_pair"), each, strict=True))
+            for each in ([texts] if isinstance(texts, str) else texts)
+        ]
+        if self.relays(model):
+            data = (await self._forward(model, "/classify", {"input": inputs}, truncate))["data"]
+            return [Classification(each["label"], each["probs"], []) for each in data]
+        body = _checked(ClassifyBody, {"input": inputs, "model": model, "truncate": truncate})
+        results: list[Classification] = []
+        await for_each(classifications(await self.ask(model, body.request())), results.append)
+        return results
+
+    async def transcribe(
+        self,
+        model: str,
+        audio: bytes | str | os.PathLike[str],
+        *,
+        language: str | None = None,
+        prompt: str | None = None,
+        temperature: float | None = None,
+        timestamps: Literal["segment", "word"] | None = None,
+        translate: bool = False,
+    ) -> Transcript:
+        """Takes an audio file or its path. With `translate`, the text is in English."""
+        name = "audio.wav" if isinstance(audio, bytes) else f"audio{anyio.Path(audio).suffix}"
+        file = audio if isinstance(audio, bytes) else await anyio.Path(audio).read_bytes()
+        form, granularities = (
+            "verbose_json" if timestamps else "json",
+            [timestamps] * bool(timestamps),
+        )
+        fields = {
+            "language": language,
+            "prompt": prompt,
+            "temperature": temperature,
+            "response_format": form,
+        }
+        if self.relays(model):
+            path = f"/v1/audio/{'translations' if translate else 'transcriptions'}"
+            given = (*fields.items(), ("timestamp_granularities[]", timestamps))
+            upload = file_upload(name, file, (each for each in given if each[1] is not None))
+            with self.submit(model, Forward(path, {"model": model}, upload=upload)) as cursor:
+                await cursor.finished()
+            return Transcript.from_verbose_json(orjson.loads(cursor.entries[0].relayed[0].data))
+        body = _checked(
+            AudioBody, {**fields, "model": model, "timestamp_granularities": granularities}
+        )
+        task: Task = "translate" if translate else "transcribe"
+        with self.submit(model, await in_thread(lambda: body.request(task, file))) as cursor:
+            await cursor.finished()
+        return Transcript.of(cursor.entries[0].transcribed)
 
     async def ask(self, model: str, request: Request, priority: int = 0) -> Answered:
         """Runs a request that generates nothing."""

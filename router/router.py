@@ -12,7 +12,7 @@ from typing import Literal, Self
 import anyio
 import structlog
 
-from engine_proc.protocol import Request, RequestError
+from engine_proc.protocol import Request, RequestError, Transcribe
 from gpu_share.ledger import Ledger
 from router.actor.allocator import MemoryAllocator
 from router.actor.cursor import Cursor
@@ -26,7 +26,7 @@ from router.config.watch import Watcher
 from router.fleet import Fleet
 from router.inference import Inference
 from router.policy.open_routes import is_open
-from router.policy.requests import with_settings
+from router.policy.requests import require_kind, with_settings
 from router.policy.stats import ModelStats
 from router.status import (
     Change,
@@ -39,6 +39,7 @@ from router.status import (
 from router.telemetry.crashes import CrashLog
 from router.telemetry.logs import configure_logging
 from router.telemetry.timeline import Happening, Timeline
+from router.telemetry.tracing import open_tracing
 
 log = structlog.get_logger()
 
@@ -71,6 +72,7 @@ class Router(Inference):
         crash_log.recall()
         failure = None
         async with (
+            open_tracing() as trace,
             open_machines(config, devices, ledger) as (machines, devices, dry_run),
             anyio.create_task_group() as tasks,
         ):
@@ -84,6 +86,7 @@ class Router(Inference):
                 MemoryAllocator(ledger),
                 crash_log,
                 timeline,
+                trace,
             )
             router = cls(Fleet(path, config, services, background), watcher, background)
             if watch:
@@ -123,8 +126,15 @@ class Router(Inference):
     ) -> Cursor:
         """A context manager that runs requests, and aborts them if it is left early."""
         actor = self._fleet.find(model)
+        if isinstance(requests[0], Transcribe):  # or a large one would be called too large
+            require_kind("transcribe", actor.state)
         completed = [with_settings(request, actor.state.settings) for request in requests]
-        return Cursor(actor, id or f"req-{secrets.token_hex(12)}", completed, priority)
+        adapter = model if model in actor.state.settings.adapters else None
+        return Cursor(actor, id or f"req-{secrets.token_hex(12)}", completed, priority, adapter)
+
+    def model_names(self) -> list[str]:
+        """All that a request may name: the models, their aliases and their adapters."""
+        return list(self._fleet.names())
 
     def relays(self, model: str) -> bool:
         return self._fleet.find(model).state.relays

@@ -41,12 +41,17 @@ class ModelStatus:
     generation: int
     restarts: int
     running: int
-    waiting: int
+    waiting: int  # in the router's queue, or in an engine's
     last_error: str | None
     engines: list[EngineStatus]
     aliases: list[str]
     kind: Kind | None  # known while it has an engine
     draining: bool = False  # it finishes its open requests, and holds or refuses new ones
+    adapters: list[str] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.aliases, *self.adapters]
 
 
 @dataclass(frozen=True)
@@ -121,19 +126,21 @@ def model_status(model: ModelState) -> ModelStatus:
         model.replicas, key=lambda replica: (not model.serves(replica), replica.index)
     )
     engines = [_engine_status(model, replica) for replica in replicas if replica.engine]
+    running = sum(engine.running for engine in engines)
+    taken = sum(len(replica.backlog) + len(replica.running) for replica in replicas)
     return ModelStatus(
         name=model.name,
         state=model.state,
         generation=model.generation,
         restarts=model.restarts,
-        running=sum(engine.running for engine in engines),
-        waiting=sum(len(group.waiting) for group in model.queue)
-        + sum(len(replica.backlog) for replica in replicas),
+        running=running,
+        waiting=sum(len(group.waiting) for group in model.queue) + taken - running,
         last_error=_last_error(model),
         engines=engines,
         aliases=model.settings.aliases,
         kind=_kind(replicas[0]) if replicas else None,
         draining=model.is_draining,
+        adapters=list(model.settings.adapters),
     )
 
 
@@ -165,7 +172,7 @@ def _engine_status(model: ModelState, replica: Replica) -> EngineStatus:
     return EngineStatus(
         pid=replica.engine.handle.pid,
         state=state,
-        running=len(replica.running),
+        running=sum(record.is_in_batch for record in replica.running),
         device=",".join(share.device.rpartition("/")[2] for share in generation.place),
         generation=generation.number or model.generation + 1,
         memory_budget_bytes=generation.share.size,

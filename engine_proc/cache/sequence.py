@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from bulkhead_kernels.operands import Span
-from engine_proc.protocol import Sampling
+from engine_proc.cache.adapters import AdapterLease
+from engine_proc.protocol import Priority, Sampling
 from engine_proc.text.logprobs import PromptScores
 from engine_proc.text.writer import Writer
 
@@ -45,7 +46,10 @@ class Sequence:
     recomputes: bool = False  # whether what is cached of it is thrown away when it arrives
     prompt_scores: PromptScores | None = None  # None if none are due
     scored: int | None = None  # how many prompt tokens have been scored; None if none are due
+    priority: Priority = Priority.NORMAL
+    adapter: AdapterLease | None = None
 
+    rank: int = 0  # see `Ranks`
     ended: bool = False  # a step in flight may still refer to an ended sequence
     computed: int = 0  # tokens whose keys and values are in the cache
     cached: int = 0  # tokens that were found there at admission
@@ -105,6 +109,7 @@ class Chunk(Span):
     def __init__(self, sequence: Sequence, start: int, stop: int, first_logit: int) -> None:
         self.start, self.stop, self.blocks = start, stop, sequence.blocks
         self.window_blocks, self.state_slots, self.images = sequence.window_blocks, None, ()
+        self.adapter = sequence.adapter.start if sequence.adapter else None
         if sequence.slot != NO_SLOT:
             source = sequence.slot if sequence.source_slot == NO_SLOT else sequence.source_slot
             self.state_slots = (source if start else NO_SLOT, sequence.slot)

@@ -14,12 +14,14 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from engine_proc.cache.manager import CacheManager
 from engine_proc.cache.sequence import Batch, Sequence
+from engine_proc.core.loop import Announce, ignore
 from engine_proc.core.out_of_memory import OutOfMemory, catching_out_of_memory, does_not_fit
 from engine_proc.core.pacer import Pacer
 from engine_proc.core.sampler import Sampled, Sampler
@@ -61,6 +63,7 @@ class Engine:
         self._last_read = 0.0
         self._chores: Iterator[None] | None = None
         self._chore_due = 0.0
+        self.chores_for_adapters: Iterator[None] | None = None  # deferred when the first one comes
 
     def replace_cache(self, cache: CacheManager) -> None:
         """Call this only while it has no work."""
@@ -68,7 +71,8 @@ class Engine:
 
     def defer(self, chores: Iterator[None]) -> None:
         """Does a piece of this work between steps, in at most half of the time while it is busy."""
-        self._chores, self._chore_due = chores, time.perf_counter() + _FIRST_CHORE_SECONDS
+        self._chores = chain(self._chores or (), chores)
+        self._chore_due = time.perf_counter() + _FIRST_CHORE_SECONDS
 
     @property
     def has_work(self) -> bool:
@@ -79,10 +83,12 @@ class Engine:
         return bool(self._scheduler.running or self._scheduler.waiting or self._launched)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
-        for sequence in sequences:
-            if sequence.recomputes:
-                self._scheduler.cache.discard(sequence)
-            self._scheduler.waiting.append(sequence)
+        self._scheduler.add(sequences := list(sequences))
+        if sequences and (adapter := sequences[0].adapter):
+            adapter.upload()
+            if self.chores_for_adapters:
+                self.defer(self.chores_for_adapters)
+                self.chores_for_adapters = None
 
     def abort(self, ticket: int) -> bool:
         if self._launched:  # if the step in flight faults, the request must still be a suspect
@@ -98,13 +104,15 @@ class Engine:
         return Pong(memory_used(self._runner.kernels.device), self._scheduler.cache.used_part)
 
     @torch.inference_mode()
-    def step(self) -> list[Event]:
+    def step(self, announce: Announce = ignore) -> list[Event]:
         """Running out of memory shrinks the next step. Any other exception is a fault."""
         if self._chores:
             self._do_a_chore(self._chores)
         if failure := self._encode_a_tile():
             return [failure]
         batch, started = self._next_batch(), time.perf_counter()
+        if news := self._scheduler.news():
+            announce(news)
         if not batch.chunks:  # every running sequence waits for a tile or for its last token
             return self._read() or [Stepped([])]
         events: list[Event] = []

@@ -40,28 +40,33 @@ _NEUTRAL = {
     "frequency_penalty": 0.0,
 }
 _COMPLETION_TOKENS = 16  # OpenAI's default for a plain prompt
-_IMAGE_FILE_BYTES = 128 << 20  # the most that accepted requests hold together
 
 
 class Intake:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        vocabulary: Vocabulary,
         image_encoder: ImageEncoder | None,
         vocab_size: int,
         context: int,
         report_progress: Callable[[int], None],
+        image_files: Reservations,
+        vocabulary: Vocabulary,
+        template: str | None,
+        defaults: dict[str, Any],
     ) -> None:
+        """`template` and `defaults` are an adapter's. The config's `chat_template` comes first."""
         self._report_progress = report_progress
-        self._image_files = Reservations(_IMAGE_FILE_BYTES)
+        self._image_files = image_files
         self._vocabulary = vocabulary
         self._vocab_size = vocab_size
         self._context = context
         spec = checkpoint.spec
-        parts_template = image_encoder and (spec.chat_template or image_encoder.chat_template)
+        if template := spec.chat_template or template:
+            vocabulary.tokenizer.chat_template = template
+        parts_template = image_encoder and (template or image_encoder.chat_template)
         chat = ChatFormat(vocabulary, parts_template, spec.tool_parser)
-        stated = checkpoint.generation_defaults
+        stated = checkpoint.generation_defaults | defaults
         self._defaults: dict[str, Any] = {
             name: neutral if stated.get(name) is None else stated[name]
             for name, neutral in _NEUTRAL.items()
@@ -131,6 +136,7 @@ class Intake:
                     reservation=reservation,
                     salt=salt and blake2b(salt).digest(),
                     recomputes=submit.recompute,
+                    priority=submit.priority,
                 )
             )
         echo = yield from self._echo(request, ids)

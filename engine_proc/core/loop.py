@@ -24,6 +24,7 @@ from engine_proc.protocol import (
     Rejected,
     Released,
     RequestError,
+    Scheduled,
     Submit,
     Tune,
 )
@@ -34,6 +35,11 @@ _REPORT_SECONDS = 0.1
 
 Work = TypeVar("Work")
 Taken = TypeVar("Taken", contravariant=True)
+Announce = Callable[[Scheduled], None]
+
+
+def ignore(news: Scheduled) -> None:
+    """Stands in for `Announce` in steps that serve no client."""
 
 
 class RequestIntake(Protocol[Work]):
@@ -54,8 +60,11 @@ class SteppingEngine(Protocol[Taken]):
 
     def usage(self) -> Pong: ...
 
-    def step(self) -> list[Event]:
-        """Returns at least one event, so that the watchdog sees the step end."""
+    def step(self, announce: Announce = ignore) -> list[Event]:
+        """Returns at least one event, so that the watchdog sees the step end.
+
+        A change of the batch is announced before the step runs.
+        """
 
 
 @dataclass(frozen=True)
@@ -106,7 +115,7 @@ class EngineLoop:
         while True:
             while not (self._engine.has_work and self._inbox.empty()):
                 self._handle(self._inbox.get())
-            for event in self._engine.step():
+            for event in self._engine.step(self._channel.send):
                 self._channel.send(event)
 
     def _handle(self, message: _Message) -> None:

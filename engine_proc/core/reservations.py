@@ -6,6 +6,9 @@ from weakref import WeakSet
 
 from engine_proc.text.pieces import POLL_SECONDS, InPieces
 
+MEDIA_FILE_BYTES = 128 << 20
+"""The most that the image or audio files of accepted requests take together."""
+
 _SMALL_BYTES = 256 << 10  # such requests never wait, and `max_num_seqs` bounds their sum
 _GC_SECONDS = 10
 

@@ -1,10 +1,17 @@
 """Continuous batching, with chunked prefill and preemption by recompute."""
 
+from bisect import bisect_right, insort_left, insort_right
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from engine_proc.cache.manager import CacheManager
 from engine_proc.cache.sequence import Batch, Chunk, Sequence
+from engine_proc.core.ranks import Ranks
+from engine_proc.protocol import Scheduled
+
+_RANK = attrgetter("rank")
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,17 +23,40 @@ class Allowance:
 
 
 class Scheduler:
-    """Serves in order of arrival. The cache must hold the longest sequence alone."""
+    """Serves by priority and then by arrival. The cache must hold the longest sequence alone."""
 
     def __init__(
         self, cache: CacheManager, *, max_sequences: int, max_tokens: int, max_logit_rows: int
     ) -> None:
         self.cache = cache
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+        self.has_adapters = False  # whether any request has had one
+        self.waiting: deque[Sequence] = deque()  # both are sorted by rank
+        self.running: list[Sequence] = []
         self._max_sequences = min(max_sequences, max_tokens)
         self._max_tokens = max_tokens
         self._max_logit_rows = max_logit_rows
+        self._ranks = Ranks(head_start=2 * max_sequences)
+        self._moved: list[Sequence] = []  # into the batch or out of it, since the last `news`
+        self._preempted: list[Sequence] = []
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        """Takes the choices of one request."""
+        rank = None
+        for sequence in sequences:
+            rank = sequence.rank = self._ranks.next(sequence.priority) if rank is None else rank
+            self.has_adapters |= sequence.adapter is not None
+            if sequence.recomputes:
+                self.cache.discard(sequence)
+            insort_right(self.waiting, sequence, key=_RANK)
+
+    def news(self) -> Scheduled | None:
+        """Says which open requests have entered the batch or left it since the last call."""
+        if not self._moved:
+            return None
+        moved = {each.ticket for each in self._moved}
+        preempted = {each.ticket for each in self._preempted if not each.ended}
+        self._moved, self._preempted = [], []
+        return Scheduled([*moved & {each.ticket for each in self.running}], [*preempted])
 
     def next_batch(self, allowance: Allowance) -> Batch:
         """Schedules every decoding sequence, and as much prefill as the allowance permits."""
@@ -38,6 +68,8 @@ class Scheduler:
                 prefilling.append(each)
             elif uncomputed:  # if not, it only waits for its last token to be read
                 chunks.append(self._chunk(each, 1))
+        if self.has_adapters:  # neighbours with the same one read its weights once
+            chunks.sort(key=lambda chunk: -1 if chunk.adapter is None else chunk.adapter)
         tokens = min(self._max_tokens - len(chunks), allowance.prefill_tokens)
         rows = self._max_logit_rows - len(chunks)
         allowed = tokens
@@ -78,9 +110,12 @@ class Scheduler:
         return bool(own)
 
     def preempt(self, sequence: Sequence | None = None) -> None:
-        """Sends a running sequence, by default the youngest, back to the head of the queue."""
-        self.waiting.appendleft(self.running.pop(self.running.index(sequence) if sequence else -1))
-        self.cache.release(self.waiting[0])
+        """Sends a running sequence, by default the last in rank, back to the queue."""
+        sequence = self.running.pop(self.running.index(sequence) if sequence else -1)
+        insort_left(self.waiting, sequence, key=_RANK)
+        self.cache.release(sequence)
+        self._moved.append(sequence)
+        self._preempted.append(sequence)
 
     def _make_room(self, limit: int) -> None:
         while len(self.running) > limit:
@@ -91,19 +126,33 @@ class Scheduler:
         for sequence in self.running:  # a preemption removes the last item of this list
             while sequence.blocks and not self.cache.grow(sequence):
                 self.preempt()
+        while self._is_overtaking() and not self._waits_for_sibling(self.waiting[0]):
+            if self._admit(limit) is None:
+                self.preempt()
+
+    def _is_overtaking(self) -> bool:
+        """Whether the first that waits has a claim to the place of the last that runs."""
+        if not (self.waiting and self.running):
+            return False
+        first, last = self.waiting[0], self.running[-1]
+        return first.priority < last.priority and first.rank < last.rank
+
+    def _waits_for_sibling(self, sequence: Sequence) -> bool:
+        """A request's later choices wait, and then find the prompt in the cache."""
+        place = bisect_right(self.running, sequence.rank, key=_RANK)
+        if not place or (sibling := self.running[place - 1]).ticket != sequence.ticket:
+            return False
+        shared = sibling.prompt_length - self.cache.layout.block_size
+        return sibling.computed < shared or sibling.prompt_scores is not None
 
     def _admit(self, limit: int) -> Sequence | None:
         if not self.waiting or len(self.running) >= limit:
             return None
         sequence = self.waiting[0]
-        sibling = self.running[-1] if self.running else None
-        if sibling and sibling.ticket == sequence.ticket:
-            shared = sibling.prompt_length - self.cache.layout.block_size
-            if sibling.computed < shared or sibling.prompt_scores:
-                return None  # it waits, and then finds its sibling's prompt in the cache
-        if not self.cache.admit(sequence):
+        if self._waits_for_sibling(sequence) or not self.cache.admit(sequence):
             return None
-        self.running.append(self.waiting.popleft())
+        insort_right(self.running, self.waiting.popleft(), key=_RANK)
+        self._moved.append(sequence)
         return sequence
 
     def _chunk(self, sequence: Sequence, most: int) -> Chunk:

@@ -7,14 +7,17 @@ from dataclasses import replace
 
 import torch
 
-from engine_proc.loading.estimate import Sizes, footprint, guess_sizes
+from engine_proc.loading.adapters import adapter_sizes
+from engine_proc.loading.estimate import Sizes, footprint, guess_sizes, with_adapters
 from engine_proc.loading.hollow import HollowKernels
 from engine_proc.loading.pooling import open_pooler
-from engine_proc.protocol import Inspect, Inspected
+from engine_proc.loading.speech import open_speech, speech_sizes
+from engine_proc.protocol import Inspect, Inspected, Snapshot
 from engine_proc.runners.choice import load_runner
 from engine_proc.runners.fused import FusedRunner, can_fuse
 from engine_proc.runners.serial import SCORE_BYTES, SerialRunner
 from engine_proc.text.vocabulary import Vocabulary
+from engine_proc.weights.adapter import ONLY_MERGED
 from engine_proc.weights.checkpoint import Checkpoint
 from engine_proc.weights.errors import Unsupported
 from engine_proc.weights.opening import open_checkpoint
@@ -26,16 +29,22 @@ def dry_run(command: Inspect) -> Inspected:
     """Raises `Unsupported`, whatever is wrong with the files."""
     try:
         checkpoint = open_checkpoint(command.spec, hollow=True, headers=command.headers)
-        return replace(_dry_run(checkpoint), has_chat_template=checkpoint.has_chat_template)
+        return replace(
+            _dry_run(checkpoint, command.adapters), has_chat_template=checkpoint.has_chat_template
+        )
     except Unsupported:
         raise
     except Exception as error:  # a checkpoint's JSON may hold anything, such as null for a table
         raise Unsupported(f"its files cannot be understood: {error!r:.300}") from error
 
 
-def _dry_run(checkpoint: Checkpoint) -> Inspected:
+def _dry_run(checkpoint: Checkpoint, adapters: dict[str, Snapshot]) -> Inspected:
     spec = checkpoint.spec
     guessed, kind = guess_sizes(checkpoint), checkpoint.kind
+    if adapters and (checkpoint.has_own_code or kind != "generate"):
+        raise _no_adapters(
+            adapters, "it has its own code" if kind == "generate" else "it generates no text"
+        )
     if checkpoint.has_own_code:  # which runs only in an engine, where it is supervised
         return Inspected(kind, footprint(checkpoint, guessed), None, None, [])
     kernels = HollowKernels(spec.device.is_cuda, checkpoint.dtype)
@@ -49,6 +58,10 @@ def _dry_run(checkpoint: Checkpoint) -> Inspected:
         row = 3 * (kernels.widest + guessed.width)
         return replace(guessed, weights=packer.bytes, row=row, context=context)
 
+    if kind == "transcribe":
+        model, _ = open_speech(checkpoint, vocabulary, packer)
+        planned = footprint(checkpoint, speech_sizes(checkpoint, model, measured(model.context)))
+        return Inspected(kind, planned, "speech", None, packer.notes)
     if kind != "generate":
         pooler = open_pooler(checkpoint, vocabulary, packer)
         pooler.head(*pooler.encoder([[1, 2, 3]], None))
@@ -70,11 +83,23 @@ def _dry_run(checkpoint: Checkpoint) -> Inspected:
         row = sizes.row * 3 // 2 if runner.states.layout.recurrent else sizes.row
         sizes = replace(sizes, per_token=per_token, per_slot=per_slot, extra=extra, row=row)
     is_fused = can_fuse(checkpoint)
+    planned, linears = footprint(checkpoint, sizes, is_fused), runner.linears
+    if linears:
+        planned = with_adapters(
+            planned, adapter_sizes(adapters, checkpoint, linears, vocabulary.tokenizer)
+        )
+    elif adapters:
+        raise _no_adapters(adapters, "it runs one sequence at a time")
     name = FusedRunner.name if is_fused else runner.name
     return Inspected(
         kind,
-        footprint(checkpoint, sizes, is_fused),
+        planned,
         name,
         unbatched,
         [*runner.notes, *packer.notes],
     )
+
+
+def _no_adapters(adapters: dict[str, Snapshot], reason: str) -> Unsupported:
+    name = next(iter(adapters))
+    return Unsupported(f"it cannot run the adapter {name!r}, because {reason}. {ONLY_MERGED}")

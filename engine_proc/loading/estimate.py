@@ -1,7 +1,7 @@
 """Turns a model's sizes into the memory that an engine needs for it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine_proc.weights.checkpoint import Checkpoint
 from gpu_share.footprint import CUDA_CONTEXT_BYTES, Footprint
@@ -19,6 +19,9 @@ _TOKENIZER_BYTES = 1024  # for each entry of the vocabulary
 # In float32: the logits, a copy for logprobs, and a grammar's masks. On CUDA, also the head's own
 # result, once in the graphs' pool and once outside it.
 _LOGIT_COPIES = {False: 3, True: 4}
+_CPU_RECORDINGS = 8  # at once, in a computed share. Each has a large cache, and more gain little.
+_RESIDENT_ADAPTERS = 16
+_FUTURE_ADAPTER_BYTES = 128 * MIB
 _CUBLAS_BYTES = 64 * MIB  # its workspaces, for eager steps and for graphs
 
 
@@ -64,6 +67,15 @@ def guess_sizes(checkpoint: Checkpoint) -> Sizes:
     )
 
 
+def with_adapters(planned: Footprint, sizes: list[int]) -> Footprint:
+    """For a model that can take adapters. `sizes` are those of the ones that it has now."""
+    largest, *others = sorted(sizes, reverse=True)[:_RESIDENT_ADAPTERS] or [0]
+    future = max(_FUTURE_ADAPTER_BYTES, planned.weights // 50)
+    return replace(
+        planned, largest_adapter=largest, other_adapters=sum(others), future_adapters=future
+    )
+
+
 def footprint(checkpoint: Checkpoint, sizes: Sizes, is_fused: bool = False) -> Footprint:
     """An engine corrects the runtime and the step with what it measures."""
     spec, is_cuda = checkpoint.spec, checkpoint.spec.device.is_cuda
@@ -73,6 +85,8 @@ def footprint(checkpoint: Checkpoint, sizes: Sizes, is_fused: bool = False) -> F
     per_token, sequences = sizes.per_token, spec.max_num_seqs
     if checkpoint.kind == "generate":
         step += 4 * max(sequences, LOGIT_ROWS) * sizes.vocabulary * _LOGIT_COPIES[is_cuda]
+    elif checkpoint.kind == "transcribe":
+        sequences = sequences if is_cuda else min(sequences, _CPU_RECORDINGS)
     else:  # no cache, but a text is never split over steps
         per_token, sequences = 4 * 3 * sizes.row, 1
     if is_cuda:  # the allocator rounds each tensor up, and packs small ones into segments
@@ -85,7 +99,7 @@ def footprint(checkpoint: Checkpoint, sizes: Sizes, is_fused: bool = False) -> F
         step=step,
         bytes_per_token=per_token,
         context=sizes.context,
-        context_is_fixed=spec.max_model_len is not None,
+        context_is_fixed=spec.max_model_len is not None or checkpoint.kind == "transcribe",
         max_num_seqs=sequences,
         bytes_per_slot=sizes.per_slot,
         spare=(_SPARE_BYTES + sizes.vocabulary * _TOKENIZER_BYTES) * has_spare,

@@ -3,14 +3,17 @@
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from bulkhead_kernels.operands import NotCapturable
 from bulkhead_kernels.reference import Capture
 from engine_proc.cache.manager import CacheManager
+from engine_proc.core.adapted_intake import AdaptedIntake
 from engine_proc.core.engine import Engine
 from engine_proc.core.intake import Intake
+from engine_proc.core.reservations import MEDIA_FILE_BYTES, Reservations
 from engine_proc.core.sampler import Sampler
 from engine_proc.core.scheduler import Scheduler
 from engine_proc.loading import trials
@@ -40,7 +43,7 @@ def load_generating(
     check: SelfCheck,
     regions: Regions,
     report_progress: Callable[[int], None],
-) -> tuple[Engine, Intake, Callable[[], Ready]]:
+) -> tuple[Engine, AdaptedIntake, Callable[[], Ready]]:
     """The last result gives the engine the KV cache. Call it once no other engine has that."""
     spec, kernels = command.spec, packer.kernels
     with check.comparing_kernels():
@@ -57,6 +60,7 @@ def load_generating(
             list(trials.small_steps(runner, limits))
             trials.small_checksums(states)
             trials.small_draws(kernels, runner.vocab_size)
+            trials.small_adapters(kernels)
             if image_encoder and packer.has_quantized:  # only then does it call our kernels
                 image_encoder.warm_up()
     sampler = Sampler(kernels, vocabulary)
@@ -71,6 +75,8 @@ def load_generating(
         else:
             planned = _measure_cpu(planned)
         kv_tokens, _, slots = planned.fit(spec.budget)
+    adapter_bytes = command.adapter_bytes or planned.adapter_room(spec.budget)
+    runner.reserve_for_adapters(adapter_bytes)
     context, pools = min(own_context, kv_tokens), layout.sizes(kv_tokens, slots)
     if image_encoder and layout.keeps_images:
         image_encoder.most_images = slots
@@ -88,9 +94,11 @@ def load_generating(
     )
     engine = Engine(scheduler, runner, sampler)
     engine.tune(command.tune)
-    intake = Intake(
-        checkpoint, vocabulary, image_encoder, runner.vocab_size, context, report_progress
-    )
+    if spec.device.is_cuda:
+        engine.chores_for_adapters = _capture_later(runner, runner.capture_with_adapters())
+    shared = (checkpoint, image_encoder, runner.vocab_size, context, report_progress)
+    make_intake = partial(Intake, *shared, Reservations(MEDIA_FILE_BYTES))
+    intake = AdaptedIntake(make_intake, vocabulary, runner)
     if command.failed_parts is None:
         _capture_now(runner, limits, check)
     with states.undoing_dummy_steps():
@@ -100,22 +108,30 @@ def load_generating(
         indexes = regions.take_cache(states, pools)
         engine.replace_cache(CacheManager(layout, pools, indexes))
         if command.failed_parts is not None and layout.batches:  # streams may be waiting
-            check.try_graphs(lambda capture: engine.defer(_capture_later(runner, limits, capture)))
+            check.try_graphs(
+                lambda capture: engine.defer(
+                    _capture_later(runner, _graphs(runner, limits, capture))
+                )
+            )
         return Ready(
             *(runner.name, context, kv_tokens, notes),
             max_text_bytes=max_text_bytes(context),
             takes_images=image_encoder is not None,
             slots=slots,
             keeps_cache=bool(indexes),
+            adapter_bytes=adapter_bytes,
         )
 
     return engine, intake, start
 
 
-def _capture(runner: Runner, limits: trials.StepLimits, capture: Capture) -> Iterator[None]:
-    """Yields after each graph, with the cache as it was before."""
+def _graphs(runner: Runner, limits: trials.StepLimits, capture: Capture) -> Iterator[None]:
     sizes = {"max_tokens": limits.tokens, "max_rows": limits.logit_rows}
-    graphs = runner.capture(capture, **sizes, context=limits.context)
+    yield from runner.capture(capture, **sizes, context=limits.context)
+
+
+def _capture(runner: Runner, graphs: Iterator[None]) -> Iterator[None]:
+    """Yields after each graph, with the cache as it was before."""
     while True:
         with runner.states.undoing_dummy_steps():
             if next(graphs, False) is False:
@@ -125,12 +141,12 @@ def _capture(runner: Runner, limits: trials.StepLimits, capture: Capture) -> Ite
 
 def _capture_now(runner: Runner, limits: trials.StepLimits, check: SelfCheck) -> None:
     if runner.states.layout.batches:
-        check.try_graphs(lambda capture: list(_capture(runner, limits, capture)))
+        check.try_graphs(lambda capture: list(_capture(runner, _graphs(runner, limits, capture))))
 
 
-def _capture_later(runner: Runner, limits: trials.StepLimits, capture: Capture) -> Iterator[None]:
+def _capture_later(runner: Runner, graphs: Iterator[None]) -> Iterator[None]:
     try:
-        yield from _capture(runner, limits, capture)
+        yield from _capture(runner, graphs)
     except (NotCapturable, torch.OutOfMemoryError) as reason:
         print(f"runs without CUDA graphs, which is slower, because {reason}", file=sys.stderr)
 
@@ -168,7 +184,7 @@ def _measure_cuda(
     return replace(planned, step=step, runtime=cuda_context_bytes())
 
 
-def _pass_canary(engine: Engine, intake: Intake, word: list[int]) -> None:
+def _pass_canary(engine: Engine, intake: AdaptedIntake, word: list[int]) -> None:
     """Prefills and decodes, which compiles the kernels. Logits that are not finite raise."""
     canary = Submit(-1, Generate(word * 2, _CANARY), 0, None, [(0, [])], scored=False)
     engine.add(finish(intake.admit(canary))[1])

@@ -13,6 +13,7 @@ from engine_proc.loading.generating import load_generating
 from engine_proc.loading.pooling import load_pooling
 from engine_proc.loading.regions import Regions
 from engine_proc.loading.self_check import SelfCheck
+from engine_proc.loading.speech import load_speech
 from engine_proc.memory.keeper import Keeper
 from engine_proc.protocol import Event, Load, Ready, Tune
 from engine_proc.text.vocabulary import Vocabulary
@@ -52,7 +53,7 @@ def load(
         engine, intake, start = (
             load_generating(*arguments, regions, Heartbeat(announce))
             if spec.kind == "generate"
-            else load_pooling(*arguments)
+            else (load_speech if spec.kind == "transcribe" else load_pooling)(*arguments)
         )
     if spec.device.is_cuda:
         apply_cap(spec.budget)  # again, because kernels and graphs have made the context grow

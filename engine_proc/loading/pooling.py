@@ -1,4 +1,4 @@
-"""Builds the engine of an embedding or a rerank model."""
+"""Builds the engine of a model that embeds, reranks or classifies."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,14 @@ from engine_proc.loading.self_check import SelfCheck
 from engine_proc.pooling.encoders import Encoder, PackedEncoder
 from engine_proc.pooling.engine import PoolingEngine
 from engine_proc.pooling.graphs import EncoderGraphs
-from engine_proc.pooling.heads import Head, embedding_head, keep_logits, rerank_head, scored_tokens
+from engine_proc.pooling.heads import (
+    Head,
+    classifier_head,
+    embedding_head,
+    keep_logits,
+    rerank_head,
+    scored_tokens,
+)
 from engine_proc.pooling.intake import PoolingIntake
 from engine_proc.protocol import Load, Ready
 from engine_proc.runners.graphs import require_library_code
@@ -36,8 +43,10 @@ def open_pooler(checkpoint: Checkpoint, vocabulary: Vocabulary, packer: Packer) 
     """Raises `Unsupported`."""
     config, tokenizer, edit = checkpoint.config, vocabulary.tokenizer, None
     if config.is_encoder_decoder:
-        raise Unsupported("an encoder-decoder checkpoint cannot embed or rerank here")
-    if checkpoint.kind == "embed":
+        raise Unsupported("an encoder-decoder checkpoint cannot embed, rerank or classify here")
+    if checkpoint.kind == "classify":
+        head, auto_class = classifier_head(checkpoint), AutoModelForSequenceClassification
+    elif checkpoint.kind == "embed":
         head, auto_class = embedding_head(checkpoint, packer.kernels.device), AutoModel
     elif tokens := scored_tokens(checkpoint):
         head, auto_class = rerank_head(checkpoint), AutoModelForCausalLM

@@ -2,12 +2,14 @@
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bulkhead_kernels.low_rank import adapter_items, runs_of, write_adapter
+from bulkhead_kernels.operands import Adapters, Paging, Site, Span
 from bulkhead_kernels.reference import Kernels
 from bulkhead_kernels.transfers import upload
 from engine_proc.cache.sequence import NO_SLOT, Batch, Chunk, Sequence
@@ -69,6 +71,24 @@ def small_draws(kernels: Kernels, vocab_size: int) -> Tensor:
     logits = np.full((len(settings), vocab_size), -200.0)
     logits[:, np.linspace(0, vocab_size - 1, live).astype(int)] = 3 * np.sin(np.arange(live))
     return kernels.sample(*(upload(x, np.float32, kernels.device) for x in (logits, settings)))
+
+
+def small_adapters(kernels: Kernels) -> Tensor:
+    """Applies an adapter with updates of two ranks to some of a batch's rows."""
+    inputs, widths, ranks = 272, (288, 48, 48), {0: 20, 2: 8}
+    shapes = [(rank, inputs, widths[site]) for site, rank in ranks.items()]
+    memory = torch.empty(adapter_items(3, shapes), dtype=kernels.adapter_dtype)
+    updates = [(at, _waves(rank, inputs), _waves(widths[at], rank)) for at, rank in ranks.items()]
+    list(write_adapter(kernels, memory, 3, updates))
+    spans = [Span(0, 2, [0]), Span(0, 19, [0, 0], adapter=0)]
+    adapters = Adapters(memory.to(kernels.device), upload(runs_of(spans), np.int32, kernels.device))
+    paging = replace(Paging.of(spans, kernels.block_size, kernels.device), adapters=adapters)
+    x, out = (kernels.place(_waves(21, width)) for width in (inputs, sum(widths)))
+    return kernels.add_low_rank(x, out, Site(0, widths), paging)
+
+
+def _waves(rows: int, columns: int) -> Tensor:
+    return torch.arange(rows * columns).square().sin().view(rows, columns) / 4
 
 
 def largest_step(runner: Runner, sampler: Sampler, limits: StepLimits) -> None:

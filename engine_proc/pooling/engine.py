@@ -1,7 +1,7 @@
 """The step of a pooling model, which batches texts of similar length from all requests."""
 
 import time
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice, zip_longest
 
@@ -11,14 +11,17 @@ from torch import Tensor
 
 from bulkhead_kernels.reference import Kernels
 from bulkhead_kernels.transfers import upload
+from engine_proc.core.loop import Announce, ignore
 from engine_proc.core.out_of_memory import OutOfMemory, catching_out_of_memory, does_not_fit
+from engine_proc.core.ranks import Ranks
 from engine_proc.pooling.encoders import Encode, Encoder
 from engine_proc.pooling.heads import Head
 from engine_proc.pooling.intake import Job, Text
-from engine_proc.protocol import Answered, Event, Pong, Stepped, Tune
+from engine_proc.protocol import Answered, Event, Pong, Scheduled, Stepped, Tune
 from gpu_share.cap import memory_used
 
 _CANDIDATES = 256
+_HEAD_START = 32  # a request arrives anew after each step that it has had a part in
 _CALL_COST = 48  # what one more forward call costs, in tokens
 
 
@@ -31,14 +34,16 @@ class PoolingEngine:
         self._max_tokens = max_tokens
         self._safe_tokens = 64  # from the last step's time, and lowered when memory runs out
         self._step_seconds = 0.0
-        self._jobs: dict[int, Job] = {}  # by ticket, longest unserved first
+        self._jobs: dict[int, Job] = {}  # by ticket
+        self._ranks = Ranks(_HEAD_START)
 
     @property
     def has_work(self) -> bool:
         return bool(self._jobs)
 
     def add(self, jobs: Iterable[Job]) -> None:
-        self._jobs.update((job.ticket, job) for job in jobs)
+        for job in jobs:
+            self._jobs[job.ticket], job.rank = job, self._ranks.next(job.priority)
 
     def abort(self, ticket: int) -> bool:
         return self._jobs.pop(ticket, None) is not None
@@ -51,8 +56,13 @@ class PoolingEngine:
         return Pong(memory_used(self._kernels.device))
 
     @torch.inference_mode()
-    def step(self) -> list[Event]:
+    def step(self, announce: Announce = ignore) -> list[Event]:
         texts = self._next_batch()
+        served = [self._jobs[ticket] for ticket in dict.fromkeys(text.ticket for text in texts)]
+        if new := [job for job in served if not job.has_started]:
+            announce(Scheduled([job.ticket for job in new]))
+        for job in new:
+            job.has_started = True
         tokens = sum(len(text.ids) for text in texts)
         types = [list(text.types) for text in texts if text.types]
         started = time.perf_counter()
@@ -75,7 +85,8 @@ class PoolingEngine:
                 result = result / max(np.linalg.norm(result), np.float32(1e-12))
             job.results[text.index] = b64encode(result.tobytes()).decode()
             job.waiting.remove(text)
-        served = [self._jobs.pop(ticket) for ticket in {text.ticket: 0 for text in texts}]
+        for job in served:
+            del self._jobs[job.ticket]
         self.add(job for job in served if job.waiting)  # to the back of the line
         return [_answer(job) for job in served if not job.waiting] or [Stepped([])]
 
@@ -94,8 +105,10 @@ class PoolingEngine:
         return results
 
     def _next_batch(self) -> list[Text]:
-        """Takes the text that has waited longest, and others that add little padding."""
-        turns = chain.from_iterable(zip_longest(*(job.waiting for job in self._jobs.values())))
+        """Takes a text of the request whose turn it is, and others that add little padding."""
+        jobs = sorted(self._jobs.values(), key=lambda job: job.rank)
+        jobs = [job for job in jobs if job.priority <= jobs[0].priority]
+        turns = chain.from_iterable(zip_longest(*(job.waiting for job in jobs)))
         first, *others = islice(filter(None, turns), _CANDIDATES)
         budget = min(self._max_tokens, self._safe_tokens)
         batch, width, real = [first], len(first.ids), len(first.ids)
@@ -112,4 +125,9 @@ class PoolingEngine:
 
 def _answer(job: Job) -> Answered:
     vectors = [job.results[index] for index in range(len(job.results))]
-    return Answered(job.ticket, job.tokens, vectors=vectors)
+    if job.queries:
+        rows = np.stack([np.frombuffer(b64decode(each), "<f4") for each in vectors])
+        rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), np.float32(1e-12))
+        cosines = (rows[: job.queries] * rows[job.queries :]).sum(1).astype("<f4")
+        vectors = [b64encode(each.tobytes()).decode() for each in cosines]
+    return Answered(job.ticket, job.tokens, vectors=vectors, text=job.labels)

@@ -17,6 +17,7 @@ Head = Callable[[Tensor, Tensor], Tensor]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Identity": lambda x: x,
     "Sigmoid": torch.sigmoid,
+    "Softmax": lambda x: x.softmax(-1),
     "Tanh": torch.tanh,
 }
 
@@ -53,10 +54,17 @@ def keep_logits(tokens: list[int], model: Any) -> None:
     model.set_output_embeddings(head)
 
 
+def classifier_head(checkpoint: Checkpoint) -> Head:
+    """Does what transformers' pipeline does for each `problem_type`."""
+    if others := {kind for kind, _ in checkpoint.modules} - {"Transformer"}:
+        raise Unsupported(f"its module {min(others)} is not supported in a classifier")
+    names = {"regression": "Identity", "multi_label_classification": "Sigmoid"}
+    activation = _ACTIVATIONS[names.get(checkpoint.config.problem_type, "Softmax")]
+    return lambda output, mask: activation(output.float())
+
+
 def rerank_head(checkpoint: Checkpoint) -> Head:
     config, by_logits = checkpoint.config, bool(scored_tokens(checkpoint))
-    if config.num_labels != 1 and not by_logits:
-        raise Unsupported(f"it is a classifier with {config.num_labels} labels, not a reranker")
     if others := {kind for kind, _ in checkpoint.modules} - {"Transformer", "LogitScore"}:
         raise Unsupported(f"its module {min(others)} is not supported in a reranker")
     stated = (

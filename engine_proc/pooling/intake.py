@@ -1,7 +1,10 @@
-"""Turns an embedding or a rerank request into checked token ids."""
+"""Turns a request to embed, rerank, score or classify into checked token ids."""
 
 from array import array
 from dataclasses import dataclass, field
+from itertools import repeat
+
+import orjson
 
 from engine_proc.core.reservations import Reservation, Reservations
 from engine_proc.families.base import family_of
@@ -9,11 +12,15 @@ from engine_proc.pooling.prompts import MessageFormat, Prompts
 from engine_proc.protocol import (
     Accepted,
     Answered,
+    Classify,
     Conversation,
     Cut,
     Embed,
+    PoolingRequest,
+    Priority,
     RequestError,
     Rerank,
+    Score,
     Submit,
     TokenizerRequest,
     wrong_kind,
@@ -25,6 +32,8 @@ from engine_proc.text.vocabulary import COUNT_LIMIT, Vocabulary
 from engine_proc.weights.checkpoint import Checkpoint
 
 _JOB_BYTES = 24 << 20  # for the tokens and the results of the requests that have been accepted
+_MOST_VALUES = 16 << 20  # in a classifier's answer
+_REQUESTS = {"embed": (Embed, Score), "rerank": (Rerank, Score, Classify), "classify": (Classify,)}
 
 
 @dataclass(eq=False, slots=True)
@@ -44,9 +53,24 @@ class Job:
     reservation: Reservation
     tokens: int
     waiting: list[Text]  # longest first
+    priority: Priority
+    rank: int = 0  # see `Ranks`
+    has_started: bool = False
     dimensions: int | None = None  # how many of a vector's values to keep
     normalizes: bool = False  # after the others have been cut off
+    queries: int = 0  # if set, so many texts come first, and the others are compared with them
+    labels: str = ""  # as `Answered` carries them
     results: dict[int, str] = field(default_factory=dict)  # as `Answered` carries them
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """Any request's texts. Each goes through the model alone, or after a first text of its pair."""
+
+    texts: list[str]
+    firsts: list[str] | None  # one for each text
+    cut: Cut | None
+    param: str
 
 
 class PoolingIntake:
@@ -59,7 +83,8 @@ class PoolingIntake:
         self._vocab_size = vocab_size
         self.context = context
         self._tokenizer = vocabulary.tokenizer
-        self._special = SpecialTokens(self._tokenizer, 2 if self._kind == "rerank" else 1)
+        counts = (1,) if self._kind == "embed" else (1, 2)
+        self._special = {count: SpecialTokens(self._tokenizer, count) for count in counts}
         self._jobs = Reservations(_JOB_BYTES)
         self._lower = checkpoint.sentence_options.get("do_lower_case", False)
         self._prompts, self._messages = (
@@ -69,6 +94,7 @@ class PoolingIntake:
         modules, config = dict(checkpoint.modules), checkpoint.config
         pooling = checkpoint.read_json(f"{modules.get('Pooling')}/config.json") or {}
         self._pools_prompt = pooling.get("include_prompt", True)
+        self._labels = orjson.dumps([name for _, name in sorted(config.id2label.items())]).decode()
         self._normalizes = "Normalize" in modules
         options = checkpoint.read_json("config_sentence_transformers.json") or {}
         self._saved_dimensions: int | None = options.get("truncate_dim")
@@ -82,23 +108,42 @@ class PoolingIntake:
         is_chat = isinstance(getattr(request, "prompt", None), Conversation)
         if isinstance(request, TokenizerRequest) and not is_chat:
             return (yield from self._vocabulary.answer(ticket, request)), []
-        if not isinstance(request, Embed | Rerank) or request.kind != self._kind:
+        if not isinstance(request, PoolingRequest) or type(request) not in _REQUESTS[self._kind]:
             raise wrong_kind(self._kind)
-        embed = request if isinstance(request, Embed) else Embed([])
+        embed, inputs = request if isinstance(request, Embed) else Embed([]), self._inputs(request)
         self._check_dimensions(embed.dimensions)
         prompt = self._prompts.choose(request.prompt_name, embed.input_type)
-        reservation = yield from self._jobs.reserve(self._estimate_bytes(request))
+        reservation = yield from self._jobs.reserve(self._estimate_bytes(inputs))
         if self._messages:
-            texts = yield from self._conversations(ticket, request, prompt, self._messages)
-        elif isinstance(request, Rerank):
-            texts = yield from self._pairs(ticket, request, prompt)
+            texts = yield from self._conversations(ticket, inputs, prompt, self._messages)
+        elif inputs.firsts:
+            texts = yield from self._pairs(ticket, inputs, prompt)
         else:
-            texts = yield from self._singles(ticket, request, prompt)
+            texts = yield from self._singles(ticket, inputs, prompt)
         texts.sort(key=lambda text: -len(text.ids))
-        job = Job(ticket, reservation, sum(len(text.ids) for text in texts), texts)
+        job = Job(ticket, reservation, sum(len(text.ids) for text in texts), texts, submit.priority)
         job.dimensions = embed.dimensions or self._saved_dimensions
         job.normalizes = self._normalizes and embed.dimensions is not None
+        if isinstance(request, Classify):
+            job.labels = self._labels
+        elif isinstance(request, Score) and not inputs.firsts:
+            job.queries = len(request.queries)
         return Accepted(ticket, job.tokens, [], ""), [job]
+
+    def _inputs(self, request: PoolingRequest) -> _Inputs:
+        if isinstance(request, Embed):
+            return _Inputs(request.inputs, None, request.cut, "input")
+        if isinstance(request, Classify):
+            if (most := _MOST_VALUES // self.dimensions) < len(request.inputs):
+                message = f"This model has so many labels that it takes {most} inputs at a time."
+                raise RequestError(message, param="input")
+            firsts = request.inputs if request.seconds else None
+            return _Inputs(request.seconds or request.inputs, firsts, request.cut, "input")
+        queries = [request.query] if isinstance(request, Rerank) else request.queries
+        if self._kind == "embed":
+            return _Inputs([*queries, *request.documents], None, request.cut, "texts")
+        firsts = queries * (len(request.documents) // len(queries))
+        return _Inputs(request.documents, firsts, request.cut, "documents")
 
     def _check_dimensions(self, wanted: int | None) -> None:
         if wanted is None or wanted in (self.dimensions, *(self._trained_dimensions or ())):
@@ -116,43 +161,34 @@ class PoolingIntake:
             return
         raise RequestError(message, param="dimensions")
 
-    def _estimate_bytes(self, request: Embed | Rerank) -> int:
+    def _estimate_bytes(self, inputs: _Inputs) -> int:
         """Allows a token for each character, 5 bytes for a token and 6 for a float in base64."""
-        query, texts = (
-            (request.query, request.documents)
-            if isinstance(request, Rerank)
-            else ("", request.inputs)
-        )
-        tokens = sum(min(self.context, len(query) + len(text)) for text in texts)
-        return 5 * tokens + 6 * self.dimensions * len(texts)
+        pairs = zip(inputs.firsts or repeat(""), inputs.texts, strict=False)
+        tokens = sum(min(self.context, len(first) + len(text)) for first, text in pairs)
+        return 5 * tokens + 6 * self.dimensions * len(inputs.texts)
 
-    def _singles(self, ticket: int, request: Embed, prompt: str) -> InPieces[list[Text]]:
-        texts, room, unpooled = [], self._room(request.cut), 0
+    def _singles(self, ticket: int, inputs: _Inputs, prompt: str) -> InPieces[list[Text]]:
+        texts, cut, special, unpooled = [], inputs.cut, self._special[1], 0
         if prompt and not self._pools_prompt:
             alone = self._vocabulary.encode(prompt)
             unpooled = len(alone) - (alone[-1] in self._tokenizer.all_special_ids)
-        for index, text in enumerate(request.inputs):
+        for index, text in enumerate(inputs.texts):
             text = (prompt + text).lower() if self._lower else prompt + text
-            ids = yield from self._tokenize(text, self.context, request.cut)
-            ids = self._shorten(ids, room, request.cut) if request.cut else ids
-            texts.append(self._text(ticket, index, *self._special.add(ids)))
+            ids = yield from self._tokenize(text, self.context, cut)
+            ids = self._shorten(ids, self._room(cut, special.count), cut) if cut else ids
+            texts.append(self._text(ticket, index, *special.add(ids), inputs.param))
             texts[-1].unpooled = min(unpooled, len(texts[-1].ids) - 1)
             yield
         return texts
 
     def _conversations(
-        self, ticket: int, request: Embed | Rerank, prompt: str, messages: MessageFormat
+        self, ticket: int, inputs: _Inputs, prompt: str, messages: MessageFormat
     ) -> InPieces[list[Text]]:
         """A text that is cut keeps the template's end, at which the model gives its answer."""
-        query, items = (
-            ([request.query], request.documents)
-            if isinstance(request, Rerank)
-            else ([], request.inputs)
-        )
-        texts = []
-        for index, item in enumerate(items):
-            text = yield from messages.render(prompt, [*query, item])
-            cut, most = request.cut, self._room(request.cut) + self._special.count
+        texts, cut, most = [], inputs.cut, self._room(inputs.cut, 0)
+        for index, item in enumerate(inputs.texts):
+            parts = [inputs.firsts[index], item] if inputs.firsts else [item]
+            text = yield from messages.render(prompt, parts)
             ids = yield from self._tokenize(
                 text, self.context, cut and Cut(side=cut.side or "right")
             )
@@ -160,29 +196,32 @@ class PoolingIntake:
                 ids = ids[-most:]
             elif cut and len(ids) > most:
                 ids = ids[: max(0, most - len(messages.suffix))] + messages.suffix
-            texts.append(self._text(ticket, index, ids, [0] * len(ids)))
+            texts.append(self._text(ticket, index, ids, [0] * len(ids), inputs.param))
             yield
         return texts
 
-    def _pairs(self, ticket: int, request: Rerank, prompt: str) -> InPieces[list[Text]]:
-        """Tokenizes the query once. Truncation must know which text of a pair is the longer."""
-        texts, cut, room = [], request.cut, self._room(request.cut)
-        limit = COUNT_LIMIT if cut else self.context
-        query = yield from self._tokenize(prompt + request.query, limit, cut)
-        limit = max(self.context, len(query))
-        for index, document in enumerate(request.documents):
-            pair = [query, (yield from self._tokenize(document, limit, cut))]
+    def _pairs(self, ticket: int, inputs: _Inputs, prompt: str) -> InPieces[list[Text]]:
+        """Tokenizes a query once. Truncation must know which text of a pair is the longer."""
+        texts, cut, special = [], inputs.cut, self._special[2]
+        query, ids = None, list[int]()
+        for index, (first, second) in enumerate(
+            zip(inputs.firsts or (), inputs.texts, strict=True)
+        ):
+            if first != query:
+                limit, query = COUNT_LIMIT if cut else self.context, first
+                ids = yield from self._tokenize(prompt + query, limit, cut)
+            pair = [ids, (yield from self._tokenize(second, max(self.context, len(ids)), cut))]
             if cut:
-                counts = _longest_first(len(query), len(pair[1]), room)
+                counts = _longest_first(len(ids), len(pair[1]), self._room(cut, special.count))
                 pair = [self._shorten(*each, cut) for each in zip(pair, counts, strict=True)]
-            texts.append(self._text(ticket, index, *self._special.add(*pair)))
+            texts.append(self._text(ticket, index, *special.add(*pair), inputs.param))
             yield
         return texts
 
-    def _room(self, cut: Cut | None) -> int:
+    def _room(self, cut: Cut | None, special_tokens: int) -> int:
         """How many tokens an input's own text may keep."""
         most = min(self.context, (cut and cut.tokens) or self.context)
-        return max(0, most - self._special.count)
+        return max(0, most - special_tokens)
 
     def _keeps_end(self, cut: Cut) -> bool:
         return (cut.side or self._tokenizer.truncation_side) == "left"
@@ -195,8 +234,7 @@ class PoolingIntake:
     def _shorten(self, ids: list[int], count: int, cut: Cut) -> list[int]:
         return ids[max(0, len(ids) - count) :] if self._keeps_end(cut) else ids[:count]
 
-    def _text(self, ticket: int, index: int, ids: list[int], types: list[int]) -> Text:
-        param = "input" if self._kind == "embed" else "documents"
+    def _text(self, ticket: int, index: int, ids: list[int], types: list[int], param: str) -> Text:
         if len(ids) > self.context:
             raise RequestError(
                 f"This model's maximum context length is {self.context} tokens, but {param}"

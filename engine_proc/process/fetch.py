@@ -38,7 +38,7 @@ from tqdm.auto import tqdm
 
 from engine_proc.process.lifeline import tie
 from engine_proc.weights.gguf.header import read_header
-from gpu_share.weight_files import WEIGHTS, choose_gguf, gguf_models, weight_files
+from gpu_share.weight_files import ADAPTER_CONFIG, WEIGHTS, choose_gguf, gguf_models, weight_files
 
 
 def _report(**fields: object) -> None:
@@ -82,7 +82,10 @@ def _fetch(model: str, revision: str, patterns: list[str]) -> dict[str, object]:
     if not tag and (_has_weights(folder) or any(p.endswith(".gguf") for p in patterns)):
         return {"folder": str(folder), "tensors": None, "gguf": []}
     names = _list_files(repo, folder)
-    if tag or (gguf_models(names) and not any(fnmatch(name, WEIGHTS) for name in names)):
+    lists_weights = any(fnmatch(name, WEIGHTS) for name in names)
+    if not tag and ADAPTER_CONFIG in names and not lists_weights:
+        return {"folder": str(folder), "tensors": None, "gguf": []}
+    if tag or (gguf_models(names) and not lists_weights):
         parts = choose_gguf(names, tag)
         if not all((folder / name).exists() for name in parts):
             if not wanted:

@@ -4,14 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from bulkhead_kernels.operands import NotCapturable
+from bulkhead_kernels.operands import NotCapturable, aligned
 from bulkhead_kernels.reference import Allocate, Capture
 from bulkhead_kernels.transfers import upload
 from engine_proc.cache.layout import PoolSizes
 from engine_proc.cache.sequence import Batch
 from engine_proc.layers.state import LayerStates
+from engine_proc.weights.adapter import Linear
 
 
 class Runner(ABC):
@@ -23,6 +25,8 @@ class Runner(ABC):
         self.vocab_size = vocab_size
         self.context = context
         self.notes: list[str] = []  # for the log and the status
+        self.linears: list[Linear] = []  # that adapters can change, by site
+        self.reserve_for_adapters(0)
 
     @abstractmethod
     def forward(self, batch: Batch, drawn: Tensor | None = None) -> Tensor:
@@ -39,6 +43,16 @@ class Runner(ABC):
         It yields after each, and steps may run meanwhile. Raises `NotCapturable`.
         """
         raise NotCapturable("it runs one sequence at a time")
+
+    def capture_with_adapters(self) -> Iterator[None]:
+        """Adds graphs for the steps that have adapters, if there are graphs for the others."""
+        yield from ()
+
+    def reserve_for_adapters(self, size: int) -> None:
+        dtype = self.kernels.adapter_dtype
+        with torch.inference_mode(False):  # the intake's thread writes to it
+            items = aligned(max(1, size // dtype.itemsize))
+            self.adapter_memory = self.kernels.zeros(items, dtype)
 
     def allocate(self, sizes: PoolSizes, memory: Allocate | None = None) -> None:
         """Replaces the caches and the recurrent states."""

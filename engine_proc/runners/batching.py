@@ -1,13 +1,16 @@
 """The base of the runners that compute a flat batch."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.operands import Paging
+from bulkhead_kernels.low_rank import runs_of
+from bulkhead_kernels.operands import Adapters, Paging
 from bulkhead_kernels.reference import Allocate, Capture
 from bulkhead_kernels.transfers import upload
 from engine_proc.cache.layout import PoolSizes
@@ -23,14 +26,15 @@ class BatchingRunner(Runner):
     def __init__(self, states: LayerStates, vocab_size: int, context: int) -> None:
         super().__init__(states, vocab_size, context)
         self.positions = Positions()
-        self._graphs: StepGraphs | None = None
+        self._graphs: dict[bool, StepGraphs] = {}  # by whether their steps have adapters
+        self._capture: Callable[[bool], Iterator[None]] | None = None
 
     @abstractmethod
     def logits(self, ids: Tensor, rows: Tensor | None, step: Step) -> Tensor:
         """Returns the logits of `rows`, or of all rows if that is None, in any float type."""
 
     def allocate(self, sizes: PoolSizes, memory: Allocate | None = None) -> None:
-        self._graphs = None
+        self._graphs, self._capture = {}, None
         super().allocate(sizes, memory)
 
     def capture(
@@ -39,24 +43,47 @@ class BatchingRunner(Runner):
         size = (min(max_rows, max_tokens), self.vocab_size)
         output = torch.empty(size, dtype=torch.float32, device=self.kernels.device)
         sizes = {"max_tokens": max_tokens, "context": context, "axes": self.positions.axes}
-        self._graphs = StepGraphs(self.states, self.logits, output, **sizes)
+        self._capture = partial(self._add_graphs, capture, output, sizes)
         try:
-            yield from self._graphs.capture(capture)
+            yield from self._capture(False)
         except Exception:
-            self._graphs = None
+            self._capture = None
+            raise
+
+    def capture_with_adapters(self) -> Iterator[None]:
+        if self._capture:
+            yield from self._capture(True)
+
+    def _add_graphs(
+        self, capture: Capture, output: Tensor, sizes: dict[str, int], has_adapters: bool
+    ) -> Iterator[None]:
+        memory = self.adapter_memory if has_adapters else None
+        self._graphs[has_adapters] = StepGraphs(self.states, self.logits, output, memory, **sizes)
+        try:
+            yield from self._graphs[has_adapters].capture(capture)
+        except Exception:
+            del self._graphs[has_adapters]
             raise
 
     def forward(self, batch: Batch, drawn: Tensor | None = None) -> Tensor:
-        ids, rows, graphs = self._indices(batch.token_ids()), batch.logit_rows(), self._graphs
+        ids, rows = self._indices(batch.token_ids()), batch.logit_rows()
         if drawn is not None:
             # A row with no finite logits has drawn -1. The engine ends when it reads that.
             ids = torch.where(ids < 0, drawn[(~ids).clamp_(min=0)].clamp_(min=0), ids)
         chunks, device = batch.chunks, self.kernels.device
         has_images = any(chunk.has_images for chunk in chunks if chunk.sequence.tiles)
         axes = self.positions.of(chunks) if self.positions.axes else None
-        if graphs and not has_images and len(ids) <= graphs.largest:
-            return graphs.run(ids, rows, chunks, axes)
-        paging = Paging.of(chunks, self.kernels.block_size, device)
+        runs = runs_of(chunks) if any(chunk.adapter is not None for chunk in chunks) else []
+        if (
+            (graphs := self._graphs.get(bool(runs)))
+            and not has_images
+            and len(ids) <= graphs.largest
+        ):
+            return graphs.run(ids, rows, chunks, axes, runs)
+        paging, graphs = Paging.of(chunks, self.kernels.block_size, device), self._graphs.get(False)
+        if runs:
+            adapters = Adapters(self.adapter_memory, upload(runs, np.int32, device))
+            paging = replace(paging, adapters=adapters)
         uploaded = None if axes is None else upload(axes, np.int32, device)
         step = Step(self.states, paging, uploaded, chunks, has_images)
         logits = self.logits(ids, None if len(rows) == len(ids) else self._indices(rows), step)

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm
+from bulkhead_kernels.operands import Attention, Layer, Matrix, Norm, Site
 from bulkhead_kernels.reference import Allocate
 from engine_proc.cache.layout import PoolSizes
 from engine_proc.families.base import family_of
 from engine_proc.layers.state import LayerStates, PagedKV
 from engine_proc.layers.step import Step
 from engine_proc.runners.batching import BatchingRunner
+from engine_proc.weights.adapter import Linear
 from engine_proc.weights.checkpoint import Checkpoint
 from engine_proc.weights.errors import Unsupported
 from engine_proc.weights.gguf.rope import DIVIDED_ROPE
@@ -32,7 +33,7 @@ def can_fuse(checkpoint: Checkpoint) -> bool:
         and all(name.endswith("ForCausalLM") for name in config.architectures or ())
         and getattr(config, "is_causal", True)
         and "model.embed_tokens.weight" in checkpoint.headers
-        and "adapter_config.json" not in checkpoint.spec.snapshot.stamps
+        and checkpoint.adapter is None
     )
 
 
@@ -50,6 +51,7 @@ class FusedRunner(BatchingRunner):
             self._head = reader.open("lm_head").table(table)
         windows = enumerate(family_of(config).fused_windows() or ())
         self._layers = [_layer(reader, config, index, window) for index, window in windows]
+        self.linears = reader.linears
         self._norm = reader.open("model.norm").norm("", config.hidden_size)
         rotary = LlamaRotaryEmbedding(config)
         self._frequencies = rotary.inv_freq.to(kernels.device, torch.float32)
@@ -96,6 +98,7 @@ class _Reader:
     def __init__(self, checkpoint: Checkpoint, packer: Packer) -> None:
         self._checkpoint = checkpoint
         self._packer = packer
+        self.linears: list[Linear] = []
 
     def open(self, module: str) -> "_Reader":
         self._module = module
@@ -117,6 +120,13 @@ class _Reader:
         if not any(map(is_quantized, weights)) or _share_an_encoding(weights):
             return [self._packer.pack(torch.cat([*map(lazy, weights)]), self._bias(parts))]
         return [self.matrix(name, shape) for name, shape in parts.items()]
+
+    def site(self, parts: dict[str, tuple[int, int]]) -> Site:
+        """Gives the linear layers named in `parts` the next numbers."""
+        site = Site(len(self.linears), tuple(outputs for outputs, _ in parts.values()))
+        for name, (outputs, inputs) in parts.items():
+            self.linears.append(Linear(f"{self._module}.{name}".rstrip("."), inputs, outputs))
+        return site
 
     def _bias(self, parts: dict[str, tuple[int, int]]) -> Tensor | None:
         if not any(f"{name}bias" in self._tensors for name in parts):
@@ -148,15 +158,17 @@ def _layer(reader: _Reader, config: Any, index: int, window: int) -> Layer:
     if config.model_type == "qwen3":
         qk_norms = (reader.norm("self_attn.q_norm.", dim), reader.norm("self_attn.k_norm.", dim))
     projections = {"q": heads, "k": kv_heads, "v": kv_heads}
+    qkv = {f"self_attn.{k}_proj.": (n * dim, width) for k, n in projections.items()}
+    out, down = ("self_attn.o_proj.", (width, heads * dim)), ("mlp.down_proj.", (width, inner))
+    gate_up = {"mlp.gate_proj.": (inner, width), "mlp.up_proj.": (inner, width)}
     return Layer(
         attention=Attention(heads, kv_heads, dim, dim**-0.5, window),
         attention_norm=reader.norm("input_layernorm.", width),
-        qkv=reader.joined(
-            {f"self_attn.{k}_proj.": (n * dim, width) for k, n in projections.items()}
-        ),
+        qkv=reader.joined(qkv),
         qk_norms=qk_norms,
-        out=reader.matrix("self_attn.o_proj.", (width, heads * dim)),
+        out=reader.matrix(*out),
         mlp_norm=reader.norm("post_attention_layernorm.", width),
-        gate_up=reader.joined({"mlp.gate_proj.": (inner, width), "mlp.up_proj.": (inner, width)}),
-        down=reader.matrix("mlp.down_proj.", (width, inner)),
+        gate_up=reader.joined(gate_up),
+        down=reader.matrix(*down),
+        sites=[*map(reader.site, (qkv, dict([out]), gate_up, dict([down])))],
     )

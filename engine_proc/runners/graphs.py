@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.checking import disagreement
-from bulkhead_kernels.operands import BlockTable, NotCapturable, Paging, Span
+from bulkhead_kernels.operands import Adapters, BlockTable, NotCapturable, Paging, Span
 from bulkhead_kernels.reference import Capture, Work
 from bulkhead_kernels.transfers import upload
 from engine_proc.layers.state import LayerStates
@@ -50,13 +51,14 @@ class StepGraphs:
         states: LayerStates,
         model: Callable[[Tensor, Tensor, Step], Tensor],
         output: Tensor,
+        adapter_memory: Tensor | None,
         *,
         max_tokens: int,
         context: int,
         axes: int,
     ) -> None:
         """`model` takes token ids, the rows that need logits, and the step. Its result is copied
-        to `output`."""
+        to `output`. With `adapter_memory`, the graphs are for steps that have adapters."""
         self.output = output  # eager steps write here too, which saves a copy of the logits
         self._states, self._model, self._axes = states, model, axes
         self._kernels = kernels = states.kernels
@@ -68,6 +70,7 @@ class StepGraphs:
         self._ids = new(most, dtype=torch.int64)
         self._fields = new(6 + tables + axes, width)  # as `_load` fills them
         self._tables = [new(min(most, len(output)), blocks) for _ in range(tables)]
+        self._adapters = None if adapter_memory is None else Adapters(adapter_memory, new(most, 3))
         self._sizes: list[int] = []  # that have a graph, smallest first
         self._replays: dict[int, Work] = {}
 
@@ -83,7 +86,9 @@ class StepGraphs:
             spans = [states.dummy_span(2, 3), states.dummy_span(0, min(3, size - 1), 1)][:size]
             ids = np.arange(sum(span.stop - span.start for span in spans))
             on_device = upload(ids % self.output.shape[1], np.int64, kernels.device)
-            self._load(on_device, [0, len(ids) - 1][:size], spans, np.tile(ids, (self._axes, 1)))
+            self._load(
+                on_device, [0, len(ids) - 1][:size], spans, np.tile(ids, (self._axes, 1)), []
+            )
             step, output = partial(self._step, size), self.output[: len(spans)]
             self._replays[size] = capture_checked(capture, step, output, kernels.activation_dtype)
             self._sizes.insert(0, size)
@@ -98,20 +103,31 @@ class StepGraphs:
             tuple(BlockTable(slots[:size], table[:most]) for slots, table in own_tables),
             *(counts[:2], (most, min(most, size - 1))),
             state_slots[: 2 * most].view(most, 2) if self._states.layout.recurrent else None,
+            adapters=self._adapters and replace(self._adapters, runs=self._adapters.runs[:size]),
         )
         step = Step(self._states, paging, self._fields[6 + len(self._tables) :, :size])
         self.output[:most] = self._model(self._ids[:size], rows[:most].long(), step)
 
     def run(
-        self, ids: Tensor, rows: list[int], spans: Sequence[Span], axes: np.ndarray | None
+        self,
+        ids: Tensor,
+        rows: list[int],
+        spans: Sequence[Span],
+        axes: np.ndarray | None,
+        runs: list[list[int]],
     ) -> Tensor:
         """Returns the logits of `rows`, which last until the next step."""
-        self._load(ids, rows, spans, axes)
+        self._load(ids, rows, spans, axes, runs)
         self._replays[self._sizes[bisect_left(self._sizes, len(ids))]]()
         return self.output[: len(rows)]
 
     def _load(
-        self, ids: Tensor, rows: list[int], spans: Sequence[Span], axes: np.ndarray | None
+        self,
+        ids: Tensor,
+        rows: list[int],
+        spans: Sequence[Span],
+        axes: np.ndarray | None,
+        runs: list[list[int]],
     ) -> None:
         paging, device = Paging.of(spans, self._kernels.block_size, _HOST), self._kernels.device
         columns = (
@@ -129,6 +145,9 @@ class StepGraphs:
             field[: len(values)], field[len(values) :] = values, padding
         self._ids[: len(ids)] = ids
         self._fields.copy_(upload(fields, np.int32, device))
+        if self._adapters:
+            padded = [*runs, *[[0, 0, 0]] * (len(self._ids) - len(runs))]
+            self._adapters.runs.copy_(upload(padded, np.int32, device))
         for buffer, table in zip(self._tables, paging.tables, strict=True):
             blocks = table.blocks.numpy()
             buffer[: len(blocks), : blocks.shape[1]] = upload(blocks, np.int32, device)

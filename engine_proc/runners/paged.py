@@ -3,15 +3,16 @@
 import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from bulkhead_kernels.operands import NotCapturable, NotTraceable, Paging
+from bulkhead_kernels.operands import Adapters, NotCapturable, NotTraceable, Paging
 from bulkhead_kernels.reference import Allocate, Capture
 from engine_proc.cache.layout import PoolSizes
 from engine_proc.families.base import Inputs, family_of
@@ -19,6 +20,7 @@ from engine_proc.layers.attention import BATCHED, PROBE
 from engine_proc.layers.latent import keep_latent
 from engine_proc.layers.positions import LengthScaledRotary
 from engine_proc.layers.recurrent import StepCarrier, batch_recurrent_layers, cache_name
+from engine_proc.layers.sites import HookedLinears
 from engine_proc.layers.state import LayerStates, PagedKV
 from engine_proc.layers.step import STEP, NotBatchable, Step
 from engine_proc.runners.batching import BatchingRunner
@@ -46,6 +48,7 @@ class PagedRunner(BatchingRunner):
         self._selects_logits = "logits_to_keep" in parameters or "input_ids" not in parameters
         self._layers = TracedLayers(model, self.kernels)
         self._carrier: Any = None
+        self._hooks: HookedLinears | None = None
         with ExitStack() as changes:
             decoder = decoder_of(model)
             if threshold := checkpoint.rope_threshold:
@@ -60,6 +63,9 @@ class PagedRunner(BatchingRunner):
             self._probe(checks_mixing=checkpoint.is_hollow)
             config._attn_implementation = BATCHED
             changes.pop_all()
+        if not checkpoint.has_own_code:
+            self._hooks = HookedLinears(model, self.kernels, self._dummy_run)
+            self.linears = self._hooks.linears
         if self._family.config is not self._family.text_config:
             decoder.register_forward_pre_hook(self._add_images, with_kwargs=True)
 
@@ -115,18 +121,21 @@ class PagedRunner(BatchingRunner):
         try:
             if self.states.needs_host and self.kernels.trace(1):
                 raise NotTraceable(_HOST_WORK)
-            self._layers.trace(self._dummy_run)
+            self._layers.trace(partial(self._dummy_run, for_trace=True))
         except NotTraceable as reason:
             self.notes.append(
                 f"its layers run through Python, which is slower, because of {reason}"
             )
 
-    def _dummy_run(self, tokens: int, first_id: int = 0) -> Tensor:
+    def _dummy_run(self, tokens: int, first_id: int = 0, *, for_trace: bool = False) -> Tensor:
         """Returns the last logits of dummy prompts of three tokens, which fit in any block."""
         spans = [self.states.dummy_span(0, min(3, tokens - first)) for first in range(0, tokens, 3)]
         if not self.states.layers:  # nobody knows yet whether it has a recurrent state
             spans[0].state_slots = (-1, 0)
         paging = Paging.of(spans, self.kernels.block_size, self.kernels.device)
+        if for_trace:  # which must hold the adapters' work too
+            no_runs = torch.empty(0, 3, dtype=torch.int32)
+            paging = replace(paging, adapters=Adapters(self.adapter_memory, no_runs))
         axes = paging.positions.expand(self.positions.axes, -1)
         ids = self._indices([(first_id + index) % self.vocab_size for index in range(tokens)])
         step = Step(self.states, paging, axes, spans)
@@ -148,9 +157,9 @@ class PagedRunner(BatchingRunner):
         if self._selects_logits and rows is not None:
             # Never a number: Gemma 4 would take that as leave to skip tokens in its last layers.
             options["logits_to_keep"] = rows if len(rows) else rows.new_zeros(1)
-        logits: Tensor = self._model(
-            input_ids=ids[None], position_ids=self.positions.ids(step), use_cache=False, **options
-        ).logits[0]
+        options["position_ids"] = self.positions.ids(step)
+        with self._hooks.serving(step.paging) if self._hooks else nullcontext():
+            logits: Tensor = self._model(input_ids=ids[None], use_cache=False, **options).logits[0]
         if rows is not None and (not self._selects_logits or len(logits) != len(rows)):
             logits = logits[rows]
         return logits.contiguous()

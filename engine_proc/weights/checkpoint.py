@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine_proc.protocol import Headers, ModelSpec
+from engine_proc.protocol import Headers, ModelSpec, Snapshot
 from engine_proc.weights.errors import Unsupported, refusing
 from gpu_share.footprint import Kind
+from gpu_share.weight_files import ADAPTER_CONFIG
 
 _UNSTATED_CONTEXT = 2048
 
@@ -54,6 +55,11 @@ class Checkpoint(ABC):
         return stated
 
     @property
+    def adapter(self) -> Snapshot | None:
+        """The folder of the adapter that is a part of this model. It may be the base's own."""
+        return next((s for s in self.spec.snapshot.folders if ADAPTER_CONFIG in s.stamps), None)
+
+    @property
     def has_own_code(self) -> bool:
         return self.spec.trust_remote_code and bool(self.stated.get("auto_map"))
 
@@ -78,8 +84,13 @@ class Checkpoint(ABC):
     @cached_property
     def kind(self) -> Kind:
         architecture = str((self.stated.get("architectures") or [""])[0])
-        if architecture.endswith("ForSequenceClassification") or "LogitScore" in dict(self.modules):
+        if "LogitScore" in dict(self.modules):
             return "rerank"
+        if architecture.endswith("ForSequenceClassification"):
+            labels = len(self.stated.get("id2label") or ()) or self.stated.get("num_labels", 2)
+            return "rerank" if labels == 1 else "classify"
+        if self.stated.get("model_type") == "whisper":
+            return "transcribe"
         bare = architecture.endswith("Model") and "LMHead" not in architecture
         has_head = "AutoModelForCausalLM" in self.stated.get("auto_map", ())
         return "embed" if self.modules or (bare and not has_head) else "generate"
@@ -92,7 +103,11 @@ class Checkpoint(ABC):
     @property
     def has_chat_template(self) -> bool:
         stated = (self.read_json("tokenizer_config.json") or {}).get("chat_template")
-        has_file = any(name.startswith("chat_template.") for name in self.spec.snapshot.stamps)
+        has_file = any(
+            name.startswith("chat_template.")
+            for each in self.spec.snapshot.folders
+            for name in each.stamps
+        )
         return bool(self.spec.chat_template or stated or has_file)
 
     def load_tokenizer(self) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from engine_proc.weights.headers import FLOATS, TYPES, main_dtype, read_header
 from engine_proc.weights.lazy import is_quantized, lazy
 from engine_proc.weights.quantized import decode
 from engine_proc.weights.schemes import read_scheme
+from gpu_share.weight_files import VOCABULARIES
 
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 _PLAIN = (*FLOATS.values(), torch.float64, torch.int64, torch.int32, torch.bool, torch.uint8)
@@ -47,19 +49,30 @@ class FolderCheckpoint(Checkpoint):
     @cached_property
     def config(self) -> Any:
         with refusing("config.json"):
-            config = AutoConfig.from_pretrained(self.folder, **self.options)
+            config = AutoConfig.from_pretrained(self._folder_with("config.json"), **self.options)
         for section in (config, config.get_text_config(decoder=True)):  # or transformers acts on it
             vars(section).pop("quantization_config", None)
         return config
 
     def read_json(self, name: str) -> Any:
-        if name not in self.spec.snapshot.stamps:
+        if (folder := self._folder_with(name)) is None:
             return None
         with refusing(name):  # as Python writes it, with Infinity
-            return json.loads((self.folder / name).read_bytes())
+            return json.loads((folder / name).read_bytes())
 
     def read_tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self.folder, config=self.config, **self.options)
+        folder = self._folder_with(*VOCABULARIES) or self.folder
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=self.config, **self.options)
+        if (own := self._folder_with("chat_template.jinja")) and own != folder:
+            tokenizer.chat_template = (own / "chat_template.jinja").read_text("utf-8")
+        return tokenizer
+
+    def _folder_with(self, *patterns: str) -> Path | None:
+        """The files in an adapter's folder take the place of its base's."""
+        for snapshot in self.spec.snapshot.folders:
+            if any(fnmatch(name, pattern) for name in snapshot.stamps for pattern in patterns):
+                return Path(snapshot.folder)
+        return None
 
     def read_tensors(self, prefix: str) -> dict[str, Tensor]:
         names = [name for name in self.headers if name.startswith(prefix)]

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from engine_proc.weights.checkpoint import Checkpoint
 from engine_proc.weights.errors import Unsupported, refusing
 from engine_proc.weights.lazy import is_quantized
-from engine_proc.weights.lora import merge_adapter
+from engine_proc.weights.merging import merge_adapter
 
 # transformers' loading threads would not see the mode below, which belongs to one thread.
 os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"

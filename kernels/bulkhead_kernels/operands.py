@@ -106,6 +106,36 @@ class Norm:
     eps: float
 
 
+MAX_RANK, RUN_ROWS, ADAPTER_ALIGNMENT = 256, 16, 32
+
+
+def aligned(items: int) -> int:
+    return -(-items // ADAPTER_ALIGNMENT) * ADAPTER_ALIGNMENT
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A linear layer that LoRA adapters may change, or up to three whose results are joined."""
+
+    number: int  # the layers that follow the first have the next numbers
+    widths: tuple[int, ...]  # of their results
+
+
+@dataclass(frozen=True, slots=True)
+class Adapters:
+    """The LoRA adapters of a batch.
+
+    An adapter begins with two int32 for each site: the rank of its update, or 0, and where that
+    update lies, in items from the adapter's start. An update is `down` [rank, inputs], and then
+    `up` in the backend's layout. All of these start at a multiple of `ADAPTER_ALIGNMENT` items.
+
+    A run is up to `RUN_ROWS` neighbouring rows of the batch that have the same adapter.
+    """
+
+    memory: Tensor  # flat, in `Kernels.adapter_dtype`
+    runs: Tensor  # int32 [runs, 3]: first row, rows, and the adapter's start over the alignment
+
+
 @dataclass(frozen=True, slots=True)
 class Layer:
     """One Llama-shaped decoder layer."""
@@ -118,6 +148,7 @@ class Layer:
     mlp_norm: Norm
     gate_up: Sequence[Matrix]
     down: Matrix
+    sites: Sequence[Site] = ()  # of those four
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +192,7 @@ class Span:
     window_blocks: Sequence[Sequence[int]] = ()  # for each length of window in the model
     state_slots: tuple[int, int] | None = None  # read from the first, or zeros if it is -1
     images: Sequence[range] = ()  # positions that see one another
+    adapter: int | None = None  # where its adapter starts in `Adapters.memory`
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,6 +219,7 @@ class Paging:
     most_counts: tuple[int, int]  # upper bounds on `counts`, from which the host sizes its grids
     state_slots: Tensor | None = None  # [sequences, 2]: the slot to read, and the one to write
     ends: Tensor | None = None  # [tokens]: in a batch with images, the first position not seen
+    adapters: Adapters | None = None
 
     @classmethod
     def of(cls, spans: Sequence[Span], block_size: int, device: torch.device) -> Self:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bulkhead_kernels.encodings import Factors, Quantized, dequantize, pack_codes, unpack_codes
 from bulkhead_kernels.operands import (
+    ADAPTER_ALIGNMENT,
     CHECKSUM_MULTIPLIER,
     CHECKSUM_PART_STEP,
     Attention,
@@ -23,6 +24,8 @@ from bulkhead_kernels.operands import (
     Pool,
     Routing,
     Scan,
+    Site,
+    aligned,
 )
 from bulkhead_kernels.transfers import upload
 
@@ -81,7 +84,7 @@ class Kernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.cache_dtype = dtype
-        self.activation_dtype = dtype
+        self.activation_dtype = self.adapter_dtype = dtype
         self._allocate: Allocate | None = None
 
     @contextmanager
@@ -225,6 +228,26 @@ class Kernels:
         results = [self.linear(x, matrix) for matrix in matrices]
         return torch.cat(results, dim=1) if results[1:] else results[0]
 
+    def lay_out_up(self, up: Tensor) -> Tensor:
+        """Takes an update's `up` [outputs, rank] on the host. The outputs may be padded."""
+        return up.T
+
+    def add_low_rank(self, x: Tensor, out: Tensor, site: Site, paging: Paging) -> Tensor:
+        """Adds each row's adapter's update to `out`, which holds the site's result for `x`."""
+        assert paging.adapters is not None
+        inputs, results = x.shape[1], out.split(list(site.widths), dim=1)
+        for first, count, start in paging.adapters.runs.tolist():
+            adapter, rows = (
+                paging.adapters.memory[start * ADAPTER_ALIGNMENT :],
+                slice(first, first + count),
+            )
+            for number, result in enumerate(results if count else (), site.number):
+                rank, offset = adapter.view(torch.int32)[2 * number : 2 * number + 2].tolist()
+                down = adapter[offset:][: rank * inputs].view(rank, inputs)
+                up = adapter[offset + aligned(down.numel()) :][: rank * result.shape[1]]
+                result[rows].addmm_(F.linear(x[rows], down), up.view(rank, result.shape[1]))
+        return out
+
     def route(self, choices: Tensor, matrices: int) -> Routing:
         """Prepares `choices` [tokens, choices] among a stack's matrices for `grouped_linear`."""
         return Routing(choices)
@@ -360,11 +383,18 @@ class Kernels:
         self, hidden: Tensor, cos_sin: Tensor, layer: Layer, cache: Cache, paging: Paging
     ) -> None:
         """Applies one decoder layer to `hidden` in place."""
-        qkv = self.joined_linear(self.rms_norm(hidden, layer.attention_norm), layer.qkv)
-        self.rotary_write(qkv, cos_sin, layer.qk_norms, layer.attention, cache, paging)
-        self.linear(self.attention(qkv, layer.attention, cache, paging), layer.out, add_to=hidden)
-        gate_up = self.joined_linear(self.rms_norm(hidden, layer.mlp_norm), layer.gate_up)
-        self.linear(self.silu_mul(gate_up), layer.down, add_to=hidden)
+
+        def adapted(index: int, x: Tensor, out: Tensor) -> Tensor:
+            return self.add_low_rank(x, out, layer.sites[index], paging) if paging.adapters else out
+
+        x = self.rms_norm(hidden, layer.attention_norm)
+        x = adapted(0, x, self.joined_linear(x, layer.qkv))
+        self.rotary_write(x, cos_sin, layer.qk_norms, layer.attention, cache, paging)
+        x = self.attention(x, layer.attention, cache, paging)
+        adapted(1, x, self.linear(x, layer.out, add_to=hidden))
+        x = self.rms_norm(hidden, layer.mlp_norm)
+        x = self.silu_mul(adapted(2, x, self.joined_linear(x, layer.gate_up)))
+        adapted(3, x, self.linear(x, layer.down, add_to=hidden))
 
     def decoder(self, layers: Sequence[Layer], caches: Sequence[Cache], max_tokens: int) -> Decoder:
         """Returns a function that runs all layers. Each call overwrites the last result."""

@@ -16,6 +16,7 @@ from router.policy.dispatch import abort
 from router.policy.messages import Message, SharesChanged, Submit, Tick, handle, recover
 from router.policy.record import unavailable
 from router.policy.state import ModelState
+from router.telemetry.requests import Summary, log_request
 
 _TICK_SECONDS = 0.2
 _CLIENTS_PER_TURN = 128
@@ -54,6 +55,11 @@ class Actor:
         if not self._to_wake:
             asyncio.get_running_loop().call_soon(self._wake_clients)
         self._to_wake[client] = None
+
+    def report(self, summary: Summary) -> None:
+        log_request(self.log, summary)
+        if trace := self._services.trace:
+            trace(summary)
 
     async def run(self) -> None:
         """Runs until the model has been removed and its engines are gone."""

@@ -44,6 +44,8 @@ class Claims:
             for spec in plan.specs:
                 spec.number = old.specs[0].number
             plan.specs[: len(pairs)] = old.specs[: len(pairs)]
+            for spec in plan.specs:
+                spec.adapters = edit.prepared.adapters
             if plan.specs == old.specs and plan.settings.on_demand == old.settings.on_demand:
                 old.settings = plan.settings
                 return old

@@ -1,24 +1,34 @@
 """A client's view of its requests. It reads their records, so a slow client holds up nobody."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import Self, TypeVar
 
-from engine_proc.protocol import Delta, Generate, Relayed, Request, RequestError, Validate
+from engine_proc.protocol import (
+    Delta,
+    Generate,
+    Relayed,
+    Request,
+    RequestError,
+    TokenizerRequest,
+    Transcribed,
+    Validate,
+)
 from router.actor.actor import Actor
+from router.policy.caller import CALLER
 from router.policy.messages import Abort, Submit
 from router.policy.record import RequestGroup, RequestRecord
 from router.policy.requests import is_plainly_acceptable
 from router.schemas.results import Usage
+from router.telemetry.requests import Summary
 
 REQUEST_ID = ContextVar("REQUEST_ID", default="")
 """The id in the logs for the requests that this task submits, if it is not to be their own."""
 
-CLIENT = ContextVar("CLIENT", default="")
-"""Who submits this task's requests. The clients of a model take turns in its queue."""
+Part = TypeVar("Part")
 
 
 class Cursor:
@@ -28,7 +38,12 @@ class Cursor:
     """
 
     def __init__(
-        self, actor: Actor, id: str, requests: Sequence[Request], priority: int = 0
+        self,
+        actor: Actor,
+        id: str,
+        requests: Sequence[Request],
+        order: int = 0,
+        adapter: str | None = None,
     ) -> None:
         self.id = id
         self._actor = actor
@@ -36,14 +51,19 @@ class Cursor:
         self._was_nudged = False
         self._validated: set[RequestRecord] = set()
         names = [id] if len(requests) == 1 else [f"{id}-{i}" for i in range(len(requests))]
-        group = RequestGroup(
-            CLIENT.get(), REQUEST_ID.get(), partial(actor.wake_client, self._changed), priority
-        )
+        wake = partial(actor.wake_client, self._changed)
+        self._group = group = RequestGroup(CALLER.get(), REQUEST_ID.get(), wake, order, adapter)
+        is_free = isinstance(requests[0], Validate | TokenizerRequest)
+        self._quota = None if is_free else group.caller.quota
         self.entries = [RequestRecord(*pair, group) for pair in zip(names, requests, strict=True)]
 
     def __enter__(self) -> Self:
         self._began = self._actor.now()
+        for record in self.entries:
+            record.phases.enter("queue", self._began)
         self._actor.post(Submit(self.entries))
+        if self._quota:
+            self._quota.watch(self._tokens)
         return self
 
     def __exit__(
@@ -54,10 +74,15 @@ class Cursor:
     ) -> None:
         if not all(record.ended for record in self.entries):
             self._actor.post(Abort(self.entries))
+        now = self._actor.now()
+        if self._quota:
+            self._quota.settle(self._tokens, now)
         if not any(isinstance(record.request, Validate) for record in self.entries):
+            summary = self._summary(now)
             for record in self.entries:
-                self._actor.state.stats.count(record, self._actor.now())
-            self._log_end()
+                record.phases.enter(None, now)
+                self._actor.state.stats.count(record, now)
+            self._actor.report(summary)
 
     @property
     def queue_timeout(self) -> float:
@@ -91,7 +116,8 @@ class Cursor:
             if record.stage == "submitted" or not isinstance(record.request, Generate):
                 return False
             try:
-                with Cursor(self._actor, record.id, [Validate(record.request)]) as validation:
+                asked, adapter = [Validate(record.request)], self._group.adapter
+                with Cursor(self._actor, record.id, asked, adapter=adapter) as validation:
                     await validation.finished()
             except RequestError as error:
                 if error.status < 500:
@@ -102,7 +128,7 @@ class Cursor:
         return True
 
     def nudge(self) -> None:
-        """Makes `batches` and `relayed` yield soon, even if they have nothing."""
+        """Makes its iterators yield soon, even if they have nothing."""
         self._was_nudged = True
         self._changed.set()
 
@@ -126,26 +152,44 @@ class Cursor:
             else:
                 await self._change()
 
-    async def relayed(self) -> AsyncIterator[list[Relayed]]:
+    def relayed(self) -> AsyncIterator[list[Relayed]]:
         """Yields the new parts of the one request that went to another server."""
-        (record,), read = self.entries, 0
-        while read < len(record.relayed) or not self.is_complete():
-            if (batch := record.relayed[read:]) or self._was_nudged:
+        return self._follow(lambda: self.entries[0].relayed)
+
+    def transcribed(self) -> AsyncIterator[list[Transcribed]]:
+        """Yields the new parts of the one transcription."""
+        return self._follow(lambda: self.entries[0].transcribed)
+
+    async def _follow(self, parts: Callable[[], list[Part]]) -> AsyncIterator[list[Part]]:
+        read = 0
+        while read < len(parts()) or not self.is_complete():
+            if (batch := parts()[read:]) or self._was_nudged:
                 read, self._was_nudged = read + len(batch), False
                 yield batch
             else:
                 await self._change()
 
-    def _log_end(self) -> None:
+    def _tokens(self) -> int:
+        usage = self.usage()
+        return usage.prompt_tokens + usage.completion_tokens
+
+    def _summary(self, now: float) -> Summary:
         errors = [record.error for record in self.entries if record.error]
         outcome = "done" if all(record.ended for record in self.entries) else "left"
-        self._actor.log.info(
-            "request",
+        last = max(self.entries, key=lambda record: (not record.ended, record.phases.since))
+        return Summary(
             id=self.id,
-            request_id=REQUEST_ID.get() or self.id,
+            request_id=self._group.request_id or self.id,
+            model=self._actor.state.name,
+            adapter=self._group.adapter,
+            kind=last.request.kind,
+            caller=self._group.caller,
             outcome=(errors[0].code or errors[0].status) if errors else outcome,
-            seconds=round(self._actor.now() - self._began, 3),
-            **vars(self.usage()),
+            began=self._began,
+            ended=now,
+            usage=self.usage(),
+            phases=last.phases,
+            preemptions=sum(record.preemptions for record in self.entries),
         )
 
     async def _change(self) -> None:

@@ -109,6 +109,8 @@ class Reconciler:
             case Do.REFETCH:
                 self._log.warning("loading anew", cause=state.plans[-1].failures()[0].cause)
                 state.edit = Edit(state.settings, force=True)
+            case Do.RECHECK:
+                state.edit, state.has_stale_adapter = Edit(state.settings), False
             case Do.RELOCATE:
                 for spec in state.plans[-1].specs:
                     if spec.failure and spec.failure.kind == "node_lost":
@@ -134,7 +136,10 @@ class Reconciler:
         with self._fetches[edit]:
             try:
                 shared = self._services.base, self._services.devices, self._services.dry_run
-                self._post(Fetched(edit, await prepare(edit.settings, *shared, self._log)))
+                target = None if edit.force else self._state.target
+                current = target.specs[0] if target else None
+                prepared = await prepare(edit.settings, *shared, self._log, current=current)
+                self._post(Fetched(edit, prepared))
             except LoadFailed as error:
                 self._post(Fetched(edit, str(error)))
         del self._fetches[edit]
@@ -143,6 +148,7 @@ class Reconciler:
         """Makes the edit's plan the target, if its memory can be claimed."""
         state, edit, old = self._state, self._state.edit, self._state.target
         assert edit is not None
+        adapters = old.specs[0].adapters if old else {}
         try:
             plan = self._claims.plan(edit)
         except DoesNotFit as error:
@@ -152,7 +158,11 @@ class Reconciler:
                 edit.error = str(error)
             return
         edit.stage, edit.plan = "rolling", plan
+        if old and plan.specs[0].adapters != adapters and edit.action == "unchanged":
+            edit.action, edit.changed = "updated", ["adapters"]  # their files have
         if plan is old:
+            if plan.specs[0].adapters != adapters:
+                state.quarantine.clear()
             return
         edit.can_roll_back, state.retry_at = old is not None, None
         if edit.action != "added" and not (old and old.specs[0] is plan.specs[0]):

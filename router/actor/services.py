@@ -10,6 +10,7 @@ from router.backends.handle import Machine
 from router.backends.process.dry_runs import DryRun
 from router.telemetry.crashes import CrashLog
 from router.telemetry.timeline import Timeline
+from router.telemetry.tracing import Trace
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,4 @@ class Services:
     allocator: MemoryAllocator
     crash_log: CrashLog
     timeline: Timeline
+    trace: Trace | None = None

@@ -25,7 +25,11 @@ async def fetch_copy(
     other: Snapshot, env: Mapping[str, str], log: FilteringBoundLogger
 ) -> Snapshot:
     """Downloads here what another machine has from the hub. Raises `LoadFailed`."""
-    assert other.hub_id is not None
+    if other.adapter:
+        base = await fetch_copy(replace(other, adapter=None), env, log)
+        return replace(base, adapter=await fetch_copy(other.adapter, env, log))
+    if other.hub_id is None:
+        return other
     answer = await fetch(
         other.hub_id, Path(other.folder).name, [*map(glob.escape, other.stamps)], env, log
     )

@@ -1,8 +1,16 @@
 """What an engine has answered to one request so far. Each kind of request has its own kind."""
 
-from engine_proc.protocol import Answered, Delta, Logprob, ProtocolError, Relayed, Scored
+from engine_proc.protocol import (
+    Answered,
+    Delta,
+    Logprob,
+    ProtocolError,
+    Relayed,
+    Scored,
+    Transcribed,
+)
 
-Part = Delta | Scored | Answered | Relayed
+Part = Delta | Scored | Answered | Transcribed | Relayed
 
 
 class Output:
@@ -62,6 +70,25 @@ class Tokens(Output):
         if delta.finish_reason:
             self.open_choices.remove(delta.choice)
             self.finish_reason = delta.finish_reason
+
+
+class Transcription(Output):
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: list[Transcribed] = []
+
+    def add(self, part: Part, *, keep: bool) -> None:
+        if not isinstance(part, Transcribed):
+            return super().add(part, keep=keep)
+        if self.parts and part.bookmark.seek < self.parts[-1].bookmark.seek:
+            raise ProtocolError("a window of a recording out of order")
+        self.has_begun = True
+        self.generated_tokens += part.tokens
+        if keep:
+            self.parts.append(part)
+        if part.is_last:
+            self.open_choices.clear()
+        return None
 
 
 class Result(Output):

@@ -32,9 +32,10 @@ log = structlog.get_logger()
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
-    "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
-    "embed": ("embeddings", {"input": "Hello!"}),
-    "rerank": ("rerank", {"query": "A greeting", "documents": ["Hello!", "A brick"]}),
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    "embed": ("/v1/embeddings", {"input": "Hello!"}),
+    "rerank": ("/v1/rerank", {"query": "A greeting", "documents": ["Hello!", "A brick"]}),
+    "classify": ("/classify", {"input": "Hello!"}),
 }
 
 
@@ -168,10 +169,13 @@ async def _announce(router: Router, url: str) -> None:
     first = min(usable, key=lambda model: (model.kind != "generate", model.kind is None))
     key = ' -H "Authorization: Bearer $API_KEY"' if router.config.api_keys else ""
     example = f"{url}/v1/models{key}"  # for a command whose routes are its own
-    if first.kind or first.state != "ready":
+    if first.kind == "transcribe":
+        form = f"-F file=@speech.mp3 --form-string {shlex.quote(f'model={first.name}')}"
+        example = f"{url}/v1/audio/transcriptions{key} {form}"
+    elif first.kind or first.state != "ready":
         route, fields = _FIRST_REQUESTS[first.kind or "generate"]
         body = orjson.dumps({"model": first.name, **fields}).decode()
-        example = f"{url}/v1/{route}{key} -d {shlex.quote(body)}"
+        example = f"{url}{route}{key} -d {shlex.quote(body)}"
     print(
         f"\nReady at {url}/v1 with {', '.join(model.name for model in usable)}. Try:\n\n"
         f"  curl {example}\n\n"

@@ -1,17 +1,52 @@
-"""Keeps a server that has keys from becoming open, and warns of one that is open to a network."""
+"""Checks the keys, keeps a server that has some from becoming open, and warns of an open one."""
 
+import difflib
 import ipaddress
 import secrets
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 import structlog
 from pydantic import SecretStr
 
-from router.config.schema import Config
+from router.config.document import Document
+from router.config.schema import Config, NamedKey
 
 log = structlog.get_logger()
 
 _NOBODYS_KEY = SecretStr(secrets.token_hex(32))
+
+
+def secrets_of(entry: SecretStr | NamedKey) -> list[SecretStr]:
+    return entry.key if isinstance(entry, NamedKey) else [entry]
+
+
+def named_keys(entries: Iterable[SecretStr | NamedKey]) -> dict[str, NamedKey]:
+    return {entry.name: entry for entry in entries if isinstance(entry, NamedKey)}
+
+
+def check_keys(config: Config, models: Collection[str], document: Document) -> None:
+    """Raises `ConfigError`, whose text has no secret."""
+    owners: dict[SecretStr, SecretStr | NamedKey] = {}
+    names: set[str] = set()
+    all_secrets = {secret for entry in config.api_keys for secret in secrets_of(entry)}
+    for index, entry in enumerate(config.api_keys):
+        place = ("api_keys", index)
+        if any(owners.setdefault(secret, entry) != entry for secret in secrets_of(entry)):
+            raise document.error(place, f"api_keys.{index} has the same key as an earlier entry")
+        if not isinstance(entry, NamedKey):
+            continue
+        if SecretStr(entry.name) in all_secrets:
+            raise document.error(place, f"api_keys.{index}: a name is shown, so it cannot be a key")
+        if entry.name in names:
+            advice = "To rotate a key, list both: key: [old, new]"
+            raise document.error(place, f"two keys are named {entry.name!r}. {advice}")
+        names.add(entry.name)
+        for model in (each for each in entry.models or () if each not in models):
+            nearest = difflib.get_close_matches(model, models, n=1)
+            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            message = f"the key {entry.name!r} lists {model!r}, which is not a model here{hint}"
+            raise document.error((*place, "models"), message)
 
 
 def guard_keys(before: Config, after: Config) -> Config:
@@ -20,10 +55,13 @@ def guard_keys(before: Config, after: Config) -> Config:
     A list of keys that the edit empties gets one random key, which nobody is ever told.
     """
     for name in ("api_keys", "admin_keys"):
-        old, new = set(getattr(before, name)), set(getattr(after, name))
-        if (known := old - {_NOBODYS_KEY}) != new:
+        entries = getattr(before, name), getattr(after, name)
+        old, new = ({key for entry in own for key in secrets_of(entry)} for own in entries)
+        was, now = map(named_keys, entries)
+        changed = sorted(each for each in was | now if was.get(each) != now.get(each))
+        if (known := old - {_NOBODYS_KEY}) != new or changed:
             counts = {"added": len(new - known), "removed": len(known - new), "total": len(new)}
-            log.warning("keys changed", keys=name, **counts)
+            log.warning("keys changed", keys=name, **counts, names=changed)
         if old and not new:
             advice = "nobody is let in until the file has a key again, or the server is restarted"
             log.error("no keys left", keys=name, effect=advice)

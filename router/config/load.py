@@ -14,13 +14,16 @@ from gpu_share.footprint import DoesNotFit
 from gpu_share.ledger import Ledger, Share, check_fits
 from gpu_share.placement import combined
 from router.config.document import ConfigError, Document, Location, read_source
+from router.config.keys import check_keys
 from router.config.schema import (
+    KEY_FORMS,
     OWN_ENGINE_KEYS,
     ClusterConfig,
     Config,
     Defaults,
     DeviceConfig,
     ModelConfig,
+    NamedKey,
     Readiness,
     SamplingDefaults,
 )
@@ -72,7 +75,7 @@ def load_config(
             raise document.error(("models", name), f"{name}: {message}")
         _check_command(name, own, entry, document)
         models[name] = _resolve_device(name, entry, devices, document)
-    _check_names(models, document)
+    check_keys(config, _check_names(models, document), document)
     _check_shares(models, devices, document)
     state_dir = path.absolute().parent / os.path.expanduser(config.state_dir)
     return config.model_copy(update={"models": models, "state_dir": state_dir}), devices
@@ -95,12 +98,19 @@ def _validate(document: Document) -> Config:
         # A misspelt key is also a missing one: report the cause alone.
         misspelt = {p["loc"][:-1] for p in problems if p["type"] == "extra_forbidden"}
         causes = [p for p in problems if p["type"] != "missing" or p["loc"][:-1] not in misspelt]
-        lines = (str(document.error(each["loc"], _explain(each))) for each in causes[:20])
+        lines = (str(document.error(_location(each), _explain(each))) for each in causes[:20])
         raise ConfigError("\n".join(lines)) from None
 
 
+def _location(problem: ErrorDetails) -> Location:
+    return tuple(part for part in problem["loc"] if part not in ("[key]", *KEY_FORMS))
+
+
 def _explain(problem: ErrorDetails) -> str:
-    location = tuple(part for part in problem["loc"] if part != "[key]")
+    location = _location(problem)
+    if problem["type"] == "extra_forbidden" and location[0] == "api_keys":  # it may be a secret
+        known = ", ".join(NamedKey.model_fields)
+        return f"api_keys.{location[1]} has an unknown field; a named key has {known}"
     path = ".".join(str(part) if str(part).isprintable() else repr(part) for part in location)
     if problem["type"] == "extra_forbidden":
         return _unknown_key(location)
@@ -185,7 +195,8 @@ def _origin(document: Document, name: str, *keys: str) -> Location:
     return next((place for place in places if place in document), ("models", name))
 
 
-def _check_names(models: Mapping[str, ModelConfig], document: Document) -> None:
+def _check_names(models: Mapping[str, ModelConfig], document: Document) -> set[str]:
+    """Returns all the names that a client can ask for."""
     owners = {name: name for name in models}
     for name, entry in models.items():
         for index, alias in enumerate(entry.aliases):
@@ -194,6 +205,15 @@ def _check_names(models: Mapping[str, ModelConfig], document: Document) -> None:
                     ("models", name, "aliases", index),
                     f"the alias {alias!r} of {name!r} already names the model {owner!r}",
                 )
+    for name, entry in models.items():
+        for adapter in entry.adapters:
+            if adapter in owners:
+                raise document.error(
+                    ("models", name, "adapters", adapter),
+                    f"the adapter {adapter!r} has a name that {owners[adapter]!r} uses already",
+                )
+            owners[adapter] = name
+    return set(owners)
 
 
 def _check_shares(

@@ -11,9 +11,11 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     ConfigDict,
+    Discriminator,
     Field,
     JsonValue,
     SecretStr,
+    Tag,
     TypeAdapter,
     model_validator,
 )
@@ -130,7 +132,7 @@ def _readiness(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | dict) else value
 
 
 def _lower(value: Any) -> Any:
@@ -161,7 +163,8 @@ Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Route = Annotated[str, AfterValidator(_route)]
 Host = Annotated[str, AfterValidator(_host)]
 Listed = BeforeValidator(_listed, json_schema_input_type=str | list[str])
-Keys = Annotated[list[Annotated[SecretStr, AfterValidator(_key)]], Listed]
+Secret = Annotated[SecretStr, AfterValidator(_key)]
+Keys = Annotated[list[Secret], Listed]
 Variable = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 Value = Annotated[
     SecretStr, BeforeValidator(lambda v: v, json_schema_input_type=str | float | bool)
@@ -265,7 +268,7 @@ _ROUTER_KEYS = {
 
 OWN_ENGINE_KEYS = (
     *("revision", "dtype", "quantization", "max_model_len", "max_num_batched_tokens"),
-    *("trust_remote_code", "chat_template", "tool_parser", "sampling", "truncate"),
+    *("trust_remote_code", "chat_template", "tool_parser", "sampling", "truncate", "adapters"),
 )
 """The keys that only Bulkhead's own engine reads, and that a `command` may not set."""
 
@@ -286,6 +289,8 @@ class ModelConfig(Defaults):
     """A branch, tag or commit on the hub."""
     aliases: Annotated[list[Name], Listed] = []
     """More names by which clients may ask for this model."""
+    adapters: dict[Name, Text] = {}
+    """LoRA adapters, each a peft folder or a hub id. Clients ask for one by its name here."""
 
     def over(self, defaults: Defaults) -> Self:
         """Returns this entry, with what it leaves unset taken from `defaults`."""
@@ -306,6 +311,30 @@ class ModelConfig(Defaults):
     def loads_like(self, other: "ModelConfig") -> bool:
         """Whether a change from one to the other needs neither a new engine nor a new share."""
         return _ROUTER_KEYS.issuperset(self.changed_keys(other))
+
+
+class NamedKey(_Section):
+    name: Name
+    """Stands for the key in the log and the metrics."""
+    key: Annotated[Keys, Field(min_length=1)]
+    """The secret that clients send. To rotate it, list the old one and the new."""
+    models: Annotated[list[Name], Listed] | None = None
+    """The only models and adapters that it may use. By default it may use all."""
+    max_concurrent: Annotated[int, Field(ge=1)] | None = None
+    """Its open requests, over all models."""
+    tokens_per_minute: Annotated[int, Field(ge=1, le=1 << 50)] | None = None
+    """The tokens of its prompts and answers, over all models."""
+    priority: Annotated[Literal["high", "normal", "low"], BeforeValidator(_lower)] = "normal"
+    """A higher one goes first, in the queue and in the engine."""
+
+
+KEY_FORMS = ("[plain]", "[named]")
+"""These appear in the location of an error, where the file has nothing."""
+
+ApiKey = Annotated[
+    Annotated[Secret, Tag(KEY_FORMS[0])] | Annotated[NamedKey, Tag(KEY_FORMS[1])],
+    Discriminator(lambda value: KEY_FORMS[isinstance(value, dict | NamedKey)]),
+]
 
 
 class DeviceConfig(_Section):
@@ -331,8 +360,11 @@ class Config(_Section):
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """0 takes any free port."""
-    api_keys: Keys = []
-    """If set, /v1 needs one of these."""
+    api_keys: Annotated[
+        list[ApiKey],
+        BeforeValidator(_listed, json_schema_input_type=str | NamedKey | list[str | NamedKey]),
+    ] = []
+    """If set, /v1 needs one of these. One with a name can have limits, and is counted apart."""
     admin_keys: Keys = []
     """If set, /admin and /metrics need one of these. If not, they answer only on loopback."""
     allowed_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], Listed] = []

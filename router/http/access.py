@@ -1,26 +1,33 @@
-"""Checks a request's key, and says who the client is."""
+"""Checks a request's key and that key's limits, and says who the caller is."""
 
+import asyncio
 import hmac
 import ipaddress
+from collections.abc import Sequence
 from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import SecretStr
 
-from engine_proc.protocol import RequestError
-from router.actor.cursor import CLIENT
+from engine_proc.protocol import Priority, RequestError
+from router.config.keys import secrets_of
+from router.config.schema import NamedKey
 from router.http.wire import ROUTER
+from router.policy.caller import CALLER, Caller
+from router.policy.quota import Quota
 
 KEY = web.RequestKey("key", SecretStr)
 """The API key of a request, if the server has any."""
+QUOTAS = web.AppKey("quotas", dict[str, Quota])
+"""By the name of each key that has been used."""
 
 
 @web.middleware
 async def check_access(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Decides by the route that matched, so no spelling of a path gets around it."""
     config, resource = request.app[ROUTER].config, request.match_info.route.resource
-    route, key_number = resource.canonical if resource else "", 0
+    route, number, key = resource.canonical if resource else "", -1, None
     if route.startswith(("/admin", "/metrics")):
         if config.admin_keys:
             _require_key(request, config.admin_keys)
@@ -28,24 +35,50 @@ async def check_access(request: web.Request, handler: Handler) -> web.StreamResp
             message = "With no admin_keys set, admin routes answer only on this machine's loopback."
             raise RequestError(message, status=403, code="admin_not_allowed")
     elif config.api_keys and route != "/" and not route.startswith(("/health", "/dashboard")):
-        key_number = _require_key(request, config.api_keys)
-        request[KEY] = config.api_keys[key_number - 1]
-    CLIENT.set(f"key {key_number} at {request.remote}")
+        number, request[KEY] = _require_key(request, config.api_keys)
+        key = config.api_keys[number]
+    if isinstance(key, NamedKey):
+        return await _within_limits(request, handler, key)
+    CALLER.set(Caller(f"key {number} at {request.remote}", headers=request.headers))
     return await handler(request)
 
 
-def _require_key(request: web.Request, keys: list[SecretStr]) -> int:
-    """Returns the place in `keys`, counted from 1, of the key that the request has."""
+async def _within_limits(
+    request: web.Request, handler: Handler, key: NamedKey
+) -> web.StreamResponse:
+    """Only a POST counts. One that is refused is refused before its body is read."""
+    quotas, priority = request.app[QUOTAS], Priority[key.priority.upper()]
+    quota = quotas[key.name] = quotas.get(key.name) or Quota(key)
+    quota.key = key
+    client = f"{key.name!r} at {request.remote}"
+    CALLER.set(Caller(client, key.name, priority, key.models, quota, request.headers))
+    if request.method != "POST":
+        return await handler(request)
+    quota.check(asyncio.get_running_loop().time())
+    quota.open_requests += 1
+    try:
+        return await handler(request)
+    finally:
+        quota.open_requests -= 1
+
+
+def _require_key(
+    request: web.Request, keys: Sequence[SecretStr | NamedKey]
+) -> tuple[int, SecretStr]:
+    """Returns the key that the request has, and the index of its entry."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     offered = [request.headers.get("X-Api-Key", ""), token if scheme.lower() == "bearer" else ""]
+    texts = [text.strip().encode(errors="replace") for text in offered]
     matches = [
-        hmac.compare_digest(text.strip().encode(errors="replace"), key.get_secret_value().encode())
-        for key in keys
-        for text in offered
+        (index, secret)
+        for index, entry in enumerate(keys)
+        for secret in secrets_of(entry)
+        for text in texts
+        if hmac.compare_digest(text, secret.get_secret_value().encode())
     ]
-    if not any(matches):
+    if not matches:
         raise RequestError("The API key is missing or wrong.", status=401, code="invalid_api_key")
-    return matches.index(True) // len(offered) + 1
+    return matches[0]
 
 
 def _is_local(request: web.Request) -> bool:

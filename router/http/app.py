@@ -6,15 +6,15 @@ import anyio
 from aiohttp import web
 from anyio.abc import TaskStatus
 
-from router.http import admin, catalog, completions, monitoring, pooling, tokenizer
-from router.http.access import check_access
+from router.http import admin, audio, catalog, completions, monitoring, pooling, tokenizer
+from router.http.access import QUOTAS, check_access
 from router.http.bodies import BUDGET, read_body
 from router.http.connections import Connections, track_connection
 from router.http.dialects import anthropic, responses
 from router.http.dialects.response_store import STORE, ResponseStore
 from router.http.origins import allow_origin, check_origin
 from router.http.relay import relay_to_servers
-from router.http.tracing import answer_with_id, assign_id
+from router.http.request_ids import answer_with_id, assign_id
 from router.http.wire import ROUTER, errors_as_json
 from router.router import Router
 from router.schemas.budget import Budget
@@ -29,11 +29,12 @@ async def serve_http(
     """Runs until it is cancelled, and then gives open answers two seconds to be sent."""
     checks = (track_connection, assign_id, errors_as_json, check_origin, check_access, read_body)
     app = web.Application(middlewares=[*checks, relay_to_servers])
-    app[ROUTER], app[BUDGET], app[STORE] = router, Budget(), store
+    app[ROUTER], app[BUDGET], app[STORE], app[QUOTAS] = router, Budget(), store, {}
     app.on_response_prepare.extend((answer_with_id, allow_origin))
     for module in (
         completions,
         pooling,
+        audio,
         tokenizer,
         responses,
         anthropic,

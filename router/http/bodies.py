@@ -10,26 +10,26 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine_proc.protocol import RequestError, Upload
+from engine_proc.protocol import RequestError
 from router.http.connections import connection_of
 from router.http.wire import ROUTER
 from router.schemas.budget import HOLD, Budget, Hold, out_of_room
 from router.schemas.checking import Body, parse
 from router.schemas.pacing import in_thread, take_turn
 from router.schemas.shape import PIECE_BYTES, Shape
-from router.schemas.uploads import read_upload
+from router.schemas.uploads import Form
 
 MAX_BODY_BYTES = 32 << 20
 UPLOAD_SECONDS = 30.0  # how far an upload may fall behind the slowest rate
 _SLOWEST_BYTES_PER_SECOND = 16 << 10
 _VALUE_BYTES, _CONTAINER_BYTES = 32, 256  # about what each takes once it is parsed
-_MULTIPART_COPIES = 3  # it is kept in base64, and decoded again while it is sent on
+_MULTIPART_COPIES = 4  # it is also kept in base64, and copied again while it is sent on
 _HEAVY_BYTES = 512 << 10  # of that memory; a lighter body is checked within a few milliseconds
 
 BUDGET = web.AppKey("budget", Budget)
 FIELDS = web.RequestKey("fields", object)
 """The parsed body. Only a request to a model has one."""
-MULTIPART = web.RequestKey("multipart", Upload)
+MULTIPART = web.RequestKey("multipart", Form)
 """A multipart body, whose `FIELDS` are only the model's name."""
 _UPLOAD: web.RequestKey["_Upload"] = web.RequestKey("upload")
 
@@ -89,8 +89,9 @@ class _Upload:
         self._shape = Shape()
         self._size = self._memory = 0
         self._was_dropped = False
-        is_own_route = request.match_info.route.resource is not None  # those take only JSON
-        self._is_multipart = not is_own_route and request.content_type == "multipart/form-data"
+        route = request.match_info.route.resource  # None for another server's
+        takes_forms = route is None or route.canonical.startswith("/v1/audio/")
+        self._is_multipart = takes_forms and request.content_type == "multipart/form-data"
         encoding = request.headers.get("Content-Encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             message = f"Content-Encoding may be gzip or deflate, not {encoding[:40]!r}."
@@ -125,9 +126,11 @@ class _Upload:
             if self.is_heavy:
                 await take_turn()
             if self._is_multipart:
-                read = partial(read_upload, request.headers["Content-Type"], bytes(self._text))
-                model, request[MULTIPART] = await work_on_body(request, read)
-            request[FIELDS] = {"model": model} if self._is_multipart else orjson.loads(self._text)
+                read = partial(Form, request.headers["Content-Type"], bytes(self._text))
+                request[MULTIPART] = form = await work_on_body(request, read)
+                request[FIELDS] = {"model": form.model}
+            else:
+                request[FIELDS] = orjson.loads(self._text)
         except (orjson.JSONDecodeError, web.RequestPayloadError) as error:
             raise RequestError(f"The body is not valid JSON: {error}") from None
         except zlib.error as error:

@@ -17,8 +17,9 @@ _STARTED = int(time.time())
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
-    models = request.app[ROUTER].status()
-    cards = [_card(name, model) for model in models for name in (model.name, *model.aliases)]
+    router = request.app[ROUTER]
+    owners = {name: each for each in router.status() for name in each.names}
+    cards = [_card(name, owners[name]) for name in router.model_names()]
     return respond({"object": "list", "data": cards})
 
 
@@ -50,4 +51,5 @@ def _card(name: str, model: ModelStatus) -> dict[str, Any]:
         "created": _STARTED,
         "owned_by": "bulkhead",
         "max_model_len": model.engines[0].max_model_len if model.engines else None,
+        "parent": model.name if name in model.adapters else None,
     }

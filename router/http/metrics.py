@@ -17,29 +17,44 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from router.config.keys import named_keys
+from router.config.schema import NamedKey
+from router.policy.quota import LIMITS, Quota
 from router.policy.state import State
-from router.policy.stats import SECONDS, ModelStats
+from router.policy.stats import SECONDS, KeyUsage, ModelStats
+from router.router import Router
 from router.status import EngineStatus, ModelStatus
 from router.telemetry.logs import dropped_lines
 
-_COUNTERS = {  # each has its field of ModelStats, and its help text
+_USAGE = {  # each has its field of KeyUsage, and its help text
     "prompt_tokens": ("prompt_tokens", "Prompt tokens of the requests that have ended."),
     "generation_tokens": ("generation_tokens", "Tokens generated."),
     "prefix_cache_queries": ("prompt_tokens", "Prompt tokens looked for in the prefix cache."),
     "prefix_cache_hits": ("cached_tokens", "Prompt tokens found in the prefix cache."),
+}
+# A series must exist before its first event, or `rate` and `increase` miss that event.
+_REASONS = ("stop", "length", "tool_calls")
+_STATUSES = (400, 404, 422, 429, 499, 500, 502, 503)
+_COUNTERS = {  # each has its field of ModelStats, and its help text
+    "num_preemptions": ("preemptions", "Times that a request was put out of a batch."),
     "requests_resumed": ("resumed", "Times that a request went on in another engine."),
     "requests_convicted": ("convicted", "Requests found to crash the engine."),
 }
 _HISTOGRAMS = {
-    "request_queue_time": ("queue_time", "From a request's arrival to its first engine."),
+    "request_queue_time": ("queue_time", "From a request's arrival to its first step."),
+    "request_prefill_time": ("prefill_time", "From a request's first step to its first token."),
+    "request_decode_time": ("decode_time", "From its first token to its last, without pauses."),
     "time_to_first_token": ("first_token", "From a request's arrival to its first token."),
     "request_time_per_output_token": ("per_token", "A request's mean time between tokens."),
     "e2e_request_latency": ("latency", "From a request's arrival to its successful end."),
     "engine_recovery": ("recovery", "From noticing an engine's end to its successor being ready."),
 }
 _GAUGES: dict[str, tuple[Callable[[ModelStatus], float], str]] = {
-    "num_requests_running": (attrgetter("running"), "Requests in an engine."),
-    "num_requests_waiting": (attrgetter("waiting"), "Requests that wait for an engine."),
+    "num_requests_running": (attrgetter("running"), "Requests in a batch."),
+    "num_requests_waiting": (
+        attrgetter("waiting"),
+        "Requests in the router's queue or an engine's.",
+    ),
     "model_generation": (attrgetter("generation"), "The generation that is serving."),
     "engines_ready": (
         lambda model: sum(engine.state == "ready" for engine in model.engines),
@@ -54,12 +69,13 @@ _ENGINE_GAUGES = {
 }
 
 
-def render(
-    models: Sequence[ModelStatus], tallies: Mapping[str, ModelStats], config_error: str | None
-) -> bytes:
-    registry = CollectorRegistry()
+def render(router: Router, quotas: Mapping[str, Quota]) -> bytes:
+    registry, models, tallies = CollectorRegistry(), router.status(), router.tallies()
+    keys = named_keys(router.config.api_keys)
     registry.register(_Models(models, tallies))
-    registry.register(_Router(config_error))
+    registry.register(_Usage(models, tallies, keys))
+    registry.register(_Quotas([quotas.get(name) or Quota(key) for name, key in keys.items()]))
+    registry.register(_Router(router.config_error))
     ProcessCollector(namespace="bulkhead", registry=registry)
     return generate_latest(registry)
 
@@ -73,6 +89,57 @@ class _Router(Collector):
         yield GaugeMetricFamily("bulkhead_config_error", help, self._config_error is not None)
         help = "Log lines that stderr did not take."
         yield CounterMetricFamily("bulkhead_log_lines_dropped", help, dropped_lines())
+
+
+class _Quotas(Collector):
+    def __init__(self, quotas: Sequence[Quota]) -> None:
+        self._quotas = quotas
+
+    def collect(self) -> Iterator[Metric]:
+        help = "Requests refused because their key had reached a limit."
+        refusals = CounterMetricFamily("bulkhead_key_refusals", help, labels=["key", "limit"])
+        opened = GaugeMetricFamily(
+            "bulkhead_key_open_requests", "A key's open requests.", labels=["key"]
+        )
+        for quota in self._quotas:
+            opened.add_metric([quota.key.name], quota.open_requests)
+            for limit in LIMITS:
+                refusals.add_metric([quota.key.name, limit], quota.refusals[limit])
+        yield from (refusals, opened)
+
+
+class _Usage(Collector):
+    """Each request counts in one series. That has the label `key` only if its key has a name."""
+
+    def __init__(
+        self,
+        models: Sequence[ModelStatus],
+        tallies: Mapping[str, ModelStats],
+        keys: Mapping[str, NamedKey],
+    ) -> None:
+        self._series: list[tuple[dict[str, str], KeyUsage]] = []
+        for model in models:
+            names = set(model.names)
+            users = (n for n, key in keys.items() if key.models is None or names & {*key.models})
+            usage = dict.fromkeys(("", *users), KeyUsage()) | tallies[model.name].usage
+            for key, own in usage.items():
+                self._series.append(({"model": model.name} | ({"key": key} if key else {}), own))
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (field, help) in _USAGE.items():
+            counter = CounterMetricFamily(f"bulkhead_{name}", help)
+            for labels, usage in self._series:
+                counter.add_sample(f"{counter.name}_total", labels, getattr(usage, field))
+            yield counter
+        for name, field, label, usual, help in (
+            ("request_success", "finished", "finished_reason", _REASONS, "Requests answered."),
+            ("request_failure", "failed", "status", _STATUSES, "Failures; 499 if the client left."),
+        ):
+            counter = CounterMetricFamily(f"bulkhead_{name}", help)
+            for labels, usage in self._series:
+                for value, count in (dict.fromkeys(usual, 0) | dict(getattr(usage, field))).items():
+                    counter.add_sample(f"{counter.name}_total", labels | {label: str(value)}, count)
+            yield counter
 
 
 class _Models(Collector):
@@ -117,15 +184,6 @@ class _Models(Collector):
             counter = CounterMetricFamily(f"bulkhead_{name}", help, labels=["model"])
             for model, tally in self._tallies.items():
                 counter.add_metric([model], getattr(tally, field))
-            yield counter
-        for name, field, label, help in (
-            ("request_success", "finished", "finished_reason", "Requests answered."),
-            ("request_failure", "failed", "status", "Requests failed; 499 if the client left."),
-        ):
-            counter = CounterMetricFamily(f"bulkhead_{name}", help, labels=["model", label])
-            for model, tally in self._tallies.items():
-                for value, count in getattr(tally, field).items():
-                    counter.add_metric([model, str(value)], count)
             yield counter
 
     def _times(self) -> Iterator[Metric]:

@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from engine_proc.protocol import RequestError
 from router.http import metrics
+from router.http.access import QUOTAS
 from router.http.wire import ROUTER
 from router.http.writing import respond
 from router.telemetry.crashes import report_paths
@@ -28,8 +29,7 @@ _PAGE_HEADERS = {
 
 @routes.get("/metrics")
 async def show_metrics(request: web.Request) -> web.Response:
-    router = request.app[ROUTER]
-    body = metrics.render(router.status(), router.tallies(), router.config_error)
+    body = metrics.render(request.app[ROUTER], request.app[QUOTAS])
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine_proc.protocol import Forward, Relayed, RequestError
-from router.http.bodies import FIELDS, MULTIPART
+from router.http.bodies import FIELDS, MULTIPART, work_on_body
 from router.http.streaming import stream_events
 from router.http.wire import ROUTER, anthropic_error, error_object, responses_error
 from router.http.writing import event
@@ -29,7 +29,8 @@ async def relay_to_servers(request: web.Request, handler: Handler) -> web.Stream
         relays = router.relays(model)
         try:
             if relays and (own or router.may_relay(path, model)):
-                upload, query = request.get(MULTIPART), _query(request)
+                form, query = request.get(MULTIPART), _query(request)
+                upload = await work_on_body(request, form.upload) if form else None
                 return await _relay(request, model, Forward(path, body, upload=upload, query=query))
             return await handler(request)
         except RequestError:

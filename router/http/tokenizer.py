@@ -55,7 +55,8 @@ def _with_model(request: web.Request, fields: object) -> dict[str, Any]:
         return {}
     router = request.app[ROUTER]
     if fields.get("model") is None:
-        names = [model.name for model in router.status()]
+        allowed = router.model_names()
+        names = [model.name for model in router.status() if model.name in allowed]
         if len(names) != 1:
             message = f"model is required, because this server has {len(names)} models."
             raise RequestError(message, param="model")

@@ -10,6 +10,7 @@ from engine_proc.protocol import RequestError
 from router.actor.cursor import REQUEST_ID
 from router.config.document import ConfigError
 from router.http.writing import respond
+from router.policy.caller import CALLER
 from router.router import Router
 
 ROUTER = web.AppKey("router", Router)
@@ -53,13 +54,15 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         failure = RequestError("The router met an internal error; see its log.", status=500)
     if request.method == "POST":  # the message is not logged, because it may quote the request
         path, status = request.rel_url.raw_path[:200], failure.status
-        log.info(
-            "refused", request_id=REQUEST_ID.get(), path=path, status=status, code=failure.code
+        names = {"request_id": REQUEST_ID.get()} | (
+            {"key": key} if (key := CALLER.get().key) else {}
         )
+        log.info("refused", **names, path=path, status=status, code=failure.code)
     form = anthropic_error if request.path.startswith("/v1/messages") else error_object
     response = respond(form(failure), failure.status)
     if failure.status in (429, 503):
-        response.headers["Retry-After"] = "1" if failure.status == 429 else "5"
+        usual = 1 if failure.status == 429 else 5
+        response.headers["Retry-After"] = str(failure.retry_after or usual)
     if failure.status == 408 or failure.code == "server_busy":
         response.force_close()
     return response

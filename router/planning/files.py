@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,22 @@ import orjson
 from structlog.typing import FilteringBoundLogger
 
 from engine_proc.protocol import Headers, Snapshot, stamp
-from gpu_share.weight_files import WEIGHTS, choose_gguf, gguf_models, gguf_parts, weight_files
+from gpu_share.weight_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    WEIGHTS,
+    choose_gguf,
+    gguf_models,
+    gguf_parts,
+    weight_files,
+)
 from router.backends.download import LoadFailed, fetch
 from router.config.schema import ModelConfig
 
 _DESCRIPTIONS = (
     *("*config*.json", "model.safetensors.index.json", "chat_template.j*", "modules.json"),
     *("tokenizer*.json", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
-    "adapter_model.safetensors",
+    ADAPTER_WEIGHTS,
 )
 # In folders of their own: sentence-transformers' modules, and further chat templates.
 _NESTED = ("[0-9]_*/config.json", "[0-9]_*/model.safetensors", "additional_chat_templates/*.jinja")
@@ -42,7 +51,52 @@ async def find_files(
 ) -> Files:
     """Downloads what is missing; without `weights`, only their headers. Raises `LoadFailed`."""
     patterns = [*_DESCRIPTIONS, *["*.py"] * entry.trust_remote_code]
-    name, tag = entry.model, ""
+    find = partial(_find, base=base, patterns=patterns, env=env, log=log, weights=weights)
+    files = await find(entry.model, entry.revision)
+    own = files.snapshot
+    if (
+        ADAPTER_CONFIG not in own.stamps
+        or files.headers
+        or any(fnmatch(n, WEIGHTS) for n in own.stamps)
+    ):
+        return files
+    options = await anyio.to_thread.run_sync(_json_object, Path(own.folder, ADAPTER_CONFIG))
+    if not (name := options.get("base_model_name_or_path")):
+        raise LoadFailed(
+            f"it is an adapter, and its {ADAPTER_CONFIG} has no base_model_name_or_path"
+        )
+    try:
+        files = await find(name, options.get("revision"))
+    except LoadFailed as error:
+        raise LoadFailed(f"it is an adapter, and its base cannot be found: {error}") from error
+    return replace(files, snapshot=replace(files.snapshot, adapter=own))
+
+
+async def find_adapters(
+    entry: ModelConfig, base: Path, env: Mapping[str, str], log: FilteringBoundLogger
+) -> dict[str, Snapshot]:
+    """Downloads what is missing. Raises `LoadFailed`."""
+    found = {}
+    for name, source in entry.adapters.items():
+        try:
+            found[name] = (
+                await _find(source, None, base, [*_DESCRIPTIONS], env, log, False)
+            ).snapshot
+        except LoadFailed as error:
+            raise LoadFailed(f"the adapter {name!r} is refused: {error}") from error
+    return found
+
+
+async def _find(
+    name: str,
+    revision: str | None,
+    base: Path,
+    patterns: list[str],
+    env: Mapping[str, str],
+    log: FilteringBoundLogger,
+    weights: bool,
+) -> Files:
+    tag = ""
     if not os.path.exists(base / os.path.expanduser(name)) and ":" in name:
         name, _, tag = name.rpartition(":")
     path = base / os.path.expanduser(name)
@@ -55,9 +109,7 @@ async def find_files(
         )
     hub_id = re.sub(r"^(hf|huggingface)\.co/", "", name)  # as Ollama's users write it
     wanted = [*patterns, *_NESTED, *[WEIGHTS] * weights]
-    answer = await fetch(
-        f"{hub_id}:{tag}" if tag else hub_id, entry.revision or "main", wanted, env, log
-    )
+    answer = await fetch(f"{hub_id}:{tag}" if tag else hub_id, revision or "main", wanted, env, log)
     folder = Path(answer["folder"])
     if answer["gguf"]:
         snapshot = await anyio.to_thread.run_sync(_gguf, folder, answer["gguf"])

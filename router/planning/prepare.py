@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from structlog.typing import FilteringBoundLogger
 
-from engine_proc.protocol import EngineSpec, Inspect, ModelSpec
+from engine_proc.protocol import EngineSpec, Inspect, ModelSpec, Snapshot
 from gpu_share.devices import Device
-from gpu_share.footprint import DoesNotFit
+from gpu_share.footprint import DoesNotFit, Footprint
 from router.backends.download import LoadFailed
 from router.backends.handle import CommandSpec
 from router.backends.process.dry_runs import DryRun
 from router.config.schema import ModelConfig
 from router.config.shares import candidates, shares_on, stated_size, why_no_candidate
-from router.planning.files import Files, find_files
+from router.planning.files import Files, find_adapters, find_files
 from router.planning.spec import ReplicaSpec
 
 
@@ -27,14 +28,17 @@ async def prepare(
     log: FilteringBoundLogger,
     *,
     weights: bool = True,
+    current: ReplicaSpec | None = None,
 ) -> ReplicaSpec:
     """Returns a spec for the largest device that the model may use. `replicate` then places it.
 
+    `current` is the spec in use, which is kept if only adapters have changed and they fit in it.
     `base` is the config file's folder. Raises `LoadFailed`, whatever is wrong with the files.
     """
     env = {name: value.get_secret_value() for name, value in entry.env.items()}
-    plan = partial(_plan, entry, base, devices, dry_run, log, env)
     try:
+        adapters = await find_adapters(entry, base, env, log)
+        plan = partial(_plan, entry, base, devices, dry_run, log, env, adapters, current)
         if entry.command:
             return await plan(None)
         try:
@@ -61,6 +65,8 @@ async def _plan(
     dry_run: DryRun,
     log: FilteringBoundLogger,
     env: dict[str, str],
+    adapters: dict[str, Snapshot],
+    current: ReplicaSpec | None,
     files: Files | None,
 ) -> ReplicaSpec:
     if not (groups := candidates(entry, devices)):
@@ -72,14 +78,15 @@ async def _plan(
     found = None
     if files:
         model = _model_spec(entry, base, files, device, sequences)
-        found = await dry_run(Inspect(model, files.headers), entry.startup_timeout, log)
-        budget = stated_size(entry, device) or found.footprint.default_share()
-        found.footprint.fit(budget)
+        found = await dry_run(Inspect(model, files.headers, adapters), entry.startup_timeout, log)
+        stated = stated_size(entry, device)
+        footprint = _kept_footprint(current, model, found.footprint, stated) or found.footprint
+        footprint.fit(budget := stated or footprint.default_share())
         spec = EngineSpec(
             **vars(model),
             budget=budget,
             kind=found.kind,
-            footprint=found.footprint,
+            footprint=footprint,
             unbatched=found.unbatched,
             has_chat_template=found.has_chat_template,
         )
@@ -89,7 +96,23 @@ async def _plan(
             arguments, entry.model, str(base), group, budget, sequences, entry.readiness
         )
     share, *further = shares_on(group, entry, spec.budget)
-    return ReplicaSpec(spec, share, env, further_shares=tuple(further), found=found)
+    return ReplicaSpec(
+        spec, share, env, further_shares=tuple(further), found=found, adapters=adapters
+    )
+
+
+def _kept_footprint(
+    current: ReplicaSpec | None, model: ModelSpec, needed: Footprint, stated: int | None
+) -> Footprint | None:
+    """Returns the footprint of the engines that run, if they can take the new adapters as well."""
+    if not (current and current.ready and isinstance(old := current.engine, EngineSpec)):
+        return None
+    kept = old.footprint
+    same = replace(needed, largest_adapter=kept.largest_adapter, other_adapters=kept.other_adapters)
+    settings = vars(model) | {"device": old.device}
+    is_same = same == kept and all(getattr(old, name) == value for name, value in settings.items())
+    fits = needed.largest_adapter <= current.ready.adapter_bytes
+    return kept if is_same and fits and stated in (None, old.budget) else None
 
 
 def _model_spec(

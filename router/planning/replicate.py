@@ -53,7 +53,14 @@ def _moved(prepared: ReplicaSpec, entry: ModelConfig, group: Group) -> ReplicaSp
         spec = replace(spec, device=group[0], budget=share.size)
         share = replace(share, weights=_shared_weights(spec, prepared.env, entry))
     ready = prepared.ready if spec == prepared.engine else None
-    return ReplicaSpec(spec, share, prepared.env, ready=ready, further_shares=tuple(further))
+    return ReplicaSpec(
+        spec,
+        share,
+        prepared.env,
+        ready=ready,
+        further_shares=tuple(further),
+        adapters=prepared.adapters,
+    )
 
 
 def _shared_weights(spec: EngineSpec, env: Mapping[str, str], entry: ModelConfig) -> SharedWeights:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from engine_proc.protocol import EngineSpec, Inspected, Ready
+from engine_proc.protocol import EngineSpec, Inspected, Ready, Snapshot
 from gpu_share.ledger import Share, SharedWeights
 from gpu_share.placement import Place, combined
 from router.backends.handle import CommandSpec
@@ -37,6 +37,7 @@ class ReplicaSpec:
     failure: Failure | None = None
     down_since: float | None = None  # when its last ready engine ended
     needs_own_weights: bool = False  # it has found that it cannot share a sibling's
+    adapters: dict[str, Snapshot] = field(default_factory=dict)  # they change under its engines
 
     @property
     def weights(self) -> SharedWeights | None:

@@ -26,6 +26,8 @@ def submit(state: ModelState, records: Sequence[RequestRecord], now: float) -> N
             state.arrivals += 1
             record.number, state.last_used = state.arrivals, now
             state.queue.add(record, now)
+            if not state.had_engine:
+                record.phases.enter("loading", now)
     _dispatch(state, now)
     # Even with no queue at all, one request must be able to wake an unloaded model.
     limit = max(state.settings.max_queue, not state.serving)
@@ -92,11 +94,21 @@ def advance(state: ModelState, now: float) -> None:
             _hand_over(state, replica, now)
     if state.phase == "failed":
         fail_queue(state, failure_of(state))
+    _note_why_they_wait(state, now)
     _dispatch(state, now)
     for replica in state.replicas:
         replica.retune()
         if not replica.is_idle:
             state.last_used = now
+
+
+def _note_why_they_wait(state: ModelState, now: float) -> None:
+    has_engine = any(replica.is_ready for replica in state.serving.values())
+    if has_engine != state.had_engine:
+        state.had_engine = has_engine
+        for record in (record for group in state.queue for record in group.waiting):
+            if record.stage == "new":
+                record.phases.enter("queue" if has_engine else "loading", now)
 
 
 def _hand_over(state: ModelState, replica: Replica, now: float) -> None:

@@ -14,7 +14,7 @@ _PIECE_BYTES = 4 * PIECE_TOKENS
 _MAX_PIECES = 1024
 
 
-def prefix_marks(request: Request) -> list[int]:
+def prefix_marks(request: Request, adapter: str | None = None) -> list[int]:
     """Hashes each whole piece of the prompt, together with everything before it."""
     prompt: object = None
     salt = request.cache_salt if isinstance(request, Generate) else ""
@@ -24,7 +24,7 @@ def prefix_marks(request: Request) -> list[int]:
         prompt = [request.body.get(key) for key in ("system", "messages", "prompt", "input")]
     data = orjson.dumps(prompt.messages if isinstance(prompt, Conversation) else prompt)
     ends = range(_PIECE_BYTES, len(data) + 1, _PIECE_BYTES)[:_MAX_PIECES]
-    pieces = (hash((salt, data[end - _PIECE_BYTES : end])) for end in ends)
+    pieces = (hash((salt, adapter, data[end - _PIECE_BYTES : end])) for end in ends)
     return list(accumulate(pieces, lambda before, piece: hash((before, piece))))
 
 

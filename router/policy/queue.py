@@ -1,41 +1,52 @@
-"""A model's waiting requests. Clients take turns, and so do the requests of one client."""
+"""A model's waiting requests.
+
+A higher priority goes first. Within one, clients take turns, and so do the requests of one client.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import takewhile
 
-from engine_proc.protocol import RequestError
+from engine_proc.protocol import Priority, RequestError
 from router.policy.record import RequestGroup, RequestRecord
+
+PATIENCE = 9
+"""A priority that has been passed over so many times gets the next turn, so that none starves."""
+
+_Groups = OrderedDict[RequestGroup, None]
+_Clients = OrderedDict[str, _Groups]
 
 
 class FairQueue:
     """A turn is one prompt, so a long list of prompts holds up no other request."""
 
     def __init__(self) -> None:
-        self._clients: OrderedDict[str, OrderedDict[RequestGroup, None]] = OrderedDict()
+        self._lines: list[_Clients] = [OrderedDict() for _ in Priority]
+        self._passed_over = [0] * len(Priority)
 
     def __bool__(self) -> bool:
-        return bool(self._clients)
+        return any(self._lines)
 
     def __iter__(self) -> Iterator[RequestGroup]:
         """Yields the groups that have a record waiting, starting with the one whose turn it is."""
-        for groups in self._clients.values():
-            yield from groups
+        for priority in sorted(Priority, key=lambda each: self._passed_over[each] < PATIENCE):
+            for groups in self._lines[priority].values():
+                yield from groups
 
     def add(self, record: RequestRecord, now: float) -> None:
         group = record.group
-        self._clients.setdefault(group.client, OrderedDict())[group] = None
+        self._line(group).setdefault(group.caller.client, OrderedDict())[group] = None
         self._end_turn(group)
         group.waiting.append(record)
         group.waiting_since = now
 
     def put_back(self, record: RequestRecord, now: float) -> None:
-        """Returns a record that a replica had taken. It is the next to be served."""
+        """Returns a record that a replica had taken. It is the next of its priority."""
         group = record.group
         self.add(record, now)
         group.waiting.rotate()
-        self._clients[group.client].move_to_end(group, last=False)
-        self._clients.move_to_end(group.client, last=False)
+        self._own(group).move_to_end(group, last=False)
+        self._line(group).move_to_end(group.caller.client, last=False)
         if not record.output.has_begun:
             group.bound.discard(record.number)
 
@@ -43,7 +54,10 @@ class FairQueue:
         """Takes a group's next record, which ends the turn of the group and of its client."""
         record, group.waiting_since = group.waiting.popleft(), now
         self._end_turn(group)
-        self._clients.move_to_end(group.client)
+        self._line(group).move_to_end(group.caller.client)
+        for lower in range(group.caller.priority + 1, len(Priority)):
+            self._passed_over[lower] += bool(self._lines[lower])
+        self._passed_over[group.caller.priority] = 0
         if not group.waiting:
             self._forget(group)
         return record
@@ -60,26 +74,36 @@ class FairQueue:
 
         At most `limit` requests wait, and at most `limit` prompts of one client's lists. In a full
         queue, the client with the most requests gives up its latest, so a flood locks nobody out.
+        With each step down in priority, a request counts twice.
         """
         if not newest.waiting:
             return None
-        own = self._clients[newest.client]
+        own = self._own(newest)
         if len(newest.waiting) > 1 and sum(len(group.waiting) for group in own) > limit:
             return newest
-        if sum(map(len, self._clients.values())) <= limit:
+        clients = [groups for line in self._lines for groups in line.values()]
+        if sum(map(len, clients)) <= limit:
             return None
-        longest = max(own, *self._clients.values(), key=len)
+        longest = max(own, *clients, key=lambda each: len(each) << next(iter(each)).caller.priority)
         return next((group for group in reversed(longest) if group.spec is None), newest)
 
+    def _line(self, group: RequestGroup) -> _Clients:
+        return self._lines[group.caller.priority]
+
+    def _own(self, group: RequestGroup) -> _Groups:
+        return self._line(group)[group.caller.client]
+
     def _end_turn(self, group: RequestGroup) -> None:
-        """Moves a group behind its client's others, except those of a later priority."""
-        groups = self._clients[group.client]
+        """Moves a group behind its client's others, except those that the client has put later."""
+        groups = self._own(group)
         others = (each for each in reversed(groups) if each is not group)
-        later = list(takewhile(lambda each: each.priority > group.priority, others))
+        later = list(takewhile(lambda each: each.order > group.order, others))
         for each in (group, *reversed(later)):
             groups.move_to_end(each)
 
     def _forget(self, group: RequestGroup) -> None:
-        del self._clients[group.client][group]
-        if not self._clients[group.client]:
-            del self._clients[group.client]
+        del self._own(group)[group]
+        if not self._own(group):
+            del self._line(group)[group.caller.client]
+        if not self._line(group):
+            self._passed_over[group.caller.priority] = 0

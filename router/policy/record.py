@@ -21,11 +21,16 @@ from engine_proc.protocol import (
     Relayed,
     Request,
     RequestError,
+    Snapshot,
     Submit,
+    Transcribe,
+    Transcribed,
 )
 from router.backends.external.output import RelayedStream
-from router.backends.output import Output, Part, Result, Tokens
+from router.backends.output import Output, Part, Result, Tokens, Transcription
 from router.planning.spec import ReplicaSpec
+from router.policy.caller import ANYONE, Caller
+from router.policy.phases import Phases
 from router.policy.prefixes import prefix_marks
 
 
@@ -33,10 +38,12 @@ from router.policy.prefixes import prefix_marks
 class RequestGroup:
     """The records of one client request, one for each prompt. The same weights answer them all."""
 
-    client: str = ""
+    caller: Caller = ANYONE
     request_id: str = ""  # in the logs
     on_change: Callable[[], object] = tuple
-    priority: int = 0  # among its own client's requests; the lowest goes first
+    order: int = 0  # among its own client's requests; the lowest goes first
+    adapter: str | None = None  # its name
+    adapter_files: Snapshot | None = None  # these are fixed together with `spec`
     waiting: deque["RequestRecord"] = field(default_factory=deque)  # those in the model's queue
     waiting_since: float = 0.0
     spec: ReplicaSpec | None = None
@@ -54,7 +61,9 @@ class RequestRecord:
             raise RequestError(f"The request is not valid JSON: {error}") from None
         if len(encoded) > MAX_FRAME_BYTES * 3 // 4:
             raise RequestError("The request is too large.", status=413)
-        seed = request.sampling.seed if isinstance(request, Generate) else 0
+        seed = (
+            request.sampling.seed if isinstance(request, Generate) else getattr(request, "seed", 0)
+        )
         self.id = id
         self.request_id = group.request_id or id
         self.request = request
@@ -64,6 +73,10 @@ class RequestRecord:
         self.ticket = -1  # in the engine that last held it
         self.arrived_at = self.interrupted_at = 0.0
         self.first_token_at: float | None = None
+        self.phases = Phases()
+        self.has_started = False  # an engine has had it in a batch
+        self.is_in_batch = False
+        self.preemptions = 0
         self.stage: Literal["new", "submitted", "interrupted"] = "new"
         self.suspected_at: int | None = None  # the replica at whose fault it was present
         self.strikes = 0  # faults that it was present at, and that no other request explains
@@ -86,11 +99,11 @@ class RequestRecord:
 
     @cached_property
     def fingerprint(self) -> bytes:
-        return sha256(orjson.dumps(self.request)).digest()
+        return sha256(orjson.dumps([self.request, self.group.adapter])).digest()
 
     @cached_property
     def marks(self) -> list[int]:
-        return prefix_marks(self.request)
+        return prefix_marks(self.request, self.group.adapter)
 
     # For readers that know the kind of output. Each is empty for any other kind.
 
@@ -110,6 +123,10 @@ class RequestRecord:
     def relayed(self) -> list[Relayed]:
         return self.output.parts if isinstance(self.output, RelayedStream) else []
 
+    @property
+    def transcribed(self) -> list[Transcribed]:
+        return self.output.parts if isinstance(self.output, Transcription) else []
+
     def deltas_by_choice(self) -> list[list[Delta]]:
         choices: list[list[Delta]] = [[] for _ in range(self.output.choices)]
         for delta in self.deltas:
@@ -128,8 +145,19 @@ class RequestRecord:
         return spec.is_command == isinstance(self.request, Forward)
 
     def bind(self, spec: ReplicaSpec) -> None:
-        """Gives the request to a spec that it can run on. Other weights start it afresh."""
-        if self.generation and not self.generation.answers_like(spec):
+        """Gives the request to a spec that it can run on. Other weights start it afresh.
+
+        It fails if its adapter has been removed meanwhile.
+        """
+        name, files = self.group.adapter, self.group.adapter_files
+        if name and not self.is_pinned:
+            self.group.adapter_files = spec.adapters.get(name)
+        if name and self.group.adapter_files is None:
+            message = f"The adapter {name!r} was removed from the config file."
+            self.fail(RequestError(message, status=404, code="model_not_found", param="model"))
+            return
+        has_changed = files != self.group.adapter_files
+        if self.generation and (has_changed or not self.generation.answers_like(spec)):
             opened = self.relayed  # its client may have read these, which have no data
             self.accepted, self.output = None, _output_for(self.request)
             self.relayed.extend(opened)
@@ -153,6 +181,9 @@ class RequestRecord:
             self.was_recomputed,
             [part.data for part in delivered],
             delivered[0].weights if delivered else None,
+            self.group.caller.priority,
+            self.group.adapter_files,
+            self.transcribed[-1].bookmark if self.transcribed else None,
         )
 
     def accept(self, accepted: Accepted) -> None:
@@ -174,6 +205,8 @@ class RequestRecord:
 def _output_for(request: Request) -> Output:
     if isinstance(request, Generate):
         return Tokens(request.n)
+    if isinstance(request, Transcribe):
+        return Transcription()
     return RelayedStream() if isinstance(request, Forward) else Result()
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from engine_proc.protocol import (
+    ADAPTER_CHANGED,
     Checking,
     Crashed,
     EngineSpec,
@@ -18,6 +19,7 @@ from engine_proc.protocol import (
     Source,
     Stepped,
     TakeOver,
+    Transcribed,
     Tune,
     Validate,
 )
@@ -47,6 +49,8 @@ def _is_a_step(event: EngineEvent) -> bool:
     """
     if isinstance(event, Relayed):
         return event.can_continue and event.tokens > 0
+    if isinstance(event, Transcribed):
+        return event.tokens > 0
     return isinstance(event, Stepped) and bool(event.deltas)
 
 
@@ -72,6 +76,7 @@ class Owner(Protocol):
     stats: ModelStats
     restarts: int
     last_error: str | None
+    has_stale_adapter: bool
 
     @property
     def settings(self) -> ModelConfig: ...
@@ -158,6 +163,8 @@ class Replica:
         if self._owner.quarantine.refuse(record):
             return
         record.bind(self.spec)
+        if record.ended:
+            return
         self.engine.submit(record, now, recompute=self._owner.quarantine.has_strike(record))
         if self._owner.settings.replicas > 1:
             self.engine.prefixes.add(record.marks)
@@ -321,7 +328,11 @@ class Replica:
         if (first := self.spec.ready) is None:
             return load
         return replace(
-            load, kv_tokens=first.kv_tokens, slots=first.slots, failed_parts=first.failed_parts
+            load,
+            kv_tokens=first.kv_tokens,
+            slots=first.slots,
+            failed_parts=first.failed_parts,
+            adapter_bytes=first.adapter_bytes,
         )
 
     def _tune(self, *, busy: bool) -> Tune:
@@ -378,6 +389,8 @@ class Replica:
             self.backlog.appendleft(record)
         elif record.error is None:
             self._policy.after_progress()
+        elif record.error.code == ADAPTER_CHANGED:
+            self._owner.has_stale_adapter = True
 
     def _after_end(self, engine: EngineSession, gone: Gone, now: float) -> None:
         self.engine, self.stuck = None, False
@@ -435,6 +448,7 @@ class Replica:
         engine.held.clear()
         for record in held:
             record.stage = "interrupted"
+            record.phases.enter("paused", engine.watchdog.heard_at if engine.watchdog else now)
         waiting = (record for record in (*held, *self.backlog) if not record.ended)
         self.backlog = deque(sorted(waiting, key=lambda record: record.number))
         for record in self.backlog:

@@ -4,7 +4,16 @@ from dataclasses import replace
 
 import orjson
 
-from engine_proc.protocol import Conversation, Cut, Embed, EngineSpec, Generate, Request, Rerank
+from engine_proc.protocol import (
+    Conversation,
+    Cut,
+    EngineSpec,
+    Generate,
+    PoolingRequest,
+    Request,
+    wrong_kind,
+)
+from gpu_share.footprint import Kind
 from router.config.schema import ModelConfig
 from router.policy.state import ModelState
 
@@ -14,7 +23,7 @@ _SAFE_OPTIONS = {"reasoning_effort", "enable_thinking", "verbosity"}
 
 def with_settings(request: Request, settings: ModelConfig) -> Request:
     """Applies the keys `sampling` and `truncate`."""
-    if settings.truncate and isinstance(request, Embed | Rerank):
+    if settings.truncate and isinstance(request, PoolingRequest):
         return replace(request, cut=request.cut or Cut())
     if not isinstance(request, Generate):
         return request
@@ -34,6 +43,14 @@ def with_settings(request: Request, settings: ModelConfig) -> Request:
         defaults["max_tokens"] = max(defaults["max_tokens"], asked.min_tokens)
         request = replace(request, lowers_max_tokens=True)
     return replace(request, sampling=replace(asked, **defaults))
+
+
+def require_kind(kind: Kind, state: ModelState) -> None:
+    """Raises `RequestError` if the model is known to be of another kind."""
+    specs = [plan.specs[0].engine for plan in state.plans]
+    kinds = [spec.kind for spec in specs if isinstance(spec, EngineSpec)]
+    if kinds and kind not in kinds:
+        raise wrong_kind(kinds[-1])
 
 
 def is_plainly_acceptable(request: Generate, state: ModelState) -> bool:

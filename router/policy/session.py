@@ -16,10 +16,11 @@ from engine_proc.protocol import (
     Relayed,
     Released,
     RequestError,
+    Scheduled,
     Scored,
     Stepped,
+    Transcribed,
     Tune,
-    Validate,
 )
 from router.backends.handle import EngineHandle
 from router.policy.fault import Fault
@@ -76,8 +77,9 @@ class EngineSession:
         self.sequences += len(record.output.open_choices)
         self.watchdog.entered_intake(ticket, now)
         self.handle.send(record.submission(ticket))
-        if record.stage == "new" and not isinstance(record.request, Validate):
-            self._stats.queue_time.observe(now - record.arrived_at)
+        record.is_in_batch = False
+        if record.stage == "new":
+            record.phases.enter("engine_queue", now)
         self._stats.resumed += record.stage == "interrupted" and not record.ended
         record.stage, self.last_taken = "submitted", record.number
 
@@ -107,17 +109,19 @@ class EngineSession:
         self.watchdog.heard(now)
         match event:
             case Stepped(deltas):
-                self._stats.generation_tokens += len(deltas)
+                usage = self._stats.usage
                 for delta in deltas:
                     record = self._record(delta.ticket)
                     record.add(delta)
-                    if not delta.index:
-                        self._stats.generation_tokens -= delta.token is None
-                        self._note_first_token(record, now)
+                    usage[record.group.caller.key].generation_tokens += delta.token is not None
+                    if record.phases.current != "decode":
+                        self._note_decoding(record, now)
                     if delta.finish_reason:
                         self.sequences -= 1
                         if not record.output.open_choices:
-                            on_release(self._release(delta.ticket))
+                            on_release(self._release(delta.ticket, now))
+            case Scheduled():
+                self._note_schedule(event, now)
             case Preparing():
                 self.watchdog.intake_moved(now)
             case Accepted(ticket):
@@ -127,35 +131,58 @@ class EngineSession:
                 self.watchdog.left_intake(ticket, now)
                 self._record(ticket).add(event)
                 self.sequences -= 1
-                on_release(self._release(ticket))
+                on_release(self._release(ticket, now))
             case Relayed(ticket):
                 record = self._record(ticket)
                 record.add(event)
-                self._stats.generation_tokens += event.tokens
+                self._stats.usage[record.group.caller.key].generation_tokens += event.tokens
                 if event.streamed and event.tokens:
-                    self._note_first_token(record, now)
+                    self._note_decoding(record, now)
                 if event.finish_reason:
                     self.sequences -= 1
-                    on_release(self._release(ticket))
+                    on_release(self._release(ticket, now))
+            case Transcribed(ticket):
+                record = self._record(ticket)
+                record.add(event)
+                self._stats.usage[record.group.caller.key].generation_tokens += event.tokens
+                self._note_decoding(record, now)
+                if event.is_last:
+                    self.sequences -= 1
+                    on_release(self._release(ticket, now))
             case Scored(ticket):
                 self._record(ticket).add(event)
             case Rejected(ticket, message, status, code, param):
                 self.watchdog.left_intake(ticket, now)
-                record = self._release(ticket)
+                record = self._release(ticket, now)
                 record.fail(RequestError(message, status=status, code=code, param=param))
                 on_release(record)
             case Released(ticket):
                 self.watchdog.left_intake(ticket, now)
                 if ticket not in self._recalled:
                     raise ProtocolError("the release of a request that was not recalled")
-                on_release(self._release(ticket))
+                on_release(self._release(ticket, now))
             case Pong(memory_used, cache_used, further):
                 self.watchdog.heard_pong()
                 self.reported_memory, self.cache_used = [memory_used, *further], cache_used
             case _:
                 raise ProtocolError(f"an unexpected {type(event).__name__}")
 
-    def _note_first_token(self, record: RequestRecord, now: float) -> None:
+    def _note_schedule(self, scheduled: Scheduled, now: float) -> None:
+        """An answer that has begun stays paused while its context is computed again."""
+        for record in map(self._record, scheduled.preempted):
+            record.is_in_batch = False
+            record.preemptions += 1
+            self._stats.preemptions += 1
+            record.phases.enter("paused", now)
+        for record in map(self._record, scheduled.started):
+            if not record.has_started:
+                self._stats.queue_time.observe(now - record.arrived_at)
+            record.has_started = record.is_in_batch = True
+            if not record.output.has_begun:
+                record.phases.enter("prefill", now)
+
+    def _note_decoding(self, record: RequestRecord, now: float) -> None:
+        record.phases.enter("decode", now)
         if record.first_token_at is None:
             record.first_token_at = now
             self._stats.first_token.observe(now - record.arrived_at)
@@ -165,7 +192,11 @@ class EngineSession:
             raise ProtocolError("news of a request that it does not hold")
         return self.held[ticket]
 
-    def _release(self, ticket: int) -> RequestRecord:
-        self.sequences -= len(self._record(ticket).output.open_choices)
+    def _release(self, ticket: int, now: float) -> RequestRecord:
+        record = self._record(ticket)
+        record.phases.enter(
+            "paused" if ticket in self._recalled and not record.ended else "sending", now
+        )
+        self.sequences -= len(record.output.open_choices)
         self._recalled.discard(ticket)
         return self.held.pop(ticket)

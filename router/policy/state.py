@@ -70,6 +70,7 @@ class ModelState:
         self.desired = settings  # the file's, even if they were refused
         self.edit: Edit | None = None
         self.refusal: str | None = None  # why older settings are in effect than `desired`
+        self.has_stale_adapter = False  # an engine has found its files changed
         self.stay_unloaded = False  # it was unloaded by hand
         self.removal: str | None = None  # what its clients are told
         self.awaited: dict[Action, list[Reply]] = {"loaded": [], "unloaded": [], "removed": []}
@@ -92,6 +93,7 @@ class ModelState:
         self.replicas: list[Replica] = []  # each until its process is gone
         self.serving: dict[int, Replica] = {}  # by index, those that get new requests
         self.queue = FairQueue()
+        self.had_engine = False  # a ready one, when the queue was last looked at
         self.quarantine = Quarantine()
         self.arrivals = 0
         self.last_used = 0.0

@@ -1,7 +1,7 @@
 """What a model has done since the router started, for the metrics and the dashboard."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from engine_proc.protocol import TokenizerRequest
@@ -22,31 +22,62 @@ class Histogram:
 
 
 @dataclass(slots=True)
-class ModelStats:
+class KeyUsage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0
-    resumed: int = 0
-    convicted: int = 0
     finished: Counter[str] = field(default_factory=Counter)  # by finish reason
     failed: Counter[int] = field(default_factory=Counter)  # by HTTP status
+
+
+@dataclass(slots=True)
+class ModelStats:
+    # By the key's name, which is empty for all requests without a named key.
+    usage: defaultdict[str, KeyUsage] = field(default_factory=lambda: defaultdict(KeyUsage))
+    resumed: int = 0
+    convicted: int = 0
+    preemptions: int = 0
     queue_time: Histogram = field(default_factory=Histogram)
+    prefill_time: Histogram = field(default_factory=Histogram)
+    decode_time: Histogram = field(default_factory=Histogram)
     first_token: Histogram = field(default_factory=Histogram)
     per_token: Histogram = field(default_factory=Histogram)
     latency: Histogram = field(default_factory=Histogram)
     recovery: Histogram = field(default_factory=Histogram)
 
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(each.prompt_tokens for each in self.usage.values())
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(each.cached_tokens for each in self.usage.values())
+
+    @property
+    def generation_tokens(self) -> int:
+        return sum(each.generation_tokens for each in self.usage.values())
+
+    @property
+    def finished(self) -> Counter[str]:
+        return sum((each.finished for each in self.usage.values()), Counter())
+
+    @property
+    def failed(self) -> Counter[int]:
+        return sum((each.failed for each in self.usage.values()), Counter())
+
     def count(self, record: RequestRecord, now: float) -> None:
         """Counts a request once, when its client is done with it."""
         if isinstance(record.request, TokenizerRequest):
             return
-        output = record.output
-        self.prompt_tokens += output.prompt_tokens or 0
-        self.cached_tokens += output.cached_tokens
+        output, usage = record.output, self.usage[record.group.caller.key]
+        usage.prompt_tokens += output.prompt_tokens or 0
+        usage.cached_tokens += output.cached_tokens
         if record.error or not record.ended:
-            self.failed[record.error.status if record.error else 499] += 1
+            usage.failed[record.error.status if record.error else 499] += 1
             return
-        self.finished[output.finish_reason] += 1
+        usage.finished[output.finish_reason] += 1
+        self.prefill_time.observe(record.phases.seconds["prefill"])
+        self.decode_time.observe(record.phases.seconds["decode"])
         self.latency.observe(now - record.arrived_at)
         gaps = output.generated_tokens / output.choices - 1
         if record.first_token_at is not None and gaps > 0:

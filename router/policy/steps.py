@@ -25,6 +25,7 @@ class Do(Enum):
     TRIM_CLAIM = auto()
     FINISH_EDIT = auto()
     REFETCH = auto()  # the files have changed under the target
+    RECHECK = auto()  # an adapter's files have changed
     RELOCATE = auto()  # start the replicas of a lost node elsewhere
     REPORT_MISSING = auto()
     FAIL = auto()
@@ -111,6 +112,8 @@ def may_shrink(state: ModelState) -> bool:
 
 
 def _plan_edit(state: ModelState) -> Step | None:
+    if state.edit is None and state.has_stale_adapter and not state.removal:
+        return Do.RECHECK
     if state.edit is None or state.edit.error:
         return None
     return {"new": Do.FETCH, "fetched": Do.CLAIM}.get(state.edit.stage)

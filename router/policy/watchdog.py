@@ -8,12 +8,12 @@ class Watchdog:
     """Every message comes through the engine's step loop, so any of them is progress."""
 
     def __init__(self, now: float) -> None:
-        self._heard_at = self._intake_moved_at = self._pinged_at = self._checked_at = now
+        self.heard_at = self._intake_moved_at = self._pinged_at = self._checked_at = now
         self._awaiting_pong = False
         self._in_intake: set[int] = set()
 
     def heard(self, now: float) -> None:
-        self._heard_at = now
+        self.heard_at = now
 
     def heard_pong(self) -> None:
         self._awaiting_pong = False
@@ -42,11 +42,11 @@ class Watchdog:
         """Says why the engine counts as hung, if it does. Must be asked several times a second."""
         if (stall := now - self._checked_at) > _STALL_SECONDS:
             # The router itself stood still and heard nothing, so that time does not count.
-            self._heard_at = min(now, self._heard_at + stall)
+            self.heard_at = min(now, self.heard_at + stall)
             self._pinged_at = min(now, self._pinged_at + stall)
             self._intake_moved_at = min(now, self._intake_moved_at + stall)
         self._checked_at = now
-        if self._awaiting_pong and now - max(self._heard_at, self._pinged_at) > timeout:
+        if self._awaiting_pong and now - max(self.heard_at, self._pinged_at) > timeout:
             return f"it finished no step for {timeout:g} s"
         if self._in_intake and now - self._intake_moved_at > timeout:
             return f"it took in no request for {timeout:g} s"

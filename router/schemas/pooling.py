@@ -1,10 +1,10 @@
-"""The bodies of embedding and rerank requests."""
+"""The bodies of the requests to embed, rerank, score and classify."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
-from engine_proc.protocol import Cut, Embed, Rerank
+from engine_proc.protocol import Classify, Cut, Embed, RequestError, Rerank, Score
 from router.schemas.checking import Items, Strict
 from router.schemas.inputs import InputBody
 
@@ -15,6 +15,7 @@ class _PoolingBody(InputBody):
     unsupported = {
         **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query", "max_chunks_per_doc"), (0,)),
         **dict.fromkeys(("normalize", "add_special_tokens", "use_activation"), (True,)),
+        **dict.fromkeys(("activation", "softmax"), (True,)),
         **dict.fromkeys(("rank_fields", "instruction", "messages"), ()),
         "chat_template_kwargs": ({},),
         "embed_dtype": ("float32",),
@@ -68,3 +69,43 @@ class RerankBody(_PoolingBody):
     def request(self) -> Rerank:
         texts = [each if isinstance(each, str) else each.text for each in self.documents]
         return Rerank(self.query, texts, self.cut, prompt_name=self.prompt_name)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+_Count = Field(min_length=1, max_length=MAX_INPUTS)
+_Texts = Annotated[Items[str], _Count, BeforeValidator(_listed)]
+
+
+class _Pair(Strict):
+    """As transformers' pipeline takes one."""
+
+    text: str
+    text_pair: str
+
+
+class ClassifyBody(_PoolingBody):
+    input: Annotated[Items[str | _Pair], _Count, BeforeValidator(_listed)]
+
+    def request(self) -> Classify:
+        pairs = [each for each in self.input if isinstance(each, _Pair)]
+        if 0 < len(pairs) < len(self.input):
+            raise RequestError("input must hold only texts, or only pairs.", param="input")
+        texts = [each if isinstance(each, str) else each.text for each in self.input]
+        seconds = [each.text_pair for each in pairs] or None
+        return Classify(texts, seconds, self.cut, prompt_name=self.prompt_name)
+
+
+class ScoreBody(_PoolingBody):
+    """Each version of vLLM has had other names for the two lists."""
+
+    text_1: _Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
+    text_2: _Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
+
+    def request(self) -> Score:
+        if len(self.text_1) not in (1, len(self.text_2)):
+            message = "text_1 must be one text, or have as many texts as text_2."
+            raise RequestError(message, param="text_1")
+        return Score(self.text_1, self.text_2, self.cut, prompt_name=self.prompt_name)

@@ -2,10 +2,12 @@
 
 import struct
 from base64 import b64decode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import NamedTuple
+
+import orjson
 
 from engine_proc.protocol import Answered, CallPiece, Delta, Logprob
 from router.schemas.pacing import for_each
@@ -56,6 +58,13 @@ class Completion:
 class Ranked:
     index: int  # among the documents
     score: float
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str  # the most likely one
+    probs: list[float]  # of all labels
+    labels: list[str]  # in the same order
 
 
 class IdentifiedPiece(NamedTuple):
@@ -145,6 +154,12 @@ async def by_choice(prompts: Sequence[Sequence[Delta]], choices: int) -> list[li
 def floats(vector: str) -> list[float]:
     data = b64decode(vector)
     return list(struct.unpack(f"<{len(data) // 4}f", data))
+
+
+def classifications(answer: Answered) -> Iterator[Classification]:
+    labels = orjson.loads(answer.text)
+    for probs in map(floats, answer.vectors):
+        yield Classification(labels[probs.index(max(probs))], probs, labels)
 
 
 def ranking(answer: Answered) -> list[Ranked]:

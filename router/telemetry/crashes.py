@@ -4,6 +4,7 @@ import math
 import os
 import secrets
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,7 @@ import orjson
 import structlog
 from pydantic import BaseModel, ValidationError
 
-from engine_proc.protocol import Generate
+from engine_proc.protocol import Generate, Transcribe
 from router.config.schema import ModelConfig
 from router.policy.fault import Incident, Kind
 from router.policy.record import RequestRecord
@@ -143,6 +144,8 @@ def _held(record: RequestRecord, with_prompt: bool) -> HeldRequest:
     prompt = None
     if with_prompt:
         request = record.request
+        if isinstance(request, Transcribe):  # its start would fill the record and show nothing
+            request = replace(request, audio="")
         encoded = orjson.dumps(request.prompt if isinstance(request, Generate) else request)
         cut = encoded[:_RECORDED_PROMPT_BYTES]
         prompt = orjson.loads(encoded) if cut == encoded else cut.decode(errors="ignore")

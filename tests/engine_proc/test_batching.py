@@ -12,7 +12,7 @@ from engine_proc.cache.manager import CacheManager
 from engine_proc.cache.sequence import Batch, Chunk, Sequence, Tile
 from engine_proc.core.pacer import Pacer
 from engine_proc.core.scheduler import Allowance, Scheduler
-from engine_proc.protocol import Sampling
+from engine_proc.protocol import Priority, Sampling, Scheduled
 
 BLOCKS, SIZE, IMAGE = 12, 4, 7
 WHOLE_STEP = Allowance(4, 10)
@@ -60,7 +60,8 @@ class Memory:
 def serve(scheduler, sequences, allowances=(WHOLE_STEP,), aborts=()):
     """Returns the tickets that were aborted."""
     scheduler.memory = getattr(scheduler, "memory", Memory(scheduler.cache.layout))
-    scheduler.waiting.extend(sequences)
+    for own in sequences:
+        scheduler.add([own])
     aborted, step = set(), 0
     while scheduler.running or scheduler.waiting:
         for own in scheduler.running:
@@ -232,3 +233,32 @@ def test_prefill_is_sized_to_the_watchdog_and_smaller_beside_streams():
     assert 600 < alone < 1000
     assert 50 < beside < 100
     assert pacer.allowance(streams=0, depth=30_000).prefill_tokens < alone / 4
+
+
+def prioritized(scheduler, ticket, priority, tokens):
+    own = sequence(ticket, [ticket] * tokens, max_tokens=4)
+    own.priority = priority
+    scheduler.add([own])
+    return own
+
+
+def test_a_higher_priority_takes_the_cache_of_a_lower_one_and_both_are_announced():
+    scheduler = new_scheduler(CacheLayout(SIZE), PoolSizes(BLOCKS, (), 1))
+    low = prioritized(scheduler, 0, Priority.LOW, 30)
+    scheduler.next_batch(WHOLE_STEP)
+    assert (scheduler.news(), scheduler.news()) == (Scheduled([0], []), None)
+    same, high = (
+        prioritized(scheduler, *each, 30) for each in ((1, Priority.LOW), (2, Priority.HIGH))
+    )
+    assert [chunk.sequence for chunk in scheduler.next_batch(WHOLE_STEP).chunks] == [high]
+    assert (scheduler.news(), list(scheduler.waiting)) == (Scheduled([2], [0]), [low, same])
+    serve(scheduler, [])
+    assert [own.generated for own in (low, same, high)] == [4] * 3
+
+
+def test_only_so_many_requests_overtake_one_of_a_lower_priority():
+    scheduler = new_scheduler(CacheLayout(SIZE), PoolSizes(BLOCKS, (), 1))
+    low = prioritized(scheduler, 0, Priority.LOW, 3)
+    for ticket in range(1, 100):
+        prioritized(scheduler, ticket, Priority.HIGH, 3)
+    assert scheduler.waiting.index(low) == 16

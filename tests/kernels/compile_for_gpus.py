@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from bulkhead_kernels.cuda.kernels import CudaKernels
-from bulkhead_kernels.operands import Attention, Norm, Paging, Scan, Span
+from bulkhead_kernels.operands import Adapters, Attention, Norm, Paging, Scan, Site, Span
 from tests.support.encodings import ENCODINGS, random_quantized
 
 # Each size of tile is tried at the widest head that gets it, which needs the most shared memory.
@@ -90,6 +91,10 @@ def launch_all(capability):
             kernels.rotary_write(qkv, torch.ones(41, 128), (norm, norm), shape, cache, paging)
             kernels.rms_norm(qkv, Norm(qkv[0], 1e-5))
             kernels.silu_mul(qkv)
+            adapted = replace(
+                paging, adapters=Adapters(qkv[0], torch.zeros(3, 3, dtype=torch.int32))
+            )
+            kernels.add_low_rank(qkv[:, :1024], qkv, Site(0, (1024, 256, 256)), adapted)
             launch_quantized(kernels, qkv, everything=dtype is torch.bfloat16 and capability == 90)
     pool = kernels.pool_of(cache.tensors, has_tokens=True)
     kernels.checksums(pool, torch.ones(2, 2, dtype=torch.int32))

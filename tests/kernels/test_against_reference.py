@@ -1,13 +1,16 @@
 """Every backend gives the reference's answer, on sizes that are no multiple of any tile."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from bulkhead_kernels.cpu.kernels import CpuKernels
 from bulkhead_kernels.cpu.layout import MULTIPLIES_PAIRS
-from bulkhead_kernels.operands import Attention, Layer, Norm, Paging, Scan, Span
+from bulkhead_kernels.low_rank import adapter_items, runs_of, write_adapter
+from bulkhead_kernels.operands import Adapters, Attention, Layer, Norm, Paging, Scan, Site, Span
 from bulkhead_kernels.reference import Kernels
-from tests.support.backends import CPU, agree, also_in_half, noise
+from tests.support.backends import CPU, TOLERANCE, agree, also_in_half, noise
 from tests.support.encodings import random_quantized
 
 
@@ -61,6 +64,42 @@ def test_cpu_bfloat16_linear_rounds_at_most_its_input_and_alike_in_any_batch(ker
     assert torch.equal(kernels.linear(x[-1:], matrix), result[-1:])
     x[-1, -1] = torch.nan
     assert kernels.linear(x, matrix).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
+
+
+@also_in_half
+@pytest.mark.parametrize("widths", [(70,), (300, 33, 5)])
+def test_low_rank_updates_equal_their_products(kernels, widths):
+    """Two adapters of other ranks and targets, and rows without one, in runs of every length."""
+    inputs, sites = 150, 1 + len(widths)
+    ranks = [{1: 5, 3: 18}, {0: 4, 1: 16, 2: 1}]
+    updates = [
+        [
+            (at, noise(r, inputs, scale=0.1), noise(widths[at - 1], r, scale=0.2))
+            for at, r in own.items()
+            if at < sites
+        ]
+        for own in ranks
+    ]
+    sizes = [adapter_items(sites, [(len(d), inputs, len(u)) for _, d, u in own]) for own in updates]
+    memory = torch.full((sum(sizes),), torch.nan, dtype=kernels.adapter_dtype)
+    for target, own in zip(memory.split(sizes), updates, strict=True):
+        list(write_adapter(kernels, target, sites, own))
+    batch = [(1, 0), (1, 0), (1, None), (1, 1), (37, 0), (2, None), (13, 1)]
+    spans = [
+        Span(0, n, [0] * 3, adapter=None if own is None else own * sizes[0]) for n, own in batch
+    ]
+    runs = torch.tensor([*runs_of(spans), [0, 0, 0]], dtype=torch.int32)  # a graph pads them
+    adapters = Adapters(memory.to(kernels.device), runs.to(kernels.device))
+    adapted = replace(Paging.of(spans, kernels.block_size, kernels.device), adapters=adapters)
+
+    x, expected = noise(56, inputs), noise(56, sum(widths))
+    out = kernels.add_low_rank(kernels.place(x), kernels.place(expected), Site(1, widths), adapted)
+    for row, own in enumerate(own for count, own in batch for _ in range(count)):
+        for site, down, up in () if own is None else updates[own]:
+            if site:
+                expected[row].split(widths)[site - 1].add_(up @ (down @ x[row]))
+    tolerance = TOLERANCE[kernels.cache_dtype]
+    torch.testing.assert_close(out.float().cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
 def test_lookup_returns_rows_of_the_packed_weight(kernels):

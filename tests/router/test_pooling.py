@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import openai
 import pytest
+import transformers
 from langchain_openai import OpenAIEmbeddings
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
-from tests.support.models import EMBEDDER, RERANKER, make_model
+from tests.support.models import CLASSIFIER, EMBEDDER, RERANKER, make_model
 from tests.support.server import Traffic
 
 TEXTS = ["A cat.", " The ferry takes forty minutes. ", "Größe 語 🙂", "", "long " * 200, "A dog."]
@@ -20,7 +21,7 @@ TEXTS = ["A cat.", " The ferry takes forty minutes. ", "Größe 語 🙂", "", "
 
 @pytest.fixture(scope="module")
 def server(server, tiny):
-    server.use(embed=EMBEDDER, rerank=RERANKER, chat={"model": tiny})
+    server.use(embed=EMBEDDER, rerank=RERANKER, mood=CLASSIFIER, chat={"model": tiny})
     return server
 
 
@@ -68,9 +69,39 @@ def test_rerank_scores_equal_the_cross_encoders(server):
     assert best["document"]["text"] == TEXTS[1]
 
 
+def test_a_classifier_equals_transformers_pipeline(server):
+    texts = ["What a lovely ferry.", "The crossing was dreadful.", *TEXTS[2:5]]
+    expected = transformers.pipeline("text-classification", CLASSIFIER)(texts)
+    data = server.post("/classify", {"model": "mood", "input": texts}).json["data"]
+    assert [(e["index"], e["label"]) for e in data] == [*enumerate(e["label"] for e in expected)]
+    np.testing.assert_allclose(
+        [max(e["probs"]) for e in data], [e["score"] for e in expected], atol=1e-4
+    )
+    assert [sum(each["probs"]) for each in data] == pytest.approx([1] * len(texts))
+
+
+def test_pairs_are_scored_by_a_reranker_or_by_the_cosine_of_their_vectors(server):
+    def scores(model, **texts):
+        return [e["score"] for e in server.post("/score", {"model": model, **texts}).json["data"]]
+
+    firsts, seconds = ["A boat trip?", "A pet?"], TEXTS[:2]
+    expected = CrossEncoder(RERANKER).predict([*zip(firsts, seconds, strict=True)])
+    np.testing.assert_allclose(scores("rerank", text_1=firsts, text_2=seconds), expected, atol=1e-4)
+    query, *documents = embed(server, "embed", [firsts[0], *seconds])
+    found = scores("embed", queries=firsts[0], documents=seconds)
+    np.testing.assert_allclose(found, documents @ query, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [
+        ("/classify", {"input": "a"}, "only makes embeddings"),
+        (
+            "/classify",
+            {"input": ["a", {"text": "b", "text_pair": "c"}]},
+            "only texts, or only pairs",
+        ),
+        ("/score", {"text_1": ["a", "b"], "text_2": ["c"] * 3}, "as many texts"),
         ("/v1/embeddings", {"input": []}, "input"),
         ("/v1/embeddings", {"input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
         ("/v1/embeddings", {"input": [9906]}, "check_embedding_ctx_length=False"),

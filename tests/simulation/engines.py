@@ -50,6 +50,7 @@ class Engine:
                 self.machine.world.submits.append((self.replica, command))
                 self.work[ticket] = [request, len(tokens)]
                 self._emit(wire.Accepted(ticket, len(request.prompt), [1], ""))
+                self._emit(wire.Scheduled([ticket]))
                 self._timer = self._timer or self._later(STEP_SECONDS, self._step)
             case wire.Abort(ticket) if self.work.pop(ticket, None):
                 self._emit(wire.Released(ticket))

@@ -17,9 +17,9 @@ from engine_proc import protocol as wire
 from gpu_share.devices import Device
 from gpu_share.footprint import Footprint
 from router import RequestError, Router
-from router.actor.cursor import CLIENT
 from router.backends.download import LoadFailed
 from router.planning.files import Files
+from router.policy.caller import CALLER, Caller
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.engines import Machine
 
@@ -119,7 +119,7 @@ class World:
         return {change.name: change for change in (await self.router.reload()).models}
 
     async def _ask(self, model, prompts, tokens, client):
-        CLIENT.set(client)
+        CALLER.set(Caller(client))
         requests = [wire.Generate(prompt, wire.Sampling(max_tokens=tokens)) for prompt in prompts]
         try:
             with self.router.submit(model, *requests) as cursor:

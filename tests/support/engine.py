@@ -80,7 +80,7 @@ class LocalModel:
             settings.setdefault("max_num_seqs", 32)
         source = settings.pop("source", "regions")
         plan = plan_for(model, device, **settings)
-        self.spec, self.found = plan.engine, plan.found
+        self.spec, self.found, self.adapters = plan.engine, plan.found, plan.adapters
         tune = Tune(1, self.spec.max_num_seqs, 60)
         self.keeper, self.announced = LocalKeeper(), []
         self._load(Load(self.spec, tune, kv_tokens, slots=slots, source=source, weight_cache=disk))
@@ -96,22 +96,26 @@ class LocalModel:
         first, self.engine, self.intake = self.ready, None, None
         gc.collect()
         torch.cuda.empty_cache()
-        known = {name: getattr(first, name) for name in ("kv_tokens", "slots", "failed_parts")}
+        known = {
+            name: getattr(first, name)
+            for name in ("kv_tokens", "slots", "failed_parts", "adapter_bytes")
+        }
         self._load(replace(self._command, **known | changes))
 
-    def submit(self, ticket, request, generated=(), recompute=False):
+    def submit(self, ticket, request, generated=(), recompute=False, adapter=None):
         choices = [(choice, list(generated)) for choice in range(getattr(request, "n", 1))]
         submit = Submit(ticket, request, 7, None, choices, False, recompute=recompute)
+        submit = replace(submit, adapter=self.adapters[adapter] if adapter else None)
         self.engine.add(finish(self.intake.admit(submit))[1])
 
     def allow_prefill(self, tokens):
         """Sizes the steps from now on, so that no clock does."""
         self.engine._pacer.allowance = lambda **_: Allowance(self.spec.max_num_seqs, tokens)
 
-    def run(self, requests, generated=(), preempt_after=None):
+    def run(self, requests, generated=(), preempt_after=None, adapters=()):
         """Runs them together. Returns each one's deltas, and each one's prompt logprobs."""
         for ticket, request in enumerate(requests):
-            self.submit(ticket, request, generated)
+            self.submit(ticket, request, generated, adapter=adapters[ticket] if adapters else None)
         deltas, scores = defaultdict(list), {}
         while self.engine.has_work:
             if len(deltas[0]) == preempt_after:

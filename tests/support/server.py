@@ -59,10 +59,10 @@ class Reply:
 class Stream:
     """A streamed completion, read by a thread of its own."""
 
-    def __init__(self, server, body, path="/v1/completions"):
+    def __init__(self, server, body, path="/v1/completions", headers=()):
         self.events, self.status, self.error, self.done = [], None, None, False
         self._connection = server.connect()
-        self._connection.request("POST", path, json.dumps(body | {"stream": True}))
+        self._connection.request("POST", path, json.dumps(body | {"stream": True}), dict(headers))
         self._socket = self._connection.sock
         self._thread = threading.Thread(target=self._read, daemon=True)
         self._thread.start()

@@ -21,6 +21,7 @@ from bulkhead_kernels.cpu.program import Program, instruction
 from bulkhead_kernels.cpu.thread_pool import execute
 from bulkhead_kernels.cpu.tracing import CpuTrace
 from bulkhead_kernels.operands import (
+    Adapters,
     Attention,
     Cache,
     Layer,
@@ -30,6 +31,7 @@ from bulkhead_kernels.operands import (
     Pool,
     Routing,
     Scan,
+    Site,
     Span,
 )
 from bulkhead_kernels.reference import Decoder, Kernels, Size
@@ -50,6 +52,7 @@ class CpuKernels(Kernels):
         super().__init__(torch.device("cpu"), dtype)
         build.load()
         self.activation_dtype = torch.float32
+        self.adapter_dtype = torch.float32 if dtype is torch.float32 else torch.bfloat16
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         self._integers = layout.MULTIPLIES_INTEGERS and not exact
         self._arena = torch.empty(0, dtype=torch.uint8)
@@ -139,6 +142,16 @@ class CpuKernels(Kernels):
             x = self.new_rows(*x.shape).copy_(x)
         code = layout.LINEAR if matrix.encoding is None else layout.QUANTIZED_LINEAR
         self._issue(code, x, out, accumulate=accumulate, **fields)
+
+    def lay_out_up(self, up: Tensor) -> Tensor:
+        write_panels(panels := up.new_zeros(panel_size(up.shape)), 0, up)
+        return panels
+
+    def add_low_rank(self, x: Tensor, out: Tensor, site: Site, paging: Paging) -> Tensor:
+        widths = zip(("first_width", "second_width", "third_width"), site.widths, strict=False)
+        fields = {"site": site.number, "groups": len(site.widths), **dict(widths)}
+        self._issue(layout.LOW_RANK, x, out, paging, **fields)
+        return out
 
     def route(self, choices: Tensor, matrices: int) -> Routing:
         return Routing(choices.float().contiguous())
@@ -243,6 +256,8 @@ class CpuKernels(Kernels):
     def decoder(self, layers: Sequence[Layer], caches: Sequence[Cache], max_tokens: int) -> Decoder:
         """Records the layers once, so that a step is one native call."""
         unused = Paging.of([Span(0, 1, [0])], BLOCK, self.device)
+        if layers[0].sites:
+            unused = replace(unused, adapters=Adapters(torch.empty(0), torch.empty(0)))
         with self.recording(Program(max_tokens)) as program:
             hidden_rows = self.new_rows(max_tokens, layers[0].qkv[0].inputs)
             cos_sin_rows = self.new_rows(max_tokens, layers[0].attention.head_dim)
@@ -254,7 +269,7 @@ class CpuKernels(Kernels):
             rows = len(hidden)
             hidden_rows[:rows] = hidden
             cos_sin_rows[:rows] = cos_sin
-            self.run(program.instructions, rows, paging)
+            self.run(program.instructions(paging), rows, paging)
             return hidden_rows[:rows]
 
         return run
@@ -292,11 +307,14 @@ class CpuKernels(Kernels):
             self._program.add(code, x, out, fields)
 
     def run(self, program: "array[int]", rows: int, paging: Paging | None) -> None:
-        batch, tables = [0] * 5, array("q")
+        batch, tables = [0] * 9, array("q")
         if paging is not None:
             lengths = paging.context_lens
             tensors = (paging.query_starts, lengths, paging.state_slots, paging.ends)
-            batch = [len(lengths), *map(address, tensors)]
+            batch[:5] = len(lengths), *map(address, tensors)
+            if paging.adapters:
+                memory, runs = paging.adapters.memory, paging.adapters.runs
+                batch[5:] = memory.data_ptr(), STORAGE[memory.dtype], runs.data_ptr(), len(runs)
             for table in paging.tables:  # as `TABLE` lays them out
                 blocks = table.blocks
                 tables.extend((table.slots.data_ptr(), blocks.data_ptr(), blocks.shape[1]))

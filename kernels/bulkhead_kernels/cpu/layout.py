@@ -41,11 +41,11 @@ ROUNDED_BLOCK_BYTES = 48
 
 NO_OFFSETS, ZERO_POINTS, MINIMUMS = range(3)
 
-LINEAR, QUANTIZED_LINEAR, GROUPED_LINEAR, ATTENTION, CONVOLVE, SCAN = range(6)
-RMS_NORM, SILU_MUL, ROTARY_WRITE, WRITE_CACHE, SAMPLE, LOOKUP, PREPARE, CHECKSUM = range(6, 14)
-ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GREATER, COPY_WHERE = range(14, 21)
-SWISH, GELU, SIGMOID, SOFTPLUS, RSQRT, EXP, LOG, TANH, FLOOR = range(21, 30)
-SUM, LAYER_NORM, GROUP_RMS_NORM, SOFTMAX, TOP_K, GATHER, SCATTER = range(30, 37)
+LINEAR, QUANTIZED_LINEAR, GROUPED_LINEAR, ATTENTION, CONVOLVE, SCAN, LOW_RANK = range(7)
+RMS_NORM, SILU_MUL, ROTARY_WRITE, WRITE_CACHE, SAMPLE, LOOKUP, PREPARE, CHECKSUM = range(7, 15)
+ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GREATER, COPY_WHERE = range(15, 22)
+SWISH, GELU, SIGMOID, SOFTPLUS, RSQRT, EXP, LOG, TANH, FLOOR = range(22, 31)
+SUM, LAYER_NORM, GROUP_RMS_NORM, SOFTMAX, TOP_K, GATHER, SCATTER = range(31, 38)
 """An instruction's code. Each line is a kind, and native code tells the kinds by their ranges."""
 
 # Addresses and strides are in bytes, and steps in floats. Unused fields are zero.
@@ -60,6 +60,7 @@ _INTEGERS = (
     *("cos_sin", "cos_sin_stride", "query_norm", "key_norm", "settings"),
     *("states", "taps", "delta_rule", "keys_stride", "values_stride"),
     *("decays", "decays_stride", "decay_dim", "parts", "high_exponent", "low_exponent"),
+    *("site", "first_width", "second_width", "third_width"),
     *("y", "y_stride", "groups", "x_group", "y_group", "out_group", "x_step", "y_step", "out_step"),
 )
 INSTRUCTION = np.dtype(
@@ -73,6 +74,7 @@ STEP = np.dtype(
         (name, np.int64)
         for name in (
             *("rows", "sequences", "query_starts", "context_lens", "state_slots", "ends"),
+            *("adapters", "adapter_storage", "runs", "run_count"),
             *("tables", "program", "length", "parts", "counters"),
         )
     ]

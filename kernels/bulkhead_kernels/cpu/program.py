@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.cpu.layout import INSTRUCTION
-from bulkhead_kernels.operands import NotTraceable
+from bulkhead_kernels.cpu.layout import INSTRUCTION, LOW_RANK
+from bulkhead_kernels.operands import NotTraceable, Paging
 
 _FIELDS = INSTRUCTION.names or ()
 _UNSET = dict.fromkeys(_FIELDS[_FIELDS.index("inputs") :], 0)
@@ -23,7 +23,7 @@ class Program:
 
     def __init__(self, rows: int) -> None:
         self.rows = rows
-        self.instructions = array("B")
+        self._all, self._without_adapters = array("B"), array("B")
         self.constants: list[object] = []  # kept alive, as instructions hold only addresses
         self._buffers: dict[int, Any] = {}  # by address
         self._free: defaultdict[int, list[Any]] = defaultdict(list)  # by size
@@ -54,7 +54,12 @@ class Program:
             raise NotTraceable("a kernel whose rows are not the batch's tokens")
         if not self.owns(x):
             self.constants.append(x)
-        self.instructions.frombytes(instruction(code, x, out, fields))
+        self._all.frombytes(packed := instruction(code, x, out, fields))
+        if code != LOW_RANK:
+            self._without_adapters.frombytes(packed)
+
+    def instructions(self, paging: Paging) -> "array[int]":
+        return self._all if paging.adapters else self._without_adapters
 
 
 def instruction(code: int, x: Tensor, out: Tensor, fields: dict[str, float]) -> bytes:

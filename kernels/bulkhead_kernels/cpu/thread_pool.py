@@ -23,6 +23,7 @@ from bulkhead_kernels.cpu.layout import (
     INSTRUCTION,
     LINEAR,
     LOOKUP,
+    LOW_RANK,
     PREPARE,
     QUANTIZED_LINEAR,
     RMS_NORM,
@@ -34,6 +35,7 @@ from bulkhead_kernels.cpu.layout import (
     WRITE_CACHE,
 )
 from bulkhead_kernels.cpu.linear import linear
+from bulkhead_kernels.cpu.low_rank import add_low_rank
 from bulkhead_kernels.cpu.quantized import lookup, prepare, quantized_linear
 from bulkhead_kernels.cpu.recurrent import convolve, scan
 from bulkhead_kernels.cpu.rowwise import rms_norm, rotary_write, silu_mul, write_cache
@@ -82,6 +84,8 @@ def work(step_address: int) -> None:
             attention(op, step, part, parts)
         elif op.code == GROUPED_LINEAR:
             grouped_linear(op, step, part, parts)
+        elif op.code == LOW_RANK:
+            add_low_rank(op, step, part, parts)
         elif op.code == CONVOLVE:
             convolve(op, step, part, parts)
         elif op.code == SCAN:

@@ -64,7 +64,7 @@ class CpuTrace(TorchDispatchMode):
         return stand_in, buffer
 
     def run(self, tokens: int, paging: Paging) -> None:
-        self._kernels.run(self._program.instructions, tokens, paging)
+        self._kernels.run(self._program.instructions(paging), tokens, paging)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -11,6 +11,7 @@ from bulkhead_kernels.cuda import (
     checksums,
     grouped,
     linear,
+    low_rank,
     recurrent,
     rowwise,
     sampling,
@@ -18,8 +19,11 @@ from bulkhead_kernels.cuda import (
 from bulkhead_kernels.cuda.graphs import capture
 from bulkhead_kernels.cuda.weights import describe
 from bulkhead_kernels.operands import (
+    ADAPTER_ALIGNMENT,
     CHECKSUM_MULTIPLIER,
     CHECKSUM_PART_STEP,
+    MAX_RANK,
+    RUN_ROWS,
     Attention,
     Cache,
     Matrix,
@@ -28,6 +32,7 @@ from bulkhead_kernels.operands import (
     Pool,
     Routing,
     Scan,
+    Site,
 )
 from bulkhead_kernels.reference import Capture, Kernels
 
@@ -82,6 +87,29 @@ class CudaKernels(Kernels):
             ROWS=rows,
             COLUMNS=columns,
             DEPTH=depth,
+        )
+        return out
+
+    def add_low_rank(self, x: Tensor, out: Tensor, site: Site, paging: Paging) -> Tensor:
+        assert paging.adapters is not None
+        memory, runs, (tokens, inputs) = paging.adapters.memory, paging.adapters.runs, x.shape
+        splits = 8 if tokens <= 512 else 1  # a few runs alone would leave most of the card idle
+        low = x.new_empty(len(site.widths), splits, tokens, MAX_RANK, dtype=torch.float32)
+        adapters, grid = (memory, memory.view(torch.int32), runs), (len(runs), len(site.widths))
+        sizes = {"ALIGNMENT": ADAPTER_ALIGNMENT, "MAX_RANK": MAX_RANK, "ROWS": RUN_ROWS}
+        tile = 128 if self._has_tensor_cores else 32
+        low_rank.shrink[*grid, splits](
+            *(x, *adapters, low, site.number, tokens, inputs, x.stride(0)),
+            **sizes,
+            SPLITS=splits,
+            DEPTH=tile,
+        )
+        low_rank.expand[*grid, cdiv(max(site.widths), 2 * tile)](
+            *(low, *adapters, out, site.number, tokens, inputs, out.stride(0)),
+            *(*site.widths, 0, 0)[:3],
+            **sizes,
+            SPLITS=splits,
+            COLUMNS=2 * tile,
         )
         return out
 

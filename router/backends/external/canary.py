@@ -1,12 +1,11 @@
 """The request that tells whether another server works."""
 
-import io
-import wave
 from dataclasses import dataclass
 
 import anyio
 
 from engine_proc.protocol import Forward, RequestError
+from engine_proc.silence import silent_wav
 from gpu_share.footprint import Kind
 from router.backends.external.events import raise_if_error
 from router.backends.external.upstream import Broken, Upstream
@@ -29,13 +28,6 @@ class Check:
         return self.request if isinstance(self.request, str) else self.request.path
 
 
-def _silence() -> bytes:
-    with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setparams((1, 2, 16000, 0, "NONE", ""))
-        sound.writeframes(bytes(32000))
-    return file.getvalue()
-
-
 def checks(stated: Readiness | None) -> list[Check]:
     """The first of them that a server answers is its canary."""
     hello = [{"role": "user", "content": "Hello"}]
@@ -44,8 +36,11 @@ def checks(stated: Readiness | None) -> list[Check]:
         (Forward("/v1/completions", {"prompt": "Hello", "max_tokens": 2}), "generate"),
         (Forward("/v1/embeddings", {"input": "Hello"}), "embed"),
         (Forward("/v1/rerank", {"query": "Hello", "documents": ["Hello"]}), "rerank"),
-        (Forward("/classify", {"input": "Hello"}), None),
-        (Forward("/v1/audio/transcriptions", {}, upload=file_upload("a.wav", _silence())), None),
+        (Forward("/classify", {"input": "Hello"}), "classify"),
+        (
+            Forward("/v1/audio/transcriptions", {}, upload=file_upload("a.wav", silent_wav())),
+            "transcribe",
+        ),
     ]
     if stated is None:
         return [Check(*each) for each in usual]

@@ -21,6 +21,7 @@ from engine_proc.protocol import (
     Rejected,
     Released,
     RequestError,
+    Scheduled,
     Submit,
     Tune,
 )
@@ -115,6 +116,7 @@ class CommandEngine:
                 case Submit(ticket):
                     self._open[ticket] = scope = anyio.CancelScope()
                     self._on_event(Accepted(ticket, 0, [], ""))
+                    self._on_event(Scheduled([ticket]))  # its own queue cannot be seen
                     relay = Relay(self._upstream, probed, command, self._canary.passes)
                     tasks.start_soon(self._run, relay, ticket, scope)
                 case Abort(ticket) if ticket in self._open:

@@ -13,16 +13,16 @@ from engine_proc.protocol import (
     Answered,
     Command,
     Crashed,
-    Embed,
     Event,
     Fragment,
+    PoolingRequest,
     ProtocolError,
     Ready,
     Rejected,
     Released,
     RequestError,
-    Rerank,
     Submit,
+    Transcribe,
     Validate,
     decode_event,
     encode,
@@ -60,11 +60,12 @@ class _RequestWindow:
         if images and not self.ready.takes_images:
             raise no_images()
         size, limit = len(frame), self.ready.max_text_bytes
-        if not isinstance(submit.request, Embed | Rerank):  # those hold few values
+        if not isinstance(submit.request, PoolingRequest):  # those hold few values
             # Decoded, a number takes about as much memory as 4 more bytes of text, and a list 16.
             size += 4 * frame.count(b",") + 16 * (frame.count(b"[") + frame.count(b"{"))
+        audio = request.audio if isinstance(request, Transcribe) and self.ready.takes_audio else ""
         is_new = submit.prompt_ids is None  # a resumed request also carries its tokens
-        if is_new and size - sum(map(len, images)) > limit:
+        if is_new and size - sum(map(len, (*images, audio))) > limit:
             raise RequestError(
                 f"The request is too large: this model takes {format_bytes(limit)} at once, which "
                 f"depends on its maximum context length ({self.ready.max_model_len} tokens) and "

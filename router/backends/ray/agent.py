@@ -3,7 +3,8 @@
 import asyncio
 import os
 import time
-from collections.abc import Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -14,7 +15,7 @@ import structlog
 from anyio.abc import TaskGroup
 from structlog.typing import EventDict, FilteringBoundLogger
 
-from engine_proc.protocol import Command, EngineSpec, Load, Refused, Snapshot
+from engine_proc.protocol import Command, EngineSpec, Load, Refused, Rejected, Snapshot, Submit
 from gpu_share.devices import Device, detect_devices, usable_cores
 from router.backends.download import LoadFailed, fetch_copy
 from router.backends.handle import CommandSpec, EngineEvent, EngineHandle, Gone, Launch
@@ -88,7 +89,8 @@ class Agent:
     def __init__(self) -> None:
         self._engines: dict[int, EngineHandle] = {}
         self._launches: dict[int, Launch] = {}
-        self._copies: dict[str, Snapshot] = {}  # by the router's folder
+        self._copies: dict[tuple[str, ...], Snapshot] = {}  # by the router's folders
+        self._fetching: defaultdict[tuple[str, ...], asyncio.Lock] = defaultdict(asyncio.Lock)
         self._events: list[tuple[int, EngineEvent | Logged]] = []
         self._polled_at = time.monotonic()
 
@@ -112,6 +114,8 @@ class Agent:
                     self._engines[engine] = self._machine.start(launch, Background(self._tasks))
                 case Send(engine, Load() as load) if engine in self._engines:
                     self._load(engine, load)
+                case Send(engine, Submit(adapter=Snapshot()) as submit) if engine in self._engines:
+                    self._submit(engine, submit)
                 case Send(engine, command) if engine in self._engines:
                     self._engines[engine].send(command)
                 case Kill(engine, dump_stacks) if engine in self._engines:
@@ -148,28 +152,52 @@ class Agent:
             os._exit(1)
 
     def _load(self, engine: int, load: Load) -> None:
-        """A model from the hub is fetched at the router's commit, unless its folder is here too.
+        """A spare's files are always here, so its `Load` cannot be overtaken by its `TakeOver`."""
+        self._send_with_copy(
+            engine,
+            load.spec.snapshot,
+            lambda ours: replace(load, spec=replace(load.spec, snapshot=ours)),
+            lambda error: Refused(f"on node {load.spec.device.node}: {error}"),
+            may_fetch=not load.is_spare,
+        )
 
-        A spare's files are always here, so its `Load` cannot be overtaken by its `TakeOver`.
-        """
-        theirs, handle, launch = load.spec.snapshot, self._engines[engine], self._launches[engine]
+    def _submit(self, engine: int, submit: Submit) -> None:
+        """An `Abort` that overtakes it finds nothing, and the request then runs to its end."""
+        assert submit.adapter is not None
+        self._send_with_copy(
+            engine,
+            submit.adapter,
+            lambda ours: replace(submit, adapter=ours),
+            lambda error: Rejected(submit.ticket, str(error), 503, "model_unavailable", None),
+        )
 
-        def send(ours: Snapshot) -> None:
-            handle.send(replace(load, spec=replace(load.spec, snapshot=ours)))
+    def _send_with_copy(
+        self,
+        engine: int,
+        theirs: Snapshot,
+        command: Callable[[Snapshot], Command],
+        failure: Callable[[LoadFailed], EngineEvent],
+        may_fetch: bool = True,
+    ) -> None:
+        """Files from the hub are fetched at the router's commit, unless they are here too."""
+        handle, launch = self._engines[engine], self._launches[engine]
+        key = tuple(each.folder for each in theirs.folders)
 
         async def fetch_and_send() -> None:
             try:
-                self._copies[theirs.folder] = await fetch_copy(theirs, launch.env, launch.log)
+                async with self._fetching[key]:
+                    if self._copies.get(key, theirs).changed_files():
+                        self._copies[key] = await fetch_copy(theirs, launch.env, launch.log)
             except LoadFailed as error:
-                self._tell(engine, Refused(f"on node {load.spec.device.node}: {error}"))
+                self._tell(engine, failure(error))
             else:
-                send(self._copies[theirs.folder])
+                handle.send(command(self._copies.get(key, theirs)))
 
-        ours = self._copies.get(theirs.folder, theirs)
-        if theirs.hub_id and not load.is_spare and ours.changed_files():
+        ours = self._copies.get(key, theirs)
+        if may_fetch and any(each.hub_id for each in theirs.folders) and ours.changed_files():
             self._tasks.start_soon(fetch_and_send)
         else:
-            send(ours)
+            handle.send(command(ours))
 
     def _tell(self, engine: int, event: EngineEvent | Logged) -> None:
         self._events.append((engine, event))

@@ -1,12 +1,24 @@
 """The drill's requests, and how each kind tells what it has lost."""
 
+from base64 import b64encode
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 from typing import Protocol
 
 import anyio
 
-from engine_proc.protocol import Embed, Forward, Generate, Request, RequestError, Rerank, Sampling
+from engine_proc.protocol import (
+    Classify,
+    Embed,
+    Forward,
+    Generate,
+    Request,
+    RequestError,
+    Rerank,
+    Sampling,
+    Transcribe,
+)
+from engine_proc.silence import silent_wav
 from router.backends.external.canary import checks
 from router.router import Router
 from router.schemas.relayed import ChoiceReader
@@ -71,6 +83,8 @@ class _OwnEngine:
         requests: dict[str | None, Request] = {
             "embed": Embed([text] * _TEXTS),
             "rerank": Rerank(text, [text] * _TEXTS),
+            "classify": Classify([text] * _TEXTS),
+            "transcribe": Transcribe(b64encode(silent_wav()).decode(), prompt=text),
         }
         sampling = Sampling(max_tokens=tokens, ignore_eos=True)
         request = requests.get(model.kind, Generate(text, sampling))

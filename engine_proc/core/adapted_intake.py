@@ -1,0 +1,86 @@
+"""Loads the LoRA adapter that a request names, and takes the request in as that adapter would."""
+
+import copy
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import orjson
+from torch import Tensor
+
+from bulkhead_kernels.low_rank import write_adapter
+from engine_proc.cache.adapters import AdapterLease, AdapterPool
+from engine_proc.cache.sequence import Sequence
+from engine_proc.core.intake import Intake
+from engine_proc.protocol import ADAPTER_CHANGED, Accepted, Answered, RequestError, Snapshot, Submit
+from engine_proc.runners.base import Runner
+from engine_proc.text.pieces import InPieces
+from engine_proc.text.vocabulary import Vocabulary
+from engine_proc.weights.adapter import Adapter
+from engine_proc.weights.errors import Unsupported
+
+MakeIntake = Callable[[Vocabulary, str | None, dict[str, Any]], Intake]
+"""Takes a chat template in place of the checkpoint's, and defaults over generation_config.json."""
+
+_VARIANTS = 16
+
+
+class AdaptedIntake:
+    """An adapter may bring its own chat template and defaults, and then gets its own `Intake`."""
+
+    def __init__(self, make: MakeIntake, vocabulary: Vocabulary, runner: Runner) -> None:
+        self._base = make(vocabulary, None, {})
+        self._make = make
+        self._vocabulary = vocabulary
+        self._runner = runner
+        self._pool = AdapterPool(runner.adapter_memory)
+        self._variant = lru_cache(_VARIANTS)(self._new_variant)
+
+    def admit(self, submit: Submit) -> InPieces[tuple[Accepted | Answered, list[Sequence]]]:
+        """Raises `RequestError`."""
+        if submit.adapter is None:
+            return (yield from self._base.admit(submit))
+        key = orjson.dumps(submit.adapter)
+        lease = (yield from self._pool.find(key)) or (yield from self._load(key, submit.adapter))
+        answer, sequences = yield from self._variant(lease.notes).admit(submit)
+        for sequence in sequences:
+            sequence.adapter, sequence.salt = lease, sequence.salt + b"adapter" + lease.digest
+        return answer, sequences
+
+    def _load(self, key: bytes, snapshot: Snapshot) -> InPieces[AdapterLease]:
+        """The dry run has passed these files, so any problem with them means that they changed."""
+        kernels, linears = self._runner.kernels, self._runner.linears
+
+        def fill(target: Tensor) -> InPieces[None]:
+            yield from write_adapter(kernels, target, len(linears), adapter.updates(placed))
+            _require_unchanged(snapshot)
+
+        _require_unchanged(snapshot)
+        try:
+            placed = (adapter := Adapter(snapshot)).place_on(linears)
+            if (items := adapter.items(linears, placed)) > self._pool.capacity:
+                raise Unsupported("this engine has no room for it; reload the model")
+            notes = orjson.dumps(
+                [adapter.chat_template, adapter.read_json("generation_config.json")]
+            )
+            return (yield from self._pool.load(key, items, fill, notes))
+        except Unsupported as error:
+            _require_unchanged(snapshot)
+            message = f"The adapter cannot be loaded: {error}."
+            raise RequestError(message, status=503, code="model_unavailable") from None
+
+    def _new_variant(self, notes: bytes) -> Intake:
+        template, defaults = orjson.loads(notes)
+        if template in (None, self._vocabulary.tokenizer.chat_template) and not defaults:
+            return self._base
+        return self._make(
+            Vocabulary(copy.copy(self._vocabulary.tokenizer)), template, defaults or {}
+        )
+
+
+def _require_unchanged(snapshot: Snapshot) -> None:
+    if snapshot.changed_files():
+        message = (
+            "The adapter's files have changed, and are being read again. Send the request again."
+        )
+        raise RequestError(message, status=503, code=ADAPTER_CHANGED, retry_after=2)

@@ -1,0 +1,67 @@
+"""Finds the linear layers of a transformers model that an adapter can change, and hooks them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from bulkhead_kernels.operands import Paging, Site
+from bulkhead_kernels.reference import Kernels
+from engine_proc.weights.adapter import Linear
+from engine_proc.weights.packing import PackedLinear
+
+_PROBE_TOKENS = 4  # of two sequences, with one row of logits
+
+
+class _Call(NamedTuple):
+    rows: int
+    inputs: int
+    outputs: int
+
+
+class HookedLinears:
+    """A model's code passes no arguments to its linear layers, so a step's batch is kept here."""
+
+    def __init__(self, model: Any, kernels: Kernels, dummy_run: Callable[[int], object]) -> None:
+        """Takes the layers that run once in a step, on one row for each token."""
+        self._paging: Paging | None = None  # during a step with adapters
+        self.linears: list[Linear] = []
+        self._kernels = kernels
+        calls: defaultdict[tuple[str, nn.Module], list[_Call]] = defaultdict(list)
+
+        def note(name: str, module: nn.Module, args: Any, out: Tensor) -> None:
+            width = out.shape[-1]
+            calls[name, module].append(_Call(out.numel() // width, args[0].shape[-1], width))
+
+        head = model.get_output_embeddings()
+        with ExitStack() as hooks:
+            for name, module in model.named_modules():
+                is_routed = ".experts." in name  # its rows are some tokens, in any order
+                if type(module) in (PackedLinear, nn.Linear, Conv1D) and not is_routed:
+                    hooks.enter_context(module.register_forward_hook(partial(note, name)))
+            dummy_run(_PROBE_TOKENS)
+        for (name, module), (call, *more) in calls.items():
+            if call.rows == _PROBE_TOKENS and not more and module is not head:
+                site = Site(len(self.linears), (call.outputs,))
+                self.linears.append(Linear(name, call.inputs, call.outputs))
+                module.forward = partial(self._forward, module.forward, site)
+
+    @contextmanager
+    def serving(self, paging: Paging) -> Iterator[None]:
+        self._paging = paging if paging.adapters else None
+        try:
+            yield
+        finally:
+            self._paging = None
+
+    def _forward(self, forward: Callable[[Tensor], Tensor], site: Site, x: Tensor) -> Tensor:
+        out = forward(x)
+        if self._paging is not None:
+            rows = x.to(self._kernels.activation_dtype).contiguous().view(-1, x.shape[-1])
+            out = out.contiguous()
+            self._kernels.add_low_rank(rows, out.view(-1, out.shape[-1]), site, self._paging)
+        return out

@@ -1,0 +1,63 @@
+"""The dry run's check of the LoRA adapters that are to run beside a model."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatch
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from engine_proc.protocol import Snapshot
+from engine_proc.weights.adapter import ONLY_MERGED, Adapter, Linear
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported, refusing
+from gpu_share.weight_files import VOCABULARIES
+
+
+def adapter_sizes(
+    adapters: Mapping[str, Snapshot],
+    checkpoint: Checkpoint,
+    linears: Sequence[Linear],
+    tokenizer: Any,
+) -> list[int]:
+    """Returns the bytes that each takes in an engine. Raises `Unsupported`, which names one."""
+    sizes, same_tokenizers = [], set[bytes]()
+    for name, snapshot in adapters.items():
+        try:
+            placed = (adapter := Adapter(snapshot)).place_on(linears)
+            deque(adapter.updates(placed), maxlen=0)  # which checks their values
+            if (digest := _tokenizer_digest(snapshot)) and digest not in same_tokenizers:
+                _compare_tokenizers(snapshot, checkpoint, tokenizer)
+                same_tokenizers.add(digest)
+        except Exception as error:  # its JSON may hold anything
+            cause = error if isinstance(error, Unsupported) else f"{error!r:.300}"
+            raise Unsupported(f"the adapter {name!r} is refused: {cause}") from error
+        sizes.append(adapter.items(linears, placed) * checkpoint.dtype.itemsize)
+    return sizes
+
+
+def _tokenizer_digest(snapshot: Snapshot) -> bytes | None:
+    """Trainers save the same tokenizer with every adapter, and it is slow to load."""
+    names = [n for n in snapshot.stamps if any(fnmatch(n, each) for each in VOCABULARIES)]
+    if not names:
+        return None
+    names += {"tokenizer_config.json"} & snapshot.stamps.keys()
+    return blake2b(b"".join(Path(snapshot.folder, name).read_bytes() for name in names)).digest()
+
+
+def _compare_tokenizers(snapshot: Snapshot, checkpoint: Checkpoint, base: Any) -> None:
+    with refusing("its tokenizer"):
+        own = AutoTokenizer.from_pretrained(
+            snapshot.folder,
+            config=checkpoint.config,
+            local_files_only=True,
+            trust_remote_code=False,
+        )
+    known = base.get_vocab()
+    for token, id in own.get_vocab().items():
+        if known.get(token) != id and id != own.pad_token_id:  # trainers often add that one
+            raise Unsupported(f"its tokenizer has a token of its own, {token!r}. {ONLY_MERGED}")
+    if own.eos_token_id not in (None, base.eos_token_id):
+        raise Unsupported(f"its tokenizer ends a text with {own.eos_token!r}. {ONLY_MERGED}")

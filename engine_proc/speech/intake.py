@@ -1,0 +1,79 @@
+"""Checks a request to transcribe, and reads through its recording once."""
+
+from base64 import b64decode
+from dataclasses import replace
+
+from engine_proc.core.reservations import MEDIA_FILE_BYTES, Reservations
+from engine_proc.protocol import (
+    Accepted,
+    Answered,
+    Conversation,
+    RequestError,
+    Submit,
+    TokenizerRequest,
+    Transcribe,
+    wrong_kind,
+)
+from engine_proc.speech.audio import samples
+from engine_proc.speech.features import Windows
+from engine_proc.speech.transcription import Setting, Transcription
+from engine_proc.text.pieces import InPieces
+
+_TOKENS_PER_SECOND = 50  # the encoder's frames, which usage counts as the prompt
+_OPENING_TOKENS = 6
+
+
+class SpeechIntake:
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        self._files = Reservations(MEDIA_FILE_BYTES)
+
+    def admit(self, submit: Submit) -> InPieces[tuple[Accepted | Answered, list[Transcription]]]:
+        """Raises `RequestError`."""
+        request, setting = submit.request, self._setting
+        is_chat = isinstance(getattr(request, "prompt", None), Conversation)
+        if isinstance(request, TokenizerRequest) and not is_chat:
+            return (yield from setting.vocabulary.answer(submit.ticket, request)), []
+        if not isinstance(request, Transcribe):
+            raise wrong_kind("transcribe")
+        self._check(request)
+        language, prompt = setting.ids.language(request.language), self._prompt(request.prompt)
+        reservation = yield from self._files.reserve(len(request.audio))
+        file, features = b64decode(request.audio), setting.features
+        if (bookmark := submit.bookmark) is None:
+            bookmark = yield from features.survey(samples(file, features.rate))
+            bookmark = replace(bookmark, language=language)
+        windows = Windows(features, samples(file, features.rate), bookmark)
+        yield from windows.wind()
+        is_long = bookmark.frames > features.window_frames  # only timestamps can join windows
+        transcription = Transcription(
+            *(submit.ticket, setting, windows, bookmark, request.task, prompt),
+            temperature=request.temperature,
+            seed=submit.seed,
+            is_timed=request.timestamps or is_long or setting.ids.times_by_default,
+            wants_words=request.words,
+            wants_logprobs=request.logprobs,
+            priority=submit.priority,
+            reservation=reservation,
+        )
+        tokens = round(bookmark.seconds * _TOKENS_PER_SECOND) + len(prompt)
+        return Accepted(submit.ticket, tokens, [], ""), [transcription]
+
+    def _check(self, request: Transcribe) -> None:
+        if request.task == "translate" and not self._setting.ids.tasks:
+            raise RequestError(
+                "This model knows only English, and cannot translate.", param="model"
+            )
+        if request.words and not self._setting.ids.alignment_heads:
+            message = "This model cannot time words: its generation config has no alignment_heads."
+            raise RequestError(message, param="timestamp_granularities")
+
+    def _prompt(self, text: str) -> list[int]:
+        """Whisper reads only the end of a long one."""
+        if not text.strip():
+            return []
+        ids = self._setting.vocabulary.encode(f" {text.strip()}", add_special_tokens=False)
+        if max(ids) >= self._setting.ids.end:
+            raise RequestError("The prompt holds one of Whisper's special tokens.", param="prompt")
+        context = self._setting.context
+        return ids[-max(1, min(context // 2 - 1, context - 2 * _OPENING_TOKENS)) :]

@@ -1,0 +1,168 @@
+"""Runs Whisper's layers, with the decoder's attention on our kernels.
+
+Each window of audio that is being transcribed has a slot, with two paged caches in every layer: for
+its own tokens, and for the encoder's output.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bulkhead_kernels.operands import Attention, BlockTable, Paging, Span
+from bulkhead_kernels.reference import Capture, Kernels, Work
+from bulkhead_kernels.transfers import upload
+from engine_proc.runners.graphs import capture_checked
+
+MOST_ROWS = 64
+"""Tokens in one step of the decoder, and so also the most slots."""
+
+
+class Row(NamedTuple):
+    token: int
+    position: int
+    slot: int
+
+
+class Whisper:
+    def __init__(
+        self, model: Any, kernels: Kernels, context: int, alignment_heads: list[list[int]]
+    ) -> None:
+        config, self.kernels, self.context = model.config, kernels, context
+        self.vocab_size: int = config.vocab_size
+        self._encoder, self._decoder = model.model.encoder, model.model.decoder
+        self._head, self._frames = model.proj_out, config.max_source_positions
+        heads, dim = (
+            config.decoder_attention_heads,
+            config.d_model // config.decoder_attention_heads,
+        )
+        self._shape = Attention(heads, heads, dim, dim**-0.5)
+        self._aligned = [
+            [head for own, head in alignment_heads if own == layer]
+            for layer in range(config.decoder_layers)
+        ]
+        self._aligned_size = (len(alignment_heads), dim)
+        self._blocks = [-(-tokens // kernels.block_size) for tokens in (context, self._frames)]
+        self._graphs: dict[int, tuple[Tensor, Work]] = {}  # by rows: the inputs, and the replay
+
+    @property
+    def slot_bytes(self) -> int:
+        block = sum(map(prod, self.kernels.block_sizes(self._shape)))
+        caches = block * sum(self._blocks) * len(self._aligned) * self.kernels.cache_dtype.itemsize
+        return int(caches + 4 * prod(self._aligned_size) * (self._frames + self.context))
+
+    def allocate(self, slots: int) -> None:
+        kernels, shapes = self.kernels, [self._shape] * len(self._aligned)
+        arange = partial(torch.arange, dtype=torch.int32, device=kernels.device)
+        self._own, self._heard = (kernels.new_caches(slots * n, shapes) for n in self._blocks)
+        self._tables = [arange(slots * n).view(slots, n) for n in self._blocks]
+        self._starts = arange(MOST_ROWS + 1)
+        self._counts = arange(MOST_ROWS + 1)[:, None] * upload(
+            [1, 0, 0, 0], np.int32, kernels.device
+        )
+
+    def encode(self, window: Tensor, slot: int, keys: list[Tensor] | None) -> Iterator[None]:
+        """Fills a slot from [mels, frames], and yields after each layer.
+
+        It appends the keys of each head that aligns words, as [frames, dim], to `keys`.
+        """
+        encoder, kernels = self._encoder, self.kernels
+        hidden = upload(window.numpy(), np.float32, kernels.device).to(kernels.activation_dtype)
+        hidden = F.gelu(encoder.conv2(F.gelu(encoder.conv1(hidden[None]))))
+        hidden = hidden.transpose(1, 2).contiguous() + encoder.embed_positions.weight
+        for layer in encoder.layers:
+            yield
+            hidden = layer(hidden, None)
+        hidden, count = encoder.layer_norm(hidden)[0], self._blocks[1]
+        span = Span(0, self._frames, range(slot * count, (slot + 1) * count))
+        paging = Paging.of([span], kernels.block_size, kernels.device)
+        for layer, cache, heads in zip(
+            self._decoder.layers, self._heard, self._aligned, strict=True
+        ):
+            yield
+            key, value = layer.encoder_attn.k_proj(hidden), layer.encoder_attn.v_proj(hidden)
+            kernels.write_cache(key, value, self._shape, cache, paging)
+            if keys is not None:
+                keys += (each.clone() for each in self._of_heads(key, heads))
+
+    def decode(self, rows: Sequence[Row], wanted: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Returns float32 logits for the `wanted` rows, and those rows' queries that align words.
+
+        Both last until the next call.
+        """
+        size = min((each for each in self._graphs if each >= len(rows)), default=len(rows))
+        fields = np.zeros((4, size), np.int32)
+        fields[2] = -1  # no slot
+        fields[:3, : len(rows)], fields[3, : len(wanted)] = np.transpose(rows), wanted
+        inputs = upload(fields, np.int32, self.kernels.device)
+        if size not in self._graphs:
+            return self._step(inputs, len(wanted))
+        buffer, replay = self._graphs[size]
+        buffer.copy_(inputs)
+        replay()
+        return self._logits[: len(wanted)], self._queries[: len(wanted)]
+
+    def capture(self, capture: Capture) -> None:
+        """Its dummy steps write to the first slot. Raises `NotCapturable`."""
+        kernels, slots, graphs = self.kernels, len(self._tables[0]), {}
+        self._logits = torch.empty(
+            slots, self.vocab_size, dtype=torch.float32, device=kernels.device
+        )
+        self._queries = self._logits.new_empty(slots, *self._aligned_size)
+
+        def step(inputs: Tensor, count: int) -> None:
+            self._logits[:count], self._queries[:count] = self._step(inputs, count)
+
+        for size in (MOST_ROWS, 32, 16, 8, 4, 2, 1):
+            fields = np.zeros((4, size), np.int32)
+            fields[2, 1:] = -1
+            inputs = upload(fields, np.int32, kernels.device)
+            work = partial(step, inputs, min(size, slots))
+            graphs[size] = (
+                inputs,
+                capture_checked(capture, work, self._logits[:1], kernels.activation_dtype),
+            )
+        self._graphs = graphs
+
+    def _step(self, inputs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row attends as a sequence of its own, after all rows have written their keys."""
+        decoder, kernels, shape = self._decoder, self.kernels, self._shape
+        tokens, positions, slots, wanted = inputs
+        own, heard = self._pagings(positions, slots)
+        x = decoder.embed_tokens(tokens.long()) + decoder.embed_positions.weight[positions]
+        queries = [x.new_empty(len(x), 0, shape.head_dim)]
+        layers = zip(decoder.layers, self._own, self._heard, self._aligned, strict=True)
+        for layer, own_cache, heard_cache, heads in layers:
+            attention, normed = layer.self_attn, layer.self_attn_layer_norm(x)
+            key, value = attention.k_proj(normed), attention.v_proj(normed)
+            kernels.write_cache(key, value, shape, own_cache, own)
+            x += attention.out_proj(
+                kernels.attention(attention.q_proj(normed), shape, own_cache, own)
+            )
+            query = layer.encoder_attn.q_proj(layer.encoder_attn_layer_norm(x))
+            queries += (each[:, None] for each in self._of_heads(query, heads))
+            x += layer.encoder_attn.out_proj(kernels.attention(query, shape, heard_cache, heard))
+            x += layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(x))))
+        logits = self._head(decoder.layer_norm(x[wanted[:count]]))
+        return logits.float(), torch.cat(queries, dim=1)[wanted[:count]].float()
+
+    def _pagings(self, positions: Tensor, slots: Tensor) -> tuple[Paging, Paging]:
+        rows, tokens_each = len(slots), self._blocks[0] * self.kernels.block_size
+        places = torch.where(slots < 0, -1, slots * tokens_each + positions)
+        starts, counts = self._starts[: rows + 1], self._counts[rows, :2]
+
+        def paging(last: Tensor, table: Tensor) -> Paging:
+            tables = (BlockTable(places, table[slots]),)
+            return Paging(last, starts, last + 1, tables, counts, (rows, 0))
+
+        end = torch.full_like(positions, self._frames - 1)
+        return paging(positions, self._tables[0]), paging(end, self._tables[1])
+
+    def _of_heads(self, rows: Tensor, heads: list[int]) -> list[Tensor]:
+        dim = self._shape.head_dim
+        return [rows[:, head * dim : (head + 1) * dim] for head in heads]

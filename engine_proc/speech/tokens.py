@@ -1,0 +1,151 @@
+"""Whisper's special tokens, and the rules by which its next token is chosen."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from bulkhead_kernels.reference import Kernels
+from bulkhead_kernels.transfers import upload
+from engine_proc.protocol import RequestError
+from engine_proc.weights.checkpoint import Checkpoint
+from engine_proc.weights.errors import Unsupported
+
+# Each changes how transformers decodes, unless it has this value or none.
+_NEUTRAL = {
+    **dict.fromkeys(("num_beams", "repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "condition_on_prev_tokens"), 0),
+    **dict.fromkeys(("no_speech_threshold", "bad_words_ids", "sequence_bias")),
+}
+
+
+class SpecialIds:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
+        """Raises `Unsupported`. Older checkpoints leave some of this to their tokenizer."""
+        stated = checkpoint.stated | checkpoint.generation_defaults
+        for name, neutral in _NEUTRAL.items():
+            if stated.get(name) not in (None, neutral):
+                raise Unsupported(
+                    f"its generation config's {name}: {stated[name]} is not supported"
+                )
+        added: dict[str, int] = tokenizer.get_added_vocab()
+        self.start: int = stated["decoder_start_token_id"]
+        self.end: int = stated["eos_token_id"]  # text tokens come before it, and no others
+        self.previous: int = stated.get("prev_sot_token_id") or added["<|startofprev|>"]
+        self.no_timestamps: int = stated.get("no_timestamps_token_id") or added["<|notimestamps|>"]
+        self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
+        self.suppressed: list[int] = stated.get("suppress_tokens") or []
+        self.suppressed_first: list[int] = stated.get("begin_suppress_tokens") or []
+        self.latest_start: int | None = stated.get("max_initial_timestamp_index")
+        self.alignment_heads: list[list[int]] = sorted(stated.get("alignment_heads") or [])
+        self.times_by_default = bool(stated.get("return_timestamps"))
+        self.languages: dict[str, int] = {}
+        self.tasks: dict[str, int] = {}
+        self._language: str | None = "en"  # for a request that names none
+        if stated.get("is_multilingual", True):
+            known = stated.get("lang_to_id") or added
+            self.languages = {
+                code: known[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in known
+            }
+            self.tasks = {task: added[f"<|{task}|>"] for task in ("transcribe", "translate")}
+            forced = dict(stated.get("forced_decoder_ids") or ()).get(1)
+            self._language = (
+                _code(stated["language"]) if stated.get("language") else self.code_of(forced)
+            )
+
+    def code_of(self, token: int | None) -> str | None:
+        return next((code for code, id in self.languages.items() if id == token), None)
+
+    def language(self, asked: str | None) -> str | None:
+        """Returns its code, or None if it is to be detected. Raises `RequestError`."""
+        code = _code(asked) if asked else self._language
+        if code and code not in (known := self.languages or ["en"]):
+            message = f"This model does not know the language {asked!r}. It has {', '.join(known)}."
+            raise RequestError(message, param="language")
+        return code
+
+
+def language_name(code: str) -> str:
+    return str(LANGUAGES[code])
+
+
+def _code(language: str) -> str:
+    """Takes a name, a code, a code with its region, or Whisper's token."""
+    text = language.strip("<|> ").lower()
+    return str(TO_LANGUAGE_CODE.get(text, text.replace("_", "-").partition("-")[0]))
+
+
+class Allowed(IntEnum):
+    """Which tokens may come next, other than timestamps."""
+
+    LANGUAGE, FIRST_UNTIMED, UNTIMED, NOTHING, TEXT, END = range(6)
+
+
+class Rule(NamedTuple):
+    allowed: Allowed
+    earliest: int  # the timestamps from this token to the next may come too
+    latest: int
+    temperature: float = 0.0
+    noise: float = 0.0
+
+
+class Pick(NamedTuple):
+    token: int
+    logprob: float
+    no_speech: float  # its probability; only for a pick of a language
+
+
+def next_rule(ids: SpecialIds, tokens: Sequence[int], timed: bool) -> Rule:
+    """Timestamps never go back. One opens the text, and later they come in pairs or end it."""
+    first, never = ids.first_timestamp, 1 << 20
+    if not timed:
+        return Rule(Allowed.UNTIMED if tokens else Allowed.FIRST_UNTIMED, first, never)
+    if not tokens:
+        return Rule(
+            Allowed.NOTHING, first, never if ids.latest_start is None else first + ids.latest_start
+        )
+    if tokens[-1] < first:
+        return Rule(Allowed.TEXT, max(tokens) + 1, never)
+    if len(tokens) < 2 or tokens[-2] >= first:
+        return Rule(Allowed.TEXT, never, never)
+    return Rule(Allowed.END, tokens[-1], never)
+
+
+class Picker:
+    def __init__(self, ids: SpecialIds, kernels: Kernels, vocab_size: int) -> None:
+        self._ids, self._kernels = ids, kernels
+        masks, first = torch.zeros(len(Allowed), vocab_size), ids.first_timestamp
+        masks[:, ids.suppressed] = -torch.inf
+        masks[[[Allowed.FIRST_UNTIMED], [Allowed.NOTHING]], ids.suppressed_first] = -torch.inf
+        masks[[Allowed.TEXT, Allowed.END], ids.no_timestamps] = -torch.inf
+        masks[Allowed.NOTHING, :first] = masks[Allowed.END, : ids.end] = -torch.inf
+        masks[Allowed.LANGUAGE] = -torch.inf
+        masks[Allowed.LANGUAGE, [*ids.languages.values()] or [ids.start]] = 0
+        self._masks = masks.to(kernels.device)
+        self._timestamps = torch.arange(first, vocab_size, device=kernels.device)
+
+    def __call__(self, logits: Tensor, rules: Sequence[Rule]) -> list[Pick]:
+        """Takes float32 logits, and changes them. Raises `FloatingPointError`."""
+        first, device = self._ids.first_timestamp, logits.device
+        allowed, earliest, latest = upload([rule[:3] for rule in rules], np.int64, device).T
+        no_speech = logits[:, self._ids.no_speech]
+        if any(rule.allowed is Allowed.LANGUAGE for rule in rules):
+            no_speech = (no_speech - logits.logsumexp(1)).exp()
+        logits += self._masks[allowed]
+        text, times = logits[:, :first], logits[:, first:]
+        is_outside = (self._timestamps < earliest[:, None]) | (self._timestamps > latest[:, None])
+        times.masked_fill_(is_outside, -torch.inf)
+        # A timestamp must come if all of them together are more likely than any other token.
+        is_due = (allowed >= Allowed.TEXT) & (times.logsumexp(1) > text.amax(1))
+        text.masked_fill_(is_due[:, None], -torch.inf)
+        settings = [(rule.temperature, 0, 1, 0, rule.noise) for rule in rules]
+        tokens = self._kernels.sample(logits, upload(settings, np.float32, device))
+        logprobs = logits.log_softmax(1).gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+        results = torch.stack([tokens.float(), logprobs, no_speech], dim=1).tolist()
+        if any(token < 0 for token, _, _ in results):
+            raise FloatingPointError("the model's logits are not finite")
+        return [Pick(int(token), *rest) for token, *rest in results]

@@ -1,0 +1,167 @@
+"""One request's way through its recording: a window at a time, as in transformers."""
+
+import zlib
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from random import Random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine_proc.protocol import Bookmark, Candidate, Priority, Segment, Transcribed, Word
+from engine_proc.speech.features import Features, Windows
+from engine_proc.speech.tokens import Allowed, Pick, Rule, SpecialIds, language_name, next_rule
+from engine_proc.speech.words import split_words, token_starts
+from engine_proc.text.vocabulary import Vocabulary
+
+_STRIDE = 2  # frames of the spectrogram in one of the encoder's, which a timestamp counts
+
+
+class Feed(NamedTuple):
+    """Tokens for the decoder, and the rule for the one that follows them."""
+
+    position: int
+    tokens: list[int]
+    rule: Rule
+
+
+Decoding = Generator[Feed, tuple[Pick, Tensor], Transcribed]
+"""Is sent each pick, with the queries that aligned it."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all transcriptions of one engine share."""
+
+    ids: SpecialIds
+    vocabulary: Vocabulary
+    features: Features
+    context: int
+
+
+@dataclass(eq=False)
+class Transcription:
+    ticket: int
+    setting: Setting
+    windows: Windows
+    bookmark: Bookmark
+    task: str
+    prompt: list[int]
+    temperature: float
+    seed: int
+    is_timed: bool
+    wants_words: bool
+    wants_logprobs: bool
+    priority: Priority
+    reservation: object  # held for the memory of its file
+
+    rank: int = 0  # see `Ranks`
+    has_started: bool = False
+    keys: list[Tensor] = field(default_factory=list)  # of this window, if it wants words
+
+    def decode_window(self) -> Decoding:
+        """Starts once the window at the bookmark has been encoded."""
+        ids, seek = self.setting.ids, self.bookmark.seek
+        opening, asks_language = [ids.start], Rule(Allowed.LANGUAGE, 0, 0)
+        if self.bookmark.language is None or not self.prompt:
+            heard, _ = yield Feed(0, opening, asks_language)
+        code = self.bookmark.language or ids.code_of(heard.token) or "en"
+        self.bookmark = replace(self.bookmark, language=code, language_name=language_name(code))
+        if self.prompt:
+            opening = [ids.previous, *self.prompt, ids.start]
+            heard, _ = yield Feed(0, opening, asks_language)
+        fed = [ids.languages[code], ids.tasks[self.task]] if ids.languages else []
+        fed += [] if self.is_timed else [ids.no_timestamps]
+        position, picks, tokens, queries = len(opening), list[Pick](), list[int](), list[Tensor]()
+        if not fed:  # the first token follows the opening itself
+            position, fed = position - 1, [ids.start]
+        while position + len(fed) < self.setting.context and tokens[-1:] != [ids.end]:
+            rule = next_rule(ids, tokens, self.is_timed)
+            if self.temperature:
+                noise = Random(f"{self.seed} {seek} {len(tokens)}").randrange(1 << 24) / (1 << 24)
+                rule = rule._replace(temperature=self.temperature, noise=noise)
+            pick, query = yield Feed(position, fed, rule)
+            position, fed = position + len(fed), [pick.token]
+            picks.append(pick)
+            tokens.append(pick.token)
+            if self.wants_words:
+                queries.append(query.clone())
+        return self._finish_window(picks, queries, heard.no_speech)
+
+    def _finish_window(
+        self, picks: list[Pick], queries: list[Tensor], no_speech_prob: float
+    ) -> Transcribed:
+        """A segment that the window cuts off is left to the next window, which begins with it."""
+        ids, mark, decode = self.setting.ids, self.bookmark, self.setting.vocabulary.decode
+        tokens = [pick.token for pick in picks if pick.token != ids.end]
+        frames = min(self.setting.features.window_frames, mark.frames - mark.seek)
+        parts, covered = split_segments(tokens, ids.first_timestamp, frames)
+        text_places = [[at for at in own if tokens[at] < ids.end] for _, _, own in parts]
+        written = [at for places in text_places for at in places]
+        spans = self._align(written, queries, frames) if self.wants_words and written else {}
+        data = decode([tokens[at] for at in written]).encode()
+        segments = [
+            Segment(
+                *(mark.seek, self._time(start), self._time(end)),
+                text=decode([tokens[at] for at in places]),
+                tokens=tokens[own.start : own.stop],
+                words=self._words([(tokens[at], *spans[at]) for at in places if spans]),
+                logprobs=[self._candidate(picks[at]) for at in places if self.wants_logprobs],
+                avg_logprob=sum(pick.logprob for pick in picks) / len(picks),
+                compression_ratio=len(data) / len(zlib.compress(data)),
+                no_speech_prob=no_speech_prob,
+            )
+            for (start, end, own), places in zip(parts, text_places, strict=True)
+            if places
+        ]
+        self.keys, self.bookmark = [], replace(mark, seek=mark.seek + max(_STRIDE, covered))
+        is_last = self.bookmark.seek >= mark.frames
+        return Transcribed(self.ticket, self.bookmark, segments, len(picks), is_last)
+
+    def _align(
+        self, places: list[int], queries: list[Tensor], frames: int
+    ) -> dict[int, tuple[int, int]]:
+        """Returns the timestamps at which the token at each of these places starts and ends."""
+        following = min(places[-1] + 1, len(queries) - 1)
+        rows = torch.stack([queries[at] for at in (*places, following)])
+        starts = token_starts(rows, torch.stack(self.keys), max(1, frames // _STRIDE))
+        return dict(zip(places, pairwise(starts), strict=True))
+
+    def _words(self, timed: list[tuple[int, int, int]]) -> list[Word]:
+        """Takes each token with its start and its end."""
+        tokens, decode = [token for token, _, _ in timed], self.setting.vocabulary.decode
+        return [
+            Word(word, self._time(timed[first][1]), self._time(timed[stop - 1][2]))
+            for word, first, stop in split_words(tokens, decode, self._written_in())
+        ]
+
+    def _written_in(self) -> str:
+        return "en" if self.task == "translate" else self.bookmark.language or "en"
+
+    def _time(self, timestamp: int) -> float:
+        features, frame = self.setting.features, self.bookmark.seek + _STRIDE * timestamp
+        return round(min(frame * features.hop / features.rate, self.bookmark.seconds), 3)
+
+    def _candidate(self, pick: Pick) -> Candidate:
+        text, utf8 = self.setting.vocabulary.spell(pick.token)
+        return Candidate(text, list(utf8), pick.logprob, pick.token)
+
+
+def split_segments(
+    tokens: list[int], first_timestamp: int, frames: int
+) -> tuple[list[tuple[int, int, range]], int]:
+    """Returns each whole segment's two timestamps and tokens, and the frames that they cover.
+
+    A segment ends between two timestamps, or with a single one at the end of the window.
+    """
+    times = [token - first_timestamp for token in tokens]
+    cuts = [at for at in range(1, len(times)) if times[at - 1] >= 0 and times[at] >= 0]
+    if not cuts:
+        end = next((time for time in reversed(times) if time >= 0), 0) or frames // _STRIDE
+        return [(0, end, range(len(tokens)))], frames
+    ends_alone = times[-2] < 0 <= times[-1]
+    cuts += [len(tokens)] * ends_alone
+    parts = [(max(0, times[a]), times[b - 1], range(a, b)) for a, b in pairwise([0, *cuts])]
+    return parts, frames if ends_alone else _STRIDE * parts[-1][1]

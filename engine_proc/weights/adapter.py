@@ -1,0 +1,157 @@
+"""Reads a LoRA adapter as peft saves it."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import safe_open
+from torch import Tensor
+
+from bulkhead_kernels.low_rank import Update, adapter_items
+from bulkhead_kernels.operands import MAX_RANK
+from engine_proc.protocol import Snapshot
+from engine_proc.weights.errors import Unsupported, refusing
+from gpu_share.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+_KEY = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.(lora_.*|weight|bias)")
+_HONOURED = {"r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"}
+# These say how the adapter was trained, or which tensors its file holds.
+_DESCRIPTIVE = re.compile(
+    "auto_mapping|base_model_name_or_path|revision|task_type|inference_mode|peft_.*|bias|.*dropout"
+    "|(target|exclude)_modules|modules_to_save|layers_(to_transform|pattern)|fan_in_fan_out"
+    "|init_lora_weights|megatron_core|qalora_group_size|(eva|runtime)_config|ensure_weight_tying"
+)
+_PAIR = ("lora_A.weight", "lora_B.weight")
+_WRAPPERS = {"model", "base_model", "language_model", "transformer"}
+ONLY_MERGED = "That works only if the adapter is served as a `model` of its own"
+
+
+class Linear(NamedTuple):
+    """A layer of a running model that an adapter can change. Its place in a list is its site."""
+
+    name: str
+    inputs: int
+    outputs: int
+
+
+class Adapter:
+    """All its methods raise `Unsupported`. It never maps its file, which may be overwritten."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.options = options = self.read_json(ADAPTER_CONFIG)
+        if not isinstance(options, dict):
+            raise Unsupported(f"{snapshot.folder} has no {ADAPTER_CONFIG}")
+        _check(options)
+        if ADAPTER_WEIGHTS not in snapshot.stamps:
+            raise Unsupported(
+                f"{snapshot.folder} has no {ADAPTER_WEIGHTS}; .bin files are not read"
+            )
+        with refusing(ADAPTER_WEIGHTS):
+            self._file = safe_open(Path(snapshot.folder, ADAPTER_WEIGHTS), "pt", backend="pread")
+        self.modules: dict[str, dict[str, str]] = defaultdict(dict)  # each part's key in the file
+        for key in self._file.offset_keys():
+            if not (match := _KEY.fullmatch(key)):
+                raise Unsupported(f"the adapter's tensor {key} is not supported")
+            self.modules[match[1]][match[2]] = key
+        if not self.modules:
+            raise Unsupported(f"{ADAPTER_WEIGHTS} holds no tensors")
+
+    def read_json(self, name: str) -> Any:
+        if name not in self._snapshot.stamps:
+            return None
+        with refusing(name):
+            return json.loads(Path(self._snapshot.folder, name).read_bytes())
+
+    def tensor(self, key: str) -> Tensor:
+        with refusing(ADAPTER_WEIGHTS):
+            tensor: Tensor = self._file.get_tensor(key)
+        return tensor
+
+    def scale(self, module: str) -> float:
+        rank, alpha = self._setting(module, "r"), self._setting(module, "lora_alpha")
+        return alpha / (math.sqrt(rank) if self.options.get("use_rslora") else rank)
+
+    @property
+    def chat_template(self) -> str | None:
+        if "chat_template.jinja" in self._snapshot.stamps:
+            with refusing("chat_template.jinja"):
+                return Path(self._snapshot.folder, "chat_template.jinja").read_text("utf-8")
+        template: str | None = (self.read_json("tokenizer_config.json") or {}).get("chat_template")
+        return template
+
+    def place_on(self, linears: Sequence[Linear]) -> dict[int, str]:
+        """Returns the module that changes each site, for an adapter that runs beside its base."""
+        for option in ("use_dora", "modules_to_save"):
+            if self.options.get(option):
+                raise Unsupported(f"it has {option}: {self.options[option]}. {ONLY_MERGED}")
+        sites = {_plain_name(each.name): site for site, each in enumerate(linears)}
+        found = {}
+        for module, parts in self.modules.items():
+            if others := sorted(parts.keys() ^ set(_PAIR), key=_PAIR.__contains__):
+                problem = "has" if others[0] in parts else "lacks"
+                raise Unsupported(f"it {problem} the tensor {module}.{others[0]}. {ONLY_MERGED}")
+            if (site := sites.get(_plain_name(module))) is not None:
+                self._check_shapes(module, linears[site])
+                found[site] = module
+            elif self.tensor(parts[_PAIR[1]]).any():  # a tower that was not trained has zeros
+                raise Unsupported(
+                    f"it changes {module}, which is not one of this model's linear layers that "
+                    "every token goes through. Was it trained on another model?"
+                )
+        if not found:
+            raise Unsupported("it changes no layer of this model. Was it trained on another model?")
+        return dict(sorted(found.items()))
+
+    def items(self, linears: Sequence[Linear], placed: dict[int, str]) -> int:
+        """Returns the size of what `write_adapter` makes of it."""
+        shapes = ((self._rank(module), *linears[site][1:]) for site, module in placed.items())
+        return adapter_items(len(linears), shapes)
+
+    def updates(self, placed: dict[int, str]) -> Iterator[Update]:
+        for site, module in placed.items():
+            down, up = (self.tensor(self.modules[module][part]).float() for part in _PAIR)
+            up = up * self.scale(module)
+            if not (down.isfinite().all() and up.isfinite().all()):
+                raise Unsupported(f"its weights for {module} are not finite")
+            yield site, down, up
+
+    def _check_shapes(self, module: str, linear: Linear) -> None:
+        rank = self._rank(module)
+        shapes = [self._file.get_slice(self.modules[module][part]).get_shape() for part in _PAIR]
+        if shapes != [[rank, linear.inputs], [linear.outputs, rank]]:
+            raise Unsupported(
+                f"it does not fit {module}, which has {linear.inputs} inputs and {linear.outputs} "
+                f"outputs: with the rank {rank}, its tensors are {shapes[0]} and {shapes[1]}"
+            )
+        if rank > MAX_RANK:
+            raise Unsupported(f"its rank is {rank}, which is above {MAX_RANK}. {ONLY_MERGED}")
+
+    def _rank(self, module: str) -> int:
+        return int(self._setting(module, "r"))
+
+    def _setting(self, module: str, name: str) -> float:
+        own = self.options.get("rank_pattern" if name == "r" else "alpha_pattern") or {}
+        matching = (value for key, value in own.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+        return float(next(matching, self.options.get(name, 8)))
+
+
+def _check(options: dict[str, Any]) -> None:
+    others = {name: value for name, value in options.items() if name not in _HONOURED}
+    unknown = [name for name, value in others.items() if value and not _DESCRIPTIVE.fullmatch(name)]
+    if options.get("peft_type") != "LORA":
+        unknown.insert(0, "peft_type")
+    # Other ways to start an adapter also change the base weights, each time that it is loaded.
+    if options.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
+        unknown.append("init_lora_weights")
+    if unknown:
+        raise Unsupported(f"the adapter's {unknown[0]}: {options.get(unknown[0])} is not supported")
+
+
+def _plain_name(module: str) -> str:
+    """transformers has moved the layers of some models from one wrapper to another."""
+    return ".".join(part for part in module.split(".") if part not in _WRAPPERS)

@@ -1,0 +1,23 @@
+"""Who sends a request, and what they are entitled to."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from engine_proc.protocol import Priority
+from router.policy.quota import Quota
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    client: str = ""  # the clients of a model take turns in its queue
+    key: str = ""  # the name of its API key, if that has one
+    priority: Priority = Priority.NORMAL
+    models: list[str] | None = None  # the only ones that it may use
+    quota: Quota | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)  # which may name a trace
+
+
+ANYONE = Caller()
+CALLER = ContextVar("CALLER", default=ANYONE)
+"""Who submits this task's requests."""

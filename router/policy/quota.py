@@ -1,0 +1,68 @@
+"""Holds a named key to its limits, over all models together."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from engine_proc.protocol import RequestError
+from router.config.schema import NamedKey
+
+LIMITS = ("max_concurrent", "tokens_per_minute")
+
+Meter = Callable[[], int]
+"""Returns the tokens that one request has used so far."""
+
+
+class Quota:
+    """Tokens are a debt that is paid off at the key's rate.
+
+    What a request will use is not known when it arrives. So it is let in while the debt is below
+    one minute's tokens, and what it takes beyond that delays the requests after it.
+    """
+
+    def __init__(self, key: NamedKey) -> None:
+        self.key = key  # replaced when the file changes, which keeps the counts
+        self.open_requests = 0
+        self.refusals: Counter[str] = Counter()  # by limit
+        self._debt = self._paid_at = 0.0
+        self._meters: dict[Meter, int] = {}  # with what each has been charged
+
+    def check(self, now: float) -> None:
+        """Raises `RequestError` if the key may not open another request now."""
+        most, rate = self.key.max_concurrent, self.key.tokens_per_minute
+        if rate:
+            for meter in self._meters:
+                self._charge(meter, now)
+            self._pay(now)
+            if (excess := self._debt + 1 - rate) > 0:
+                raise self._refusal("tokens_per_minute", math.ceil(60 * excess / rate))
+        if most and self.open_requests >= most:
+            raise self._refusal("max_concurrent", 1)
+
+    def watch(self, meter: Meter) -> None:
+        self._meters[meter] = 0
+
+    def settle(self, meter: Meter, now: float) -> None:
+        """Charges the rest of a request that has ended."""
+        self._charge(meter, now)
+        del self._meters[meter]
+
+    def _charge(self, meter: Meter, now: float) -> None:
+        self._pay(now)
+        used = max(meter(), self._meters[meter])
+        self._debt += (used - self._meters[meter]) * bool(self.key.tokens_per_minute)
+        self._meters[meter] = used
+
+    def _pay(self, now: float) -> None:
+        paid = (now - self._paid_at) * (self.key.tokens_per_minute or 0) / 60
+        self._debt, self._paid_at = max(0.0, self._debt - paid), now
+
+    def _refusal(self, limit: str, seconds: int) -> RequestError:
+        self.refusals[limit] += 1
+        return RequestError(
+            f"The key {self.key.name!r} has reached its {limit} of {getattr(self.key, limit):,}. "
+            f"Try again in {seconds} s.",
+            status=429,
+            code="rate_limit_exceeded",
+            retry_after=seconds,
+        )

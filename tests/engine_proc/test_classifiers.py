@@ -1,0 +1,48 @@
+"""Classifiers with any number of labels, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from engine_proc.protocol import Classify, RequestError, Score
+from tests.support.engine import LocalModel
+from tests.support.models import SIZES, byte_tokenizer, on_host
+
+TEXTS = ["A cat.", "Größe, and a longer text.", "x"]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "activation"),
+    [
+        ("bert", {"num_labels": 5}, lambda x: x.softmax(-1)),
+        ("qwen3", {"num_labels": 3, "problem_type": "multi_label_classification"}, torch.sigmoid),
+        ("bert", {"num_labels": 2, "problem_type": "regression"}, lambda x: x),
+        ("bert", {"num_labels": 1}, torch.sigmoid),
+    ],
+    ids=["classes", "several", "regression", "one"],
+)
+def test_texts_and_pairs_get_transformers_probabilities(
+    tmp_path, family, options, activation, device
+):
+    with on_host():
+        sizes = SIZES | {"pad_token_id": 257, "max_position_embeddings": 64} | options
+        config, tokenizer = transformers.AutoConfig.for_model(family, **sizes), byte_tokenizer()
+        reference = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+        reference.save_pretrained(tmp_path)
+        tokenizer.save_pretrained(tmp_path)
+        singles, pairs = (
+            [
+                activation(reference(**tokenizer(*own, return_tensors="pt")).logits)[0].tolist()
+                for own in inputs
+            ]
+            for inputs in (zip(TEXTS), zip(TEXTS, TEXTS[::-1], strict=True))
+        )
+    model = LocalModel(tmp_path, device=device)
+    np.testing.assert_allclose(model.pool(Classify(TEXTS)), singles, atol=3e-4)
+    np.testing.assert_allclose(model.pool(Classify(TEXTS, TEXTS[::-1])), pairs, atol=3e-4)
+    if options["num_labels"] == 1:
+        np.testing.assert_allclose(model.pool(Score(TEXTS, TEXTS[::-1])), pairs, atol=3e-4)
+    else:
+        with pytest.raises(RequestError, match="Use /classify"):
+            model.pool(Score(TEXTS, TEXTS))
