@@ -30,6 +30,7 @@ ON_CPU = [
     "tests/engine_proc/test_gguf.py",
     "tests/engine_proc/test_quantized.py",
     "tests/engine_proc/test_sampling.py",
+    "tests/engine_proc/test_speech.py",
     "tests/engine_proc/test_text.py",
     "tests/engine_proc/test_vision.py",
     "tests/gpu_share",
@@ -42,7 +43,8 @@ ON_SIMULATED_GPU = "sampling or two_models or gpu_pooling or (compiles_and_fits 
 
 
 def lowest_versions():
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    dependencies = project["dependencies"] + project["optional-dependencies"]["speech"]
     return ["==".join(re.match(r"([\w.-]+)>=([\d.]+)", each).groups()) for each in dependencies]
 
 

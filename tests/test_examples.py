@@ -11,6 +11,8 @@ from ruamel.yaml import YAML
 from gpu_share.devices import Device
 from router.config.load import load_config
 from tests.support.models import SMOL
+from tests.support.server import Server
+from tests.support.speech import encoded, recording
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 DEVICES = {name: Device(name, 80 << 30) for name in ("cpu", "cuda:0", "cuda:1", "cuda:2")}
@@ -36,6 +38,27 @@ def test_the_retrieval_app_answers_from_the_right_passage(server, tmp_path):
     answer, sources = output.split("Sources:")
     assert "forty minutes" in answer or "40 minutes" in answer
     assert "The ferry" in sources.splitlines()[1]
+
+
+@pytest.mark.slow
+def test_one_file_serves_two_teams_speech_a_classifier_and_a_fine_tune(tmp_path, monkeypatch):
+    folder = shutil.copytree(
+        EXAMPLES / "team", tmp_path / "team", ignore=shutil.ignore_patterns("loras")
+    )
+    monkeypatch.setenv("HELPDESK_KEY", "one")
+    monkeypatch.setenv("SEARCH_KEY", "two")
+    subprocess.run([sys.executable, folder / "tune.py"], check=True)
+    (call := tmp_path / "call.mp3").write_bytes(encoded(recording(seconds=5.7), "mp3"))
+    with Server(folder, **YAML(typ="safe").load(folder / "models.yaml")) as server:
+        script = [sys.executable, folder / "voicemail.py", "--url", server.url, call]
+        said, mood, reply = subprocess.check_output(script, text=True).splitlines()[:3]
+        asked = [{"model": name, "input": "A ferry."} for name in ("embed", "mood")]
+        replies = [
+            server.post("/v1/embeddings", each, headers={"x-api-key": "two"}) for each in asked
+        ]
+    assert ("to the island takes" in said, mood[6:14] in ("POSITIVE", "NEGATIVE")) == (True, True)
+    assert reply.startswith("Reply: Thank you for calling about")
+    assert [each.status for each in replies] == [200, 404]
 
 
 def test_the_kubernetes_config_loads_and_its_probes_need_no_key(

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import AutoModelForSpeechSeq2Seq, WhisperFeatureExtractor
 
+from bulkhead_kernels.operands import NotTraceable
 from engine_proc.core.loop import RequestIntake
 from engine_proc.core.reservations import MEDIA_FILE_BYTES
 from engine_proc.families.loading import load_model
@@ -72,6 +73,11 @@ def load_speech(
         MOST_ROWS, spec.max_num_seqs, spec.footprint.fit(spec.budget).tokens // model.context
     )
     model.allocate(slots)
+    notes = []
+    try:
+        model.trace()
+    except NotTraceable as reason:
+        notes.append(f"its layers run through Python, which is slower, because of {reason}")
     engine = SpeechEngine(model, Picker(setting.ids, packer.kernels, model.vocab_size), slots)
     engine.tune(command.tune)
     intake = SpeechIntake(setting)
@@ -80,7 +86,7 @@ def load_speech(
     check.try_graphs(model.capture)
     limit = max_text_bytes(model.context)
     ready = Ready(
-        "speech", model.context, None, [], max_text_bytes=limit, takes_audio=True, slots=slots
+        "speech", model.context, None, notes, max_text_bytes=limit, takes_audio=True, slots=slots
     )
     return engine, intake, lambda: ready
 

@@ -4,7 +4,8 @@ Each window of audio that is being transcribed has a slot, with two paged caches
 its own tokens, and for the encoder's output.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -14,13 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bulkhead_kernels.operands import Attention, BlockTable, Paging, Span
+from bulkhead_kernels.operands import Attention, BlockTable, Cache, Paging, Span
 from bulkhead_kernels.reference import Capture, Kernels, Work
 from bulkhead_kernels.transfers import upload
 from engine_proc.runners.graphs import capture_checked
 
 MOST_ROWS = 64
 """Tokens in one step of the decoder, and so also the most slots."""
+
+_TRACED_ROWS = 67  # a prime, so that no other dimension is likely to be a multiple of it
 
 
 class Row(NamedTuple):
@@ -49,6 +52,7 @@ class Whisper:
         self._aligned_size = (len(alignment_heads), dim)
         self._blocks = [-(-tokens // kernels.block_size) for tokens in (context, self._frames)]
         self._graphs: dict[int, tuple[Tensor, Work]] = {}  # by rows: the inputs, and the replay
+        self._run_layers: Callable[[Tensor, Paging], list[Tensor]] = self._layers
 
     @property
     def slot_bytes(self) -> int:
@@ -59,7 +63,10 @@ class Whisper:
     def allocate(self, slots: int) -> None:
         kernels, shapes = self.kernels, [self._shape] * len(self._aligned)
         arange = partial(torch.arange, dtype=torch.int32, device=kernels.device)
-        self._own, self._heard = (kernels.new_caches(slots * n, shapes) for n in self._blocks)
+        self._own, self._heard = (
+            kernels.new_caches(slots * count, shapes, table)
+            for table, count in enumerate(self._blocks)
+        )
         self._tables = [arange(slots * n).view(slots, n) for n in self._blocks]
         self._starts = arange(MOST_ROWS + 1)
         self._counts = arange(MOST_ROWS + 1)[:, None] * upload(
@@ -81,6 +88,7 @@ class Whisper:
         hidden, count = encoder.layer_norm(hidden)[0], self._blocks[1]
         span = Span(0, self._frames, range(slot * count, (slot + 1) * count))
         paging = Paging.of([span], kernels.block_size, kernels.device)
+        paging = replace(paging, tables=paging.tables * 2)  # these caches follow the second
         for layer, cache, heads in zip(
             self._decoder.layers, self._heard, self._aligned, strict=True
         ):
@@ -129,39 +137,60 @@ class Whisper:
             )
         self._graphs = graphs
 
+    def trace(self) -> None:
+        """Makes the decoder's layers one native call, if the backend can. Raises `NotTraceable`."""
+        if (trace := self.kernels.trace(_TRACED_ROWS)) is None:
+            return
+        x, buffer = trace.new_input(
+            torch.empty(_TRACED_ROWS, self._shape.heads * self._shape.head_dim)
+        )
+        unused = self._paging(*torch.zeros(2, 1, dtype=torch.int32))
+        with trace.recording():
+            results = self._layers(x, unused)
+
+        def replay(x: Tensor, paging: Paging) -> list[Tensor]:
+            buffer[: len(x)] = x
+            trace.run(len(x), paging)
+            return results
+
+        self._run_layers = replay
+
     def _step(self, inputs: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Each row attends as a sequence of its own, after all rows have written their keys."""
-        decoder, kernels, shape = self._decoder, self.kernels, self._shape
-        tokens, positions, slots, wanted = inputs
-        own, heard = self._pagings(positions, slots)
+        decoder, (tokens, positions, slots, wanted) = self._decoder, inputs
         x = decoder.embed_tokens(tokens.long()) + decoder.embed_positions.weight[positions]
-        queries = [x.new_empty(len(x), 0, shape.head_dim)]
-        layers = zip(decoder.layers, self._own, self._heard, self._aligned, strict=True)
-        for layer, own_cache, heard_cache, heads in layers:
+        results = self._run_layers(x, self._paging(positions, slots))
+        rows = torch.cat([each[: len(x)] for each in results], dim=1)[wanted[:count]]
+        queries = rows[:, x.shape[1] :].unflatten(1, self._aligned_size)
+        return self._head(rows[:, : x.shape[1]]).float(), queries.float()
+
+    def _layers(self, x: Tensor, paging: Paging) -> list[Tensor]:
+        """Returns the input of the head, and then the queries of each head that aligns words."""
+
+        def attend(query: Tensor, cache: Cache) -> Tensor:
+            return self.kernels.attention(query, self._shape, cache, paging)
+
+        queries = []
+        layers = zip(self._decoder.layers, self._own, self._heard, self._aligned, strict=True)
+        for layer, own, heard, heads in layers:
             attention, normed = layer.self_attn, layer.self_attn_layer_norm(x)
             key, value = attention.k_proj(normed), attention.v_proj(normed)
-            kernels.write_cache(key, value, shape, own_cache, own)
-            x += attention.out_proj(
-                kernels.attention(attention.q_proj(normed), shape, own_cache, own)
-            )
+            self.kernels.write_cache(key, value, self._shape, own, paging)
+            x = x + attention.out_proj(attend(attention.q_proj(normed), own))
             query = layer.encoder_attn.q_proj(layer.encoder_attn_layer_norm(x))
-            queries += (each[:, None] for each in self._of_heads(query, heads))
-            x += layer.encoder_attn.out_proj(kernels.attention(query, shape, heard_cache, heard))
-            x += layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(x))))
-        logits = self._head(decoder.layer_norm(x[wanted[:count]]))
-        return logits.float(), torch.cat(queries, dim=1)[wanted[:count]].float()
+            queries += self._of_heads(query, heads)
+            x = x + layer.encoder_attn.out_proj(attend(query, heard))
+            x = x + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(x))))
+        return [self._decoder.layer_norm(x), *queries]
 
-    def _pagings(self, positions: Tensor, slots: Tensor) -> tuple[Paging, Paging]:
+    def _paging(self, positions: Tensor, slots: Tensor) -> Paging:
+        """Each row attends as a sequence of its own, after all rows have written their keys."""
         rows, tokens_each = len(slots), self._blocks[0] * self.kernels.block_size
         places = torch.where(slots < 0, -1, slots * tokens_each + positions)
+        own, heard = (table[slots] for table in self._tables)
+        frames = torch.full_like(positions, self._frames)
+        tables = BlockTable(places, own), BlockTable(places, heard, frames)
         starts, counts = self._starts[: rows + 1], self._counts[rows, :2]
-
-        def paging(last: Tensor, table: Tensor) -> Paging:
-            tables = (BlockTable(places, table[slots]),)
-            return Paging(last, starts, last + 1, tables, counts, (rows, 0))
-
-        end = torch.full_like(positions, self._frames - 1)
-        return paging(positions, self._tables[0]), paging(end, self._tables[1])
+        return Paging(positions, starts, positions + 1, tables, counts, (rows, 0))
 
     def _of_heads(self, rows: Tensor, heads: list[int]) -> list[Tensor]:
         dim = self._shape.head_dim

@@ -201,6 +201,8 @@ class BlockTable:
 
     slots: Tensor  # [tokens]: block * block_size + offset
     blocks: Tensor  # [sequences, blocks]. Those behind the window are never read.
+    # For cross-attention, in a batch of one token for each sequence: how many keys that token sees.
+    lengths: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +222,10 @@ class Paging:
     state_slots: Tensor | None = None  # [sequences, 2]: the slot to read, and the one to write
     ends: Tensor | None = None  # [tokens]: in a batch with images, the first position not seen
     adapters: Adapters | None = None
+
+    def lengths_in(self, table: int) -> Tensor:
+        lengths = self.tables[table].lengths
+        return self.context_lens if lengths is None else lengths
 
     @classmethod
     def of(cls, spans: Sequence[Span], block_size: int, device: torch.device) -> Self:

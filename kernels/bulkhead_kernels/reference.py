@@ -321,9 +321,10 @@ class Kernels:
         queries = queries[:, : shape.heads * shape.head_dim]
         queries = queries.unflatten(1, (shape.kv_heads, -1, shape.head_dim))
         out = queries.new_zeros(*queries.shape[:3], shape.value_dim)
-        lows, highs = _visible(shape, paging)
+        (lows, highs), lengths = _visible(shape, paging), paging.lengths_in(cache.table)
+        highs = highs if paging.tables[cache.table].lengths is None else lengths
         for index, own in _sequences(paging):
-            columns = torch.arange(int(lows[own.start]), int(paging.context_lens[index]))
+            columns = torch.arange(int(lows[own.start]), int(lengths[index]))
             columns = columns.to(self.device)
             blocks = paging.tables[cache.table].blocks[index, columns // self.block_size]
             for heads in _slices(shape.kv_heads, len(columns) * shape.head_dim):

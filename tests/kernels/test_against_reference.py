@@ -66,6 +66,31 @@ def test_cpu_bfloat16_linear_rounds_at_most_its_input_and_alike_in_any_batch(ker
     assert kernels.linear(x, matrix).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
 
 
+def test_cross_attention_sees_its_tables_length_at_any_position(kernels):
+    shape = Attention(2, 2, 32, 0.2)
+
+    def compute(k):
+        cache, step = k.new_caches(24, [shape])[0], paging(k, [(0, 1), (5, 6)])
+        k.write_cache(
+            *(k.place(noise(140, 64)) for _ in "kv"), shape, cache, paging(k, [(0, 70)] * 2)
+        )
+        lengths = torch.tensor([70, 41], dtype=torch.int32, device=k.device)
+        step = replace(step, tables=(replace(step.tables[0], lengths=lengths),))
+        queries = k.place(noise(2, 64))
+        at_the_ends = k.attention(queries, shape, cache, paging(k, [(69, 70), (40, 41)]))
+        torch.testing.assert_close(k.attention(queries, shape, cache, step), at_the_ends)
+        return at_the_ends
+
+    agree(kernels, compute)
+
+
+def test_cpu_float32_weights_that_hold_16_bit_values_are_kept_in_16_bits():
+    kernels, weight = CpuKernels(torch.float32), torch.randn(200, 30).half().float()
+    assert kernels.pack(weight).data.dtype is torch.float16
+    weight[-1, -1] = 1 / 3
+    assert kernels.pack(weight).data.dtype is torch.float32
+
+
 @also_in_half
 @pytest.mark.parametrize("widths", [(70,), (300, 33, 5)])
 def test_low_rank_updates_equal_their_products(kernels, widths):

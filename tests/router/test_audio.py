@@ -7,7 +7,9 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support.speech import CODECS, WHISPER, Reference, encoded, recording
+from router import Router
+from tests.support.models import CLASSIFIER
+from tests.support.speech import CODECS, SAMPLES, WHISPER, Reference, encoded, recording
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("audio")]
 
@@ -76,8 +78,7 @@ def test_words_start_where_transformers_says(transcribe, reference):
     ends = output["token_timestamps"][0].tolist()
     starts = [ends[at - 1] for at, piece in enumerate(pieces) if piece.startswith(" ")]
     words = transcribe(wave, response_format="verbose_json", timestamp_granularities=["word"]).words
-    errors = [abs(word.start - start) for word, start in zip(words, starts, strict=False)]
-    assert (len(errors) > 20, np.median(errors) < 0.03, np.mean(errors) < 0.1) == (True,) * 3
+    np.testing.assert_allclose([word.start for word in words[:25]], starts[:25], atol=0.1)
 
 
 def test_the_language_is_detected_or_given_and_a_prompt_is_read(audio, transcribe, reference):
@@ -132,3 +133,15 @@ def test_a_wrong_request_gets_400_with_its_cause(audio, fields, words):
 def test_other_bodies_and_routes_are_told_what_to_use(server, audio):
     assert "multipart" in server.post("/v1/audio/transcriptions", {"model": "whisper"}).message
     assert "/v1/audio/transcriptions" in server.complete("whisper").message
+
+
+@pytest.mark.anyio
+async def test_the_python_api_transcribes_and_classifies(tmp_path):
+    (path := tmp_path / "models.yaml").write_text(
+        f"state_dir: .\nmodels: {{w: {WHISPER}, c: {CLASSIFIER}}}"
+    )
+    async with Router.open(path) as router:
+        heard = await router.transcribe("w", SAMPLES / "german.ogg", timestamps="word")
+        moods = await router.classify("c", ["How lovely!", "How awful!"])
+    assert (heard.language, heard.words[0].word, round(heard.duration)) == ("german", "Guten", 7)
+    assert [each.label for each in moods] == ["POSITIVE", "NEGATIVE"] == moods[0].labels[::-1]

@@ -16,8 +16,8 @@ _NO_SINK = float32(-1e30)
 
 @native
 def attention(op: Any, step: Any, part: int, parts: int) -> None:
-    starts, lengths = ints(step.query_starts), ints(step.context_lens)
     group, tables = op.heads // op.kv_heads, table_of(op, step)
+    starts, lengths = ints(step.query_starts), ints(tables.lengths)
     widest = max(op.head_dim, op.value_dim)
     scratch = np.empty(TILE_ROWS * (tables.width * BLOCK + widest + 4 * PANEL), float32)
     ends = step.ends if op.sees_images else 0

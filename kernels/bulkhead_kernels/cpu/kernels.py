@@ -37,6 +37,7 @@ from bulkhead_kernels.operands import (
 from bulkhead_kernels.reference import Decoder, Kernels, Size
 
 _ARENA_BYTES = 64 << 20
+_CHECKED_ROWS = 64
 _CACHE_WAY = 1024  # floats. Rows this far apart compete for the same few lines of the L1 cache.
 
 
@@ -66,6 +67,8 @@ class CpuKernels(Kernels):
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         if self.cache_dtype != torch.float32:  # float32 arithmetic reads 16-bit weights exactly
             weight = weight.to(self.cache_dtype)
+        elif weight.dtype is torch.float32:
+            weight = _narrowed(weight)
         inputs = weight.shape[-1]
         if layout.MULTIPLIES_PAIRS and self.cache_dtype == torch.bfloat16 and inputs % 2 == 0:
             pairs = self.pack_exactly(weight.contiguous().view(torch.int32), bias)
@@ -315,9 +318,9 @@ class CpuKernels(Kernels):
             if paging.adapters:
                 memory, runs = paging.adapters.memory, paging.adapters.runs
                 batch[5:] = memory.data_ptr(), STORAGE[memory.dtype], runs.data_ptr(), len(runs)
-            for table in paging.tables:  # as `TABLE` lays them out
-                blocks = table.blocks
-                tables.extend((table.slots.data_ptr(), blocks.data_ptr(), blocks.shape[1]))
+            for index, table in enumerate(paging.tables):  # as `TABLE` lays them out
+                blocks, own = table.blocks, paging.lengths_in(index).data_ptr()
+                tables.extend((table.slots.data_ptr(), blocks.data_ptr(), blocks.shape[1], own))
         # Small parts even out the threads; large ones keep a small batch's reads sequential.
         parts = self._threads * (1 if rows <= TILE_ROWS else 3)
         start, length = program.buffer_info()
@@ -331,6 +334,14 @@ def block_sizes(shape: Attention, block: int) -> list[Size]:
     """Keys and values are panels as wide as a block. Latent values need that layout too."""
     panels = -(-shape.value_dim // block)
     return [(shape.kv_heads, shape.head_dim, block), (shape.kv_heads, panels, block, block)]
+
+
+def _narrowed(weight: Tensor) -> Tensor:
+    """Many float32 checkpoints, such as Whisper's, hold 16-bit values, which are faster to read."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(rows.to(dtype).float().equal(rows) for rows in weight.split(_CHECKED_ROWS, dim=-2)):
+            return weight.to(dtype)
+    return weight
 
 
 def _rows(name: str, tensor: Tensor) -> dict[str, Any]:

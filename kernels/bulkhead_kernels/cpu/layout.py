@@ -81,5 +81,5 @@ STEP = np.dtype(
 )
 """One run of a list of instructions. `counters` is the address of 128 zeroed bytes."""
 
-TABLE = np.dtype([(name, np.int64) for name in ("slots", "blocks", "width")])
+TABLE = np.dtype([(name, np.int64) for name in ("slots", "blocks", "width", "lengths")])
 """One block table. A step's `tables` is the address of an array of these."""

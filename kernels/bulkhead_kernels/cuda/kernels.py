@@ -209,7 +209,7 @@ class CudaKernels(Kernels):
         def attend(grid: tuple[int, ...], rows: int, into: Tensor, totals: Tensor | None) -> None:
             attention.attend[grid](
                 *(queries, cache.keys, cache.values, into, totals),
-                *(paging.query_starts, paging.context_lens, blocks, paging.counts),
+                *(paging.query_starts, paging.lengths_in(cache.table), blocks, paging.counts),
                 *(paging.ends if shape.sees_images and totals is None else None, sinks),
                 *(queries.stride(0), blocks.stride(0), shape.scale),
                 HEADS=shape.heads,
