@@ -1,4 +1,4 @@
-"""Transcribes a voicemail, tells the caller's mood, and drafts a reply. It needs the openai package.
+"""Transcribes a voicemail, tells the caller's mood, and drafts a reply, with the openai package.
 
 export HELPDESK_KEY=one-secret SEARCH_KEY=another-secret
 python examples/team/tune.py

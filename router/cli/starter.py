@@ -31,6 +31,7 @@ _OPTIONS = """\
     # quantization: int8     # or int4: half, or a third, of the memory for the weights
     # replicas: 2            # more engines; those on one device share their weights
     # aliases: [my-alias]    # more names for clients
+    # adapters: {support: ./loras/support}   # LoRA adapters, each a model name of its own
     # on_demand: true        # load at the first request, and take turns with other such models
     # ttl: 10m               # unload when idle for this long
 """
