@@ -94,14 +94,20 @@ class Snapshot:
     hub_id: str | None = None  # if it is from the hub; the folder's name is then the commit
     is_gguf: bool = False  # the files are then the parts of one GGUF, in order
     adapter: "Snapshot | None" = None  # if the model is an adapter, and this is its base
+    draft: "Snapshot | None" = None  # the model that guesses tokens for this one
 
     @property
     def folders(self) -> list["Snapshot"]:
         """The adapter's comes first."""
         return [self.adapter, self] if self.adapter else [self]
 
+    @property
+    def all_folders(self) -> list["Snapshot"]:
+        """Includes those of the draft model."""
+        return self.folders + (self.draft.folders if self.draft else [])
+
     def changed_files(self) -> list[str]:
-        files = ((each.folder, *item) for each in self.folders for item in each.stamps.items())
+        files = ((each.folder, *item) for each in self.all_folders for item in each.stamps.items())
         return [name for folder, name, was in files if stamp(Path(folder, name)) != was]
 
 
@@ -161,6 +167,7 @@ class ModelSpec:
     trust_remote_code: bool
     chat_template: str | None
     tool_parser: ToolParser | None = field(default=None, kw_only=True)
+    speculation: bool = field(default=True, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -677,9 +684,11 @@ class Delta(NamedTuple):
     stop_string: str | None = None  # the one that ended the choice
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Stepped:
     deltas: list[Delta]
+    guessed: int = 0  # tokens, in speculative decoding
+    accepted: int = 0  # how many of those were right
 
 
 @dataclass(frozen=True, slots=True)
@@ -787,7 +796,7 @@ def _fragments(ids: list[int], vectors: list[str], text: str) -> Iterator[bytes]
 def _halves(event: Event) -> tuple[Event, ...]:
     match event:
         case Stepped(deltas) if middle := len(deltas) // 2:
-            return Stepped(deltas[:middle]), Stepped(deltas[middle:])
+            return replace(event, deltas=deltas[:middle]), Stepped(deltas[middle:])
         case Scored(ticket, scores, is_last) if middle := len(scores) // 2:
             return Scored(ticket, scores[:middle], False), Scored(ticket, scores[middle:], is_last)
     return ()

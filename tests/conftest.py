@@ -43,6 +43,7 @@ GPU_FILES = [
     "test_adapters.py",
     "test_speech.py",
     "test_sampling.py",
+    "test_speculation.py",
     "test_vision.py",
     "test_gpu_pooling.py",
     "test_classifiers.py",

@@ -40,6 +40,7 @@ class CacheLayout:
     batches: bool = True  # if not, the model keeps its own cache, for one sequence
     variant: Callable[[Sequence], int] | None = None
     """Where a sequence's length changes its keys: sequences share blocks only if this is equal."""
+    variant_length: int = 0  # past which `variant` may change
 
     @property
     def can_repeat_step(self) -> bool:

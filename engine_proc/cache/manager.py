@@ -108,6 +108,29 @@ class CacheManager:
             stop = min([stop, *(at for at in sequence.snapshot_at if at > sequence.computed)])
         return self._extend_windows(sequence, stop) if self._windows else stop
 
+    def reserve_guesses(self, sequence: Sequence, count: int) -> int:
+        """Makes room for guesses after a sequence's tokens, and returns for how many.
+
+        A recurrent state cannot be cut back, so the step writes to a second slot. If a guess is
+        wrong, the sequence does not advance, and its next step starts from the first slot again.
+        """
+        layout, known = self.layout, len(sequence.tokens)
+        stop = min(known + count, (len(sequence.blocks) + self._blocks.available) * self._size)
+        if layout.recurrent:  # a snapshot is due where a block ends, so no step may pass that
+            stop = min(stop, (sequence.computed // self._size + 1) * self._size)
+        if known <= layout.variant_length:
+            stop = min(stop, layout.variant_length)
+        needs_slot = layout.recurrent and sequence.source_slot == NO_SLOT
+        if stop <= known or (needs_slot and not self._slots.available):
+            return 0
+        if (stop := self._extend_windows(sequence, stop)) <= known:
+            return 0
+        missing = layout.blocks_for(stop) - len(sequence.blocks)
+        sequence.blocks.extend(self._blocks.take() for _ in range(missing))
+        if needs_slot:
+            sequence.source_slot, sequence.slot = sequence.slot, self._slots.take()
+        return stop - known
+
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records progress, offers the blocks that became full, and releases those left behind."""
         before, sequence.computed = sequence.computed, computed

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, MutableSequence
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,10 +59,12 @@ class Sequence:
     digests: list[bytes] = field(default_factory=list)  # one for each full block
     variant: int = 0  # see `CacheLayout.variant`
     slot: int = NO_SLOT  # of its recurrent state
-    source_slot: int = NO_SLOT  # a snapshot, from which the next step reads the state instead
+    # The next step reads the state from this slot instead: a snapshot, or the state before guesses.
+    source_slot: int = NO_SLOT
     snapshot_at: tuple[int, ...] = ()  # the positions in its prompt that get a snapshot
     last_snapshot: bytes = b""  # the digest of the one in its answer
     image_slots: list[int] = field(default_factory=list)
+    guessing: Any = None  # what the engine's `Guesser` keeps about it
 
     @property
     def generated(self) -> int:
@@ -102,11 +105,16 @@ class Sequence:
 
 
 class Chunk(Span):
-    """Positions `start` to `stop` of a sequence, with logits from `first_logit` on."""
+    """Positions `start` to `stop` of a sequence, with logits from `first_logit` on.
 
-    __slots__ = ("first_logit", "is_last", "logit_rows", "sequence")
+    Its last positions may hold `guesses`, which are not among the sequence's tokens.
+    """
 
-    def __init__(self, sequence: Sequence, start: int, stop: int, first_logit: int) -> None:
+    __slots__ = ("first_logit", "guesses", "is_last", "logit_rows", "sequence")
+
+    def __init__(
+        self, sequence: Sequence, start: int, stop: int, first_logit: int, guesses: Items[int] = ()
+    ) -> None:
         self.start, self.stop, self.blocks = start, stop, sequence.blocks
         self.window_blocks, self.state_slots, self.images = sequence.window_blocks, None, ()
         self.adapter = sequence.adapter.start if sequence.adapter else None
@@ -115,7 +123,7 @@ class Chunk(Span):
             self.state_slots = (source if start else NO_SLOT, sequence.slot)
         if sequence.tiles:
             self.images = [t.span for t in self._tiles(sequence) if t.bidirectional]
-        self.sequence, self.first_logit = sequence, first_logit
+        self.sequence, self.first_logit, self.guesses = sequence, first_logit, guesses
         self.logit_rows = stop - first_logit if stop > first_logit else 0
         self.is_last = stop == len(sequence.tokens)
 
@@ -133,8 +141,16 @@ class Batch:
 
     chunks: list[Chunk]
 
+    @property
+    def guesses(self) -> int:
+        return sum(len(chunk.guesses) for chunk in self.chunks)
+
     def token_ids(self) -> list[int]:
-        return [token for c in self.chunks for token in c.sequence.tokens[c.start : c.stop]]
+        ids: list[int] = []
+        for chunk in self.chunks:
+            ids += chunk.sequence.tokens[chunk.start : chunk.stop]
+            ids += chunk.guesses
+        return ids
 
     def logit_rows(self) -> list[int]:
         rows: list[int] = []

@@ -7,25 +7,29 @@ the step before, and the host prepares and records while the device computes:
     host       launch forward n+1      read n, record, launch sample n+1, schedule n+2
 
 The forward pass takes the unread tokens from the device's memory. Sampling is launched once they
-have been read, so penalties and grammars always see a whole history.
+have been read, so penalties and grammars always see a whole history. A step with guesses does not
+overlap its neighbours, because it needs the last token, and yields an unknown number of new ones.
 """
 
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain, count
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from bulkhead_kernels.transfers import upload
 from engine_proc.cache.manager import CacheManager
-from engine_proc.cache.sequence import Batch, Sequence
+from engine_proc.cache.sequence import Batch, Chunk, Sequence
 from engine_proc.core.loop import Announce, ignore
 from engine_proc.core.out_of_memory import OutOfMemory, catching_out_of_memory, does_not_fit
 from engine_proc.core.pacer import Pacer
 from engine_proc.core.sampler import Sampled, Sampler
 from engine_proc.core.scheduler import Scheduler
+from engine_proc.core.speculation import Speculator
 from engine_proc.protocol import (
     Delta,
     Event,
@@ -50,10 +54,14 @@ class _Launched:
     batch: Batch
     sampled: Sampled
     started: float
+    only_decodes: bool
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, sampler: Sampler) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, sampler: Sampler, speculator: Speculator | None
+    ) -> None:
+        self._speculator = speculator
         self._scheduler = scheduler
         self._runner = runner
         self._sampler = sampler
@@ -110,24 +118,76 @@ class Engine:
             self._do_a_chore(self._chores)
         if failure := self._encode_a_tile():
             return [failure]
-        batch, started = self._next_batch(), time.perf_counter()
+        if self._launched and self._wanted_guesses():
+            return self._read()
+        batch = self._next_batch()
         if news := self._scheduler.news():
             announce(news)
         if not batch.chunks:  # every running sequence waits for a tile or for its last token
             return self._read() or [Stepped([])]
         events: list[Event] = []
+        wanted = {} if self._launched else self._wanted_guesses()
         try:
             with catching_out_of_memory():
-                drawn = self._launched.sampled.tokens if self._launched else None
-                logits = self._runner.forward(batch, drawn)  # [logit rows, vocab]
-                events += self._read()
-                self._sample(batch, logits, started)
+                self._run(batch, wanted, events)
         except OutOfMemory:
             events += self._read()
-            events += self._after_out_of_memory(batch)
+            events += self._after_out_of_memory(batch, bool(wanted))
         if not self._overlaps:
             events += self._read()
         return events or [Stepped([])]
+
+    def _run(self, batch: Batch, wanted: dict[Sequence, int], events: list[Event]) -> None:
+        """Adds to `events` as it goes, so that running out of memory loses none."""
+        only_decodes, started = self._scheduler.only_decodes, time.perf_counter()
+        if self._speculator and wanted:
+            batch = self._scheduler.with_guesses(batch, self._speculator.guesser.guess(wanted))
+            if guesses := batch.guesses:
+                self._verify(batch, self._runner.forward(batch), events)
+                self._last_read = time.perf_counter()
+                seconds = self._last_read - started
+                self._speculator.costs.after_step(len(batch.chunks), guesses, seconds)
+                return
+            started = time.perf_counter()  # a draft model may have spent the time on a prompt
+        drawn = self._launched.sampled.tokens if self._launched else None
+        logits = self._runner.forward(batch, drawn)  # [logit rows, vocab]
+        events += self._read()
+        self._launched = _Launched(batch, self._sample(batch, logits), started, only_decodes)
+        self._launch_checksums()
+
+    def _wanted_guesses(self) -> dict[Sequence, int]:
+        if self._speculator and self._scheduler.only_decodes:
+            return self._speculator.plan(self._scheduler.running)
+        return {}
+
+    def _verify(self, batch: Batch, logits: Tensor, events: list[Event]) -> None:
+        """Samples one position after another, for each sequence until it differs from its guess.
+
+        Each round is what a step without guesses does after its forward pass. So grammars,
+        penalties, stop strings and logprobs need to know nothing about guesses.
+        """
+        cache, device = self._scheduler.cache, self._runner.kernels.device
+        starts = accumulate((chunk.logit_rows for chunk in batch.chunks), initial=0)
+        due = [(c, start) for c, start in zip(batch.chunks, starts, strict=False) if c.logit_rows]
+        for chunk in batch.chunks:
+            if not chunk.logit_rows:
+                self._scheduler.record(chunk)
+        events.append(stepped := Stepped([], batch.guesses))
+        for depth in count():
+            own = logits[upload([start + depth for _, start in due], np.int64, device)]
+            sampled = self._sampler.sample(own, Batch([_last_token(c.sequence) for c, _ in due]))
+            for chunk, _ in due:
+                if depth == len(chunk.guesses) or not cache.layout.recurrent:
+                    cache.advance(chunk.sequence, len(chunk.sequence.tokens))
+            deltas, failures = self._record(sampled, *self._sampler.results(sampled))
+            stepped.deltas.extend(deltas)
+            events += failures
+            if not (due := [(c, start) for c, start in due if _is_right(c, depth)]):
+                break
+            stepped.accepted += len(due)
+        self._launch_checksums()
+        for index in cache.indexes:
+            index.enter()
 
     def _do_a_chore(self, chores: Iterator[None]) -> None:
         if (began := time.perf_counter()) >= self._chore_due:
@@ -155,7 +215,7 @@ class Engine:
         streams, depth = len(running) - len(depths), max(depths, default=0)
         return self._scheduler.next_batch(self._pacer.allowance(streams=streams, depth=depth))
 
-    def _sample(self, batch: Batch, logits: Tensor, started: float) -> None:
+    def _sample(self, batch: Batch, logits: Tensor) -> Sampled:
         """Launches the sampling, and leaves the scheduler ready to plan the next step."""
         sampled = self._sampler.sample(logits, batch)
         for chunk in batch.chunks:
@@ -165,7 +225,9 @@ class Engine:
             assert sequence.writer is not None
             if sequence.generated + 1 < sequence.writer.max_tokens:  # else this was its last token
                 sequence.tokens.append(~row)
-        self._launched = _Launched(batch, sampled, started)
+        return sampled
+
+    def _launch_checksums(self) -> None:
         for index in self._scheduler.cache.indexes:
             with suppress(OutOfMemory), catching_out_of_memory():  # the step itself has fitted
                 index.launch()
@@ -179,19 +241,17 @@ class Engine:
         for index in self._scheduler.cache.indexes:
             index.enter()
         began, self._last_read = max(launched.started, self._last_read), time.perf_counter()
-        self._pacer.after_step(launched.batch, self._last_read - began)
-        return self._record(launched.sampled, tokens, logprobs)
+        batch, seconds = launched.batch, self._last_read - began
+        self._pacer.after_step(batch, seconds)
+        if self._speculator and launched.only_decodes:
+            self._speculator.costs.after_step(len(batch.chunks), 0, seconds)
+        scores = _prompt_scores(launched.sampled, logprobs)
+        deltas, failures = self._record(launched.sampled, tokens, logprobs)
+        return [*scores, Stepped(deltas), *failures]
 
     def _record(
         self, sampled: Sampled, tokens: list[int], logprobs: dict[int, Logprob]
-    ) -> list[Event]:
-        events: list[Event] = []
-        for sequence, rows in sampled.prompt_rows.items():
-            if sequence.prompt_scores and not sequence.ended:
-                scores = sequence.prompt_scores.next_part([logprobs[row] for row in rows])
-                events.append(Scored(sequence.ticket, scores, is_last=sequence in sampled.draws))
-                if sequence in sampled.draws:
-                    sequence.prompt_scores = None
+    ) -> tuple[list[Delta], list[Rejected]]:
         deltas, failures = [], {}
         for sequence, row in sampled.draws.items():
             if sequence.ended:
@@ -205,18 +265,43 @@ class Engine:
                 self._scheduler.finish(sequence)
         for ticket in failures:
             self._scheduler.abort(ticket)
-        return [*events, Stepped(deltas), *failures.values()]
+        return deltas, [*failures.values()]
 
-    def _after_out_of_memory(self, batch: Batch) -> list[Event]:
+    def _after_out_of_memory(self, batch: Batch, has_guessed: bool) -> list[Event]:
         if not self._scheduler.cache.layout.can_repeat_step:
             for chunk in reversed(batch.chunks):
                 if chunk.sequence in self._scheduler.running:
                     self._scheduler.preempt(chunk.sequence)
+        if self._speculator and has_guessed:
+            self._speculator.costs.after_out_of_memory(len(batch.chunks))
+            return []
         sequence = batch.chunks[0].sequence
         if self._pacer.after_out_of_memory(batch) or sequence.ended:
             return []
         self._scheduler.abort(sequence.ticket)
         return [does_not_fit(sequence.ticket)]
+
+
+def _last_token(sequence: Sequence) -> Chunk:
+    last = len(sequence.tokens) - 1
+    return Chunk(sequence, last, last + 1, last)
+
+
+def _is_right(chunk: Chunk, depth: int) -> bool:
+    """Whether a sequence goes on, and has just drawn its guess with this index."""
+    sequence, guesses = chunk.sequence, chunk.guesses
+    return depth < len(guesses) and not sequence.ended and sequence.tokens[-1] == guesses[depth]
+
+
+def _prompt_scores(sampled: Sampled, logprobs: dict[int, Logprob]) -> list[Scored]:
+    parts = []
+    for sequence, rows in sampled.prompt_rows.items():
+        if sequence.prompt_scores and not sequence.ended:
+            scores = sequence.prompt_scores.next_part([logprobs[row] for row in rows])
+            parts.append(Scored(sequence.ticket, scores, is_last=sequence in sampled.draws))
+            if sequence in sampled.draws:
+                sequence.prompt_scores = None
+    return parts
 
 
 def _extend(sequence: Sequence, token: int, logprob: Logprob | None) -> Delta:

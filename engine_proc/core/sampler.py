@@ -130,14 +130,18 @@ def noise(seed: int, choice: int, position: int) -> float:
     return int.from_bytes(digest) / (1 << 24)
 
 
+def draw_settings(sequence: Sequence, ahead: int = 0) -> tuple[float, ...]:
+    """Returns the kernel's settings for a sequence's next token, or for one so far `ahead`."""
+    sampling = sequence.sampling
+    if (temperature := sampling.temperature or 0.0) < _GREEDY_BELOW:
+        return _GREEDY
+    point = noise(sequence.seed, sequence.choice, sequence.generated + ahead)
+    return temperature, sampling.top_k or 0, sampling.top_p or 0.0, sampling.min_p or 0.0, point
+
+
 def _plan_draw(plan: SamplingPlan, row: int, sequence: Sequence) -> None:
     sampling, writer = sequence.sampling, sequence.writer
-    if (temperature := sampling.temperature or 0.0) < _GREEDY_BELOW:
-        plan.settings.extend(_GREEDY)
-    else:
-        point = noise(sequence.seed, sequence.choice, sequence.generated)
-        top_k, top_p, min_p = sampling.top_k or 0, sampling.top_p or 0.0, sampling.min_p or 0.0
-        plan.settings += (temperature, top_k, top_p, min_p, point)
+    plan.settings += draw_settings(sequence)
     if sampling.logprobs is not None:
         plan.scored[row] = DRAWN
     if writer and writer.penalties and writer.penalties.ids:

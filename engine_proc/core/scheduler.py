@@ -12,6 +12,7 @@ from engine_proc.core.ranks import Ranks
 from engine_proc.protocol import Scheduled
 
 _RANK = attrgetter("rank")
+_BACKLOG = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +87,24 @@ class Scheduler:
             tokens -= chunk.stop - chunk.start
             rows -= chunk.logit_rows
         return Batch([chunk for chunk in chunks if chunk.stop > chunk.start])
+
+    @property
+    def only_decodes(self) -> bool:
+        """Whether no prompt is being read or waits. Wrong guesses may leave a small backlog."""
+        is_decoding = (each.generated and each.uncomputed <= _BACKLOG for each in self.running)
+        return bool(self.running) and not self.waiting and all(is_decoding)
+
+    def with_guesses(self, batch: Batch, guesses: dict[Sequence, list[int]]) -> Batch:
+        """Adds as many of the guesses as the cache has room for."""
+        chunks = []
+        for chunk in batch.chunks:
+            sequence = chunk.sequence
+            own = guesses.get(sequence, []) if chunk.is_last else []
+            if own and (count := self.cache.reserve_guesses(sequence, len(own))):
+                stop = chunk.stop + count
+                chunk = Chunk(sequence, chunk.start, stop, chunk.first_logit, own[:count])
+            chunks.append(chunk)
+        return Batch(chunks)
 
     def record(self, chunk: Chunk) -> None:
         sequence = chunk.sequence

@@ -4,10 +4,12 @@ It runs the code that an engine runs, so `bulkhead check`, a reload and `serve` 
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from engine_proc.loading.adapters import adapter_sizes
+from engine_proc.loading.draft import compare_vocabularies, load_draft, open_draft
 from engine_proc.loading.estimate import Sizes, footprint, guess_sizes, with_adapters
 from engine_proc.loading.hollow import HollowKernels
 from engine_proc.loading.pooling import open_pooler
@@ -22,6 +24,7 @@ from engine_proc.weights.checkpoint import Checkpoint
 from engine_proc.weights.errors import Unsupported
 from engine_proc.weights.opening import open_checkpoint
 from engine_proc.weights.packing import Packer
+from gpu_share.footprint import Footprint
 
 
 @torch.inference_mode()
@@ -45,8 +48,12 @@ def _dry_run(checkpoint: Checkpoint, adapters: dict[str, Snapshot]) -> Inspected
         raise _no_adapters(
             adapters, "it has its own code" if kind == "generate" else "it generates no text"
         )
+    if spec.snapshot.draft and kind != "generate":
+        raise Unsupported("it has a draft_model, but it generates no text")
     if checkpoint.has_own_code:  # which runs only in an engine, where it is supervised
-        return Inspected(kind, footprint(checkpoint, guessed), None, None, [])
+        return Inspected(
+            kind, _with_draft(checkpoint, footprint(checkpoint, guessed), None), None, None, []
+        )
     kernels = HollowKernels(spec.device.is_cuda, checkpoint.dtype)
     kernels.vocab_size = guessed.vocabulary
     packer, vocabulary = (
@@ -90,6 +97,9 @@ def _dry_run(checkpoint: Checkpoint, adapters: dict[str, Snapshot]) -> Inspected
         )
     elif adapters:
         raise _no_adapters(adapters, "it runs one sequence at a time")
+    if spec.snapshot.draft and unbatched:
+        raise Unsupported(f"it cannot use a draft_model, because {unbatched}")
+    planned = _with_draft(checkpoint, planned, vocabulary.tokenizer)
     name = FusedRunner.name if is_fused else runner.name
     return Inspected(
         kind,
@@ -97,6 +107,28 @@ def _dry_run(checkpoint: Checkpoint, adapters: dict[str, Snapshot]) -> Inspected
         name,
         unbatched,
         [*runner.notes, *packer.notes],
+    )
+
+
+def _with_draft(target: Checkpoint, planned: Footprint, tokenizer: Any) -> Footprint:
+    """Adds what the draft model needs, if there is one. It caches as many tokens as the target."""
+    try:
+        if (draft := open_draft(target)) is None:
+            return planned
+        if tokenizer:
+            compare_vocabularies(draft, tokenizer)
+        guessed = guess_sizes(draft)
+        kernels = HollowKernels(draft.spec.device.is_cuda, draft.dtype)
+        kernels.vocab_size = guessed.vocabulary
+        states = load_draft(draft, packer := Packer(kernels, draft.spec)).states
+    except Unsupported as error:
+        raise Unsupported(f"its draft_model is refused: {error}") from error
+    return replace(
+        planned,
+        weights=planned.weights + packer.bytes,
+        step=planned.step + footprint(draft, guessed, can_fuse(draft)).step,
+        bytes_per_token=planned.bytes_per_token + states.bytes_per_token,
+        bytes_per_slot=planned.bytes_per_slot + states.bytes_per_slot,
     )
 
 

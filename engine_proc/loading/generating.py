@@ -1,7 +1,7 @@
 """Builds the engine of a model that generates text, with a KV cache sized from its share."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -11,12 +11,16 @@ from bulkhead_kernels.operands import NotCapturable
 from bulkhead_kernels.reference import Capture
 from engine_proc.cache.manager import CacheManager
 from engine_proc.core.adapted_intake import AdaptedIntake
+from engine_proc.core.draft_guesser import DraftGuesser
 from engine_proc.core.engine import Engine
 from engine_proc.core.intake import Intake
 from engine_proc.core.reservations import MEDIA_FILE_BYTES, Reservations
 from engine_proc.core.sampler import Sampler
 from engine_proc.core.scheduler import Scheduler
+from engine_proc.core.speculation import MOST_STREAMS, Guesser, Speculator
+from engine_proc.core.text_guesser import TextGuesser
 from engine_proc.loading import trials
+from engine_proc.loading.draft import load_draft, open_draft
 from engine_proc.loading.estimate import CUDA_SLACK_BYTES, LOGIT_ROWS
 from engine_proc.loading.regions import Regions
 from engine_proc.loading.self_check import SelfCheck
@@ -34,6 +38,9 @@ from gpu_share.sizes import MIB
 
 _CANARY = Sampling(temperature=1.0, max_tokens=2, ignore_eos=True)
 
+_Models = dict[Runner, trials.StepLimits]
+"""The model's runner, and then that of its draft model if it has one."""
+
 
 def load_generating(
     command: Load,
@@ -48,7 +55,6 @@ def load_generating(
     spec, kernels = command.spec, packer.kernels
     with check.comparing_kernels():
         runner, image_encoder = load_runner(checkpoint, packer, spec.unbatched)
-        packer.store.finish()
         states, layout, own_context = runner.states, runner.states.layout, runner.context
         limits = trials.StepLimits(
             tokens=spec.max_num_batched_tokens,
@@ -56,8 +62,16 @@ def load_generating(
             logit_rows=max(spec.max_num_seqs, LOGIT_ROWS),
             context=own_context,
         )
+        models = {runner: limits}
+        if draft_checkpoint := open_draft(checkpoint):
+            draft = load_draft(draft_checkpoint, packer)
+            tokens = draft_checkpoint.spec.max_num_batched_tokens
+            context = min(own_context, draft.context)
+            models[draft] = trials.StepLimits(tokens, MOST_STREAMS, MOST_STREAMS, context)
+        packer.store.finish()
         if check.applies:
-            list(trials.small_steps(runner, limits))
+            for model in models.items():
+                list(trials.small_steps(*model))
             trials.small_checksums(states)
             trials.small_draws(kernels, runner.vocab_size)
             trials.small_adapters(kernels)
@@ -66,12 +80,13 @@ def load_generating(
     sampler = Sampler(kernels, vocabulary)
     planned = replace(spec.footprint, weights=packer.bytes, context=own_context)
     if layout.batches:
-        per_token, per_slot = states.bytes_per_token, states.bytes_per_slot
+        per_token = sum(each.states.bytes_per_token for each in models)
+        per_slot = sum(each.states.bytes_per_slot for each in models)
         planned = replace(planned, bytes_per_token=per_token, bytes_per_slot=per_slot)
     kv_tokens, slots = command.kv_tokens, command.slots or 2 * spec.max_num_seqs
     if not kv_tokens:
         if spec.device.is_cuda:
-            planned = _measure_cuda(planned, runner, sampler, image_encoder, limits, check)
+            planned = _measure_cuda(planned, models, sampler, image_encoder, check)
         else:
             planned = _measure_cpu(planned)
         kv_tokens, _, slots = planned.fit(spec.budget)
@@ -80,7 +95,7 @@ def load_generating(
     context, pools = min(own_context, kv_tokens), layout.sizes(kv_tokens, slots)
     if image_encoder and layout.keeps_images:
         image_encoder.most_images = slots
-    limits = replace(limits, context=context)
+    models = {each: replace(own, context=min(own.context, context)) for each, own in models.items()}
     runner.allocate(pools, regions.open_cache(states, pools))
     notes = list(runner.notes)
     if context < own_context:
@@ -92,7 +107,8 @@ def load_generating(
         max_tokens=limits.tokens,
         max_logit_rows=limits.logit_rows,
     )
-    engine = Engine(scheduler, runner, sampler)
+    speculator = _speculator(models, kv_tokens, slots) if spec.speculation else None
+    engine = Engine(scheduler, runner, sampler, speculator)
     engine.tune(command.tune)
     if spec.device.is_cuda:
         engine.chores_for_adapters = _capture_later(runner, runner.capture_with_adapters())
@@ -100,7 +116,7 @@ def load_generating(
     make_intake = partial(Intake, *shared, Reservations(MEDIA_FILE_BYTES))
     intake = AdaptedIntake(make_intake, vocabulary, runner)
     if command.failed_parts is None:
-        _capture_now(runner, limits, check)
+        _capture_now(models, check)
     with states.undoing_dummy_steps():
         _pass_canary(engine, intake, vocabulary.encode("Hello")[:1] or [0])
 
@@ -108,11 +124,7 @@ def load_generating(
         indexes = regions.take_cache(states, pools)
         engine.replace_cache(CacheManager(layout, pools, indexes))
         if command.failed_parts is not None and layout.batches:  # streams may be waiting
-            check.try_graphs(
-                lambda capture: engine.defer(
-                    _capture_later(runner, _graphs(runner, limits, capture))
-                )
-            )
+            check.try_graphs(lambda capture: engine.defer(_capture_each(models.items(), capture)))
         return Ready(
             *(runner.name, context, kv_tokens, notes),
             max_text_bytes=max_text_bytes(context),
@@ -123,6 +135,18 @@ def load_generating(
         )
 
     return engine, intake, start
+
+
+def _speculator(models: _Models, kv_tokens: int, slots: int) -> Speculator | None:
+    """Gives a draft model its cache, which does not outlive the engine."""
+    (runner, limits), *drafts = models.items()
+    guesser: Guesser = TextGuesser(runner.vocab_size)
+    for draft, own in drafts:
+        draft.allocate(pools := draft.states.layout.sizes(kv_tokens, slots))
+        draft.context, cache = own.context, CacheManager(draft.states.layout, pools)
+        guesser = DraftGuesser(draft, cache, runner.vocab_size, own.tokens)
+    rows = min(limits.tokens, limits.logit_rows)
+    return Speculator(guesser, rows) if runner.states.layout.batches else None
 
 
 def _graphs(runner: Runner, limits: trials.StepLimits, capture: Capture) -> Iterator[None]:
@@ -139,9 +163,23 @@ def _capture(runner: Runner, graphs: Iterator[None]) -> Iterator[None]:
         yield
 
 
-def _capture_now(runner: Runner, limits: trials.StepLimits, check: SelfCheck) -> None:
+def _capture_now(models: _Models, check: SelfCheck) -> None:
+    """A draft model that cannot be captured does not cost the large one its graphs."""
+    (runner, limits), *drafts = models.items()
+
+    def capture_all(capture: Capture) -> None:
+        list(_capture(runner, _graphs(runner, limits, capture)))
+        list(_capture_each(drafts, capture))
+
     if runner.states.layout.batches:
-        check.try_graphs(lambda capture: list(_capture(runner, _graphs(runner, limits, capture))))
+        check.try_graphs(capture_all)
+
+
+def _capture_each(
+    models: Iterable[tuple[Runner, trials.StepLimits]], capture: Capture
+) -> Iterator[None]:
+    for runner, limits in models:
+        yield from _capture_later(runner, _graphs(runner, limits, capture))
 
 
 def _capture_later(runner: Runner, graphs: Iterator[None]) -> Iterator[None]:
@@ -162,25 +200,28 @@ def _measure_cpu(planned: Footprint) -> Footprint:
 
 def _measure_cuda(
     planned: Footprint,
-    runner: Runner,
+    models: _Models,
     sampler: Sampler,
     image_encoder: ImageEncoder | None,
-    limits: trials.StepLimits,
     check: SelfCheck,
 ) -> Footprint:
     """Corrects the estimate by the allocator's peak, with the graphs and the largest step."""
-    pools = runner.states.layout.trial_sizes(2)  # the blocks that capturing graphs needs
-    runner.allocate(pools)
-    _capture_now(runner, limits, check)
+    # Capturing graphs needs two blocks.
+    pools = {runner: runner.states.layout.trial_sizes(2) for runner in models}
+    for runner, sizes in pools.items():
+        runner.allocate(sizes)
+    _capture_now(models, check)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    trials.largest_step(runner, sampler, limits)
+    for runner, limits in models.items():
+        trials.largest_step(runner, sampler, limits)
     if image_encoder:
         image_encoder.warm_up()
-    cache = runner.states.bytes_of(pools)
+    cache = sum(runner.states.bytes_of(sizes) for runner, sizes in pools.items())
     peak = torch.cuda.max_memory_reserved() + mapped_bytes()
     step = peak - cache - planned.weights + CUDA_SLACK_BYTES
-    runner.allocate(pools)  # frees the graphs
+    for runner, sizes in pools.items():
+        runner.allocate(sizes)  # frees the graphs
     return replace(planned, step=step, runtime=cuda_context_bytes())
 
 

@@ -74,7 +74,8 @@ class PagedRunner(BatchingRunner):
     ) -> None:
         if rotary := LengthScaledRotary.install(decoder, threshold, self.kernels.device, changes):
             self.positions = rotary
-            self.states.layout = replace(self.states.layout, variant=rotary.variant)
+            layout = self.states.layout
+            self.states.layout = replace(layout, variant=rotary.variant, variant_length=threshold)
         else:
             self.context = checkpoint.context_length(threshold)
 

@@ -13,7 +13,7 @@ from engine_proc.protocol import EngineSpec
 
 def weights_key(spec: EngineSpec, kernels: Kernels) -> str:
     """Returns "model-version": the first part stays the same when the files or the code change."""
-    paths = [Path(each.folder, name) for each in spec.snapshot.folders for name in each.stamps]
+    paths = [Path(each.folder, name) for each in spec.snapshot.all_folders for name in each.stamps]
     settings = (spec.dtype, spec.weight_format, spec.trust_remote_code, spec.kind, spec.unbatched)
     # A copy can keep a file's size and modification time, but not its inode or its change time.
     files = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(Path.stat, paths)]

@@ -25,9 +25,9 @@ async def fetch_copy(
     other: Snapshot, env: Mapping[str, str], log: FilteringBoundLogger
 ) -> Snapshot:
     """Downloads here what another machine has from the hub. Raises `LoadFailed`."""
-    if other.adapter:
-        base = await fetch_copy(replace(other, adapter=None), env, log)
-        return replace(base, adapter=await fetch_copy(other.adapter, env, log))
+    adapter = other.adapter and await fetch_copy(other.adapter, env, log)
+    draft = other.draft and await fetch_copy(other.draft, env, log)
+    other = replace(other, adapter=adapter, draft=draft)
     if other.hub_id is None:
         return other
     answer = await fetch(

@@ -232,6 +232,8 @@ class Defaults(_Section):
     """Defaults for what a request leaves unset, over the checkpoint's generation_config.json."""
     truncate: bool = False
     """Cuts inputs and lowers max_tokens to fit the context, where the default is an error."""
+    speculation: bool = True
+    """Guesses the next tokens and checks them in one step. It is faster, with the same text."""
     env: dict[Variable, Value] = {}
     """Environment variables for the engine."""
     max_queue: Annotated[int, Field(ge=0)] = 1024
@@ -269,6 +271,7 @@ _ROUTER_KEYS = {
 OWN_ENGINE_KEYS = (
     *("revision", "dtype", "quantization", "max_model_len", "max_num_batched_tokens"),
     *("trust_remote_code", "chat_template", "tool_parser", "sampling", "truncate", "adapters"),
+    *("speculation", "draft_model"),
 )
 """The keys that only Bulkhead's own engine reads, and that a `command` may not set."""
 
@@ -291,6 +294,8 @@ class ModelConfig(Defaults):
     """More names by which clients may ask for this model."""
     adapters: dict[Name, Text] = {}
     """LoRA adapters, each a peft folder or a hub id. Clients ask for one by its name here."""
+    draft_model: Text | None = None
+    """A smaller model with the same tokenizer, which makes the guesses of `speculation`."""
 
     def over(self, defaults: Defaults) -> Self:
         """Returns this entry, with what it leaves unset taken from `defaults`."""

@@ -37,6 +37,8 @@ _REASONS = ("stop", "length", "tool_calls")
 _STATUSES = (400, 404, 422, 429, 499, 500, 502, 503)
 _COUNTERS = {  # each has its field of ModelStats, and its help text
     "num_preemptions": ("preemptions", "Times that a request was put out of a batch."),
+    "spec_decode_num_draft_tokens": ("guessed_tokens", "Tokens that were guessed."),
+    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Guessed tokens that were right."),
     "requests_resumed": ("resumed", "Times that a request went on in another engine."),
     "requests_convicted": ("convicted", "Requests found to crash the engine."),
 }

@@ -49,7 +49,23 @@ async def find_files(
     *,
     weights: bool = True,
 ) -> Files:
-    """Downloads what is missing; without `weights`, only their headers. Raises `LoadFailed`."""
+    """Downloads what is missing; without `weights`, only their headers. Raises `LoadFailed`.
+
+    A draft model is small, and is always downloaded whole.
+    """
+    files = await _find_model(entry, base, env, log, weights)
+    if not (entry.draft_model and entry.speculation):
+        return files
+    try:
+        draft = await _find_model(ModelConfig(model=entry.draft_model), base, env, log, True)
+    except LoadFailed as error:
+        raise LoadFailed(f"its draft_model is refused: {error}") from error
+    return replace(files, snapshot=replace(files.snapshot, draft=draft.snapshot))
+
+
+async def _find_model(
+    entry: ModelConfig, base: Path, env: Mapping[str, str], log: FilteringBoundLogger, weights: bool
+) -> Files:
     patterns = [*_DESCRIPTIONS, *["*.py"] * entry.trust_remote_code]
     find = partial(_find, base=base, patterns=patterns, env=env, log=log, weights=weights)
     files = await find(entry.model, entry.revision)

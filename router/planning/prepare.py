@@ -129,6 +129,7 @@ def _model_spec(
         trust_remote_code=entry.trust_remote_code,
         chat_template=_chat_template(entry.chat_template, base),
         tool_parser=entry.tool_parser,
+        speculation=entry.speculation,
     )
 
 

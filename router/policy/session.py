@@ -108,7 +108,9 @@ class EngineSession:
             raise ProtocolError(f"{type(event).__name__} before it was ready")
         self.watchdog.heard(now)
         match event:
-            case Stepped(deltas):
+            case Stepped(deltas, guessed, accepted):
+                self._stats.guessed_tokens += guessed
+                self._stats.accepted_tokens += accepted
                 usage = self._stats.usage
                 for delta in deltas:
                     record = self._record(delta.ticket)

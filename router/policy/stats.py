@@ -37,6 +37,8 @@ class ModelStats:
     resumed: int = 0
     convicted: int = 0
     preemptions: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
     queue_time: Histogram = field(default_factory=Histogram)
     prefill_time: Histogram = field(default_factory=Histogram)
     decode_time: Histogram = field(default_factory=Histogram)

@@ -78,6 +78,7 @@ class LocalModel:
         else:
             settings.setdefault("memory", "2GiB")
             settings.setdefault("max_num_seqs", 32)
+        settings.setdefault("speculation", False)  # or a clock decides what a step holds
         source = settings.pop("source", "regions")
         plan = plan_for(model, device, **settings)
         self.spec, self.found, self.adapters = plan.engine, plan.found, plan.adapters
@@ -112,19 +113,27 @@ class LocalModel:
         """Sizes the steps from now on, so that no clock does."""
         self.engine._pacer.allowance = lambda **_: Allowance(self.spec.max_num_seqs, tokens)
 
+    def always_guess(self):
+        """Makes guesses free from now on, so that no clock decides on them."""
+        self.engine._speculator.costs.of = lambda streams: 1e-9
+
     def run(self, requests, generated=(), preempt_after=None, adapters=()):
         """Runs them together. Returns each one's deltas, and each one's prompt logprobs."""
         for ticket, request in enumerate(requests):
             self.submit(ticket, request, generated, adapter=adapters[ticket] if adapters else None)
         deltas, scores = defaultdict(list), {}
+        self.steps = self.guessed = self.accepted = 0
         while self.engine.has_work:
-            if len(deltas[0]) == preempt_after:
+            if preempt_after is not None and len(deltas[0]) >= preempt_after:
                 preempt_after = self.engine._scheduler.preempt()
             for event in self.engine.step():
                 if isinstance(event, Scored):
                     part = [each.chosen.logprob for each in event.prompt_logprobs]
                     scores.setdefault(event.ticket, []).extend(part)
                 elif isinstance(event, Stepped):
+                    self.steps += 1
+                    self.guessed += event.guessed
+                    self.accepted += event.accepted
                     for delta in event.deltas:
                         deltas[delta.ticket].append(delta)
         return [deltas[ticket] for ticket in range(len(requests))], scores

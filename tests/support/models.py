@@ -131,7 +131,12 @@ class FaultyModel:
         return [*map(int, (self.folder / "positions").read_text().split())]
 
     def entry(self, **settings):
-        return {"model": str(self.folder), "trust_remote_code": True, **settings}
+        """Its plans count steps, so each token takes one."""
+        return {
+            "model": str(self.folder),
+            "trust_remote_code": True,
+            "speculation": False,
+        } | settings
 
 
 def make_reciter(folder, pieces, *, template=TEMPLATE, tokenizer=None, cue=None, then=(), **sizes):

@@ -181,7 +181,7 @@ class Agent:
     ) -> None:
         """Files from the hub are fetched at the router's commit, unless they are here too."""
         handle, launch = self._engines[engine], self._launches[engine]
-        key = tuple(each.folder for each in theirs.folders)
+        key = tuple(each.folder for each in theirs.all_folders)
 
         async def fetch_and_send() -> None:
             try:
@@ -194,7 +194,7 @@ class Agent:
                 handle.send(command(self._copies.get(key, theirs)))
 
         ours = self._copies.get(key, theirs)
-        if may_fetch and any(each.hub_id for each in theirs.folders) and ours.changed_files():
+        if may_fetch and any(each.hub_id for each in theirs.all_folders) and ours.changed_files():
             self._tasks.start_soon(fetch_and_send)
         else:
             handle.send(command(ours))

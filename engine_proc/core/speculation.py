@@ -1,0 +1,110 @@
+"""Decides how many tokens to guess for each stream, from what guesses have gained and cost.
+
+A step with guesses computes logits for each of them too. The engine then samples as it always
+does, one position after another, for as long as the guesses turn out right. So a guess never
+changes the text, and all that is decided here is speed.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+from typing import Protocol
+
+from engine_proc.cache.sequence import Sequence
+
+MOST_STREAMS = 16
+"""A larger batch gets no guesses. It keeps a CPU busy, and a GPU's host."""
+
+MOST_GUESSES = 11  # for one stream in one step
+_MARGIN = 1.1  # a guess must gain this many times its cost, because both are estimates
+_FIRST_COST, _HIGHEST_FIRST_COST = 0.15, 0.6
+_LOWEST_COST, _HIGHEST_COST = 0.02, 1.5
+_LEARNING, _RELAXING = 0.2, 0.005
+_PRIOR_TRIALS, _MEMORY = 3, 0.97
+
+
+class Guesser(Protocol):
+    def chances(self, sequences: list[Sequence]) -> list[Iterable[float]]:
+        """Gives each next guess's chance of being right, if those before it are."""
+
+    def guess(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Follows `chances`, once every token is known. It may give fewer guesses, or none."""
+
+
+@dataclass(slots=True)
+class HitRate:
+    """Estimates how often guesses are right, mostly from the latest thirty."""
+
+    prior: float
+    _hits: float = 0.0
+    _trials: float = 0.0
+
+    @property
+    def chance(self) -> float:
+        return (self._hits + self.prior * _PRIOR_TRIALS) / (self._trials + _PRIOR_TRIALS)
+
+    def observe(self, is_hit: bool) -> None:
+        self.forget(_MEMORY)
+        self._hits += is_hit
+        self._trials += 1
+
+    def forget(self, kept: float) -> None:
+        self._hits *= kept
+        self._trials *= kept
+
+
+class GuessCosts:
+    """Learns what a guess costs at each batch size, in the time that a token takes without any."""
+
+    def __init__(self) -> None:
+        self._plain_seconds: dict[int, float] = {}  # of a step with no guesses, by its streams
+        self._costs: dict[int, float] = {}
+
+    def of(self, streams: int) -> float | None:
+        """Returns None until a step without guesses has been timed."""
+        return self._costs.get(streams)
+
+    def after_step(self, streams: int, guesses: int, seconds: float) -> None:
+        first = min(_HIGHEST_FIRST_COST, _FIRST_COST * streams)
+        plain = self._plain_seconds.setdefault(streams, seconds)
+        cost = self._costs.setdefault(streams, first)
+        if guesses:
+            measured = (seconds / plain - 1) * streams / guesses
+            cost += _LEARNING * (min(max(measured, _LOWEST_COST), _HIGHEST_COST) - cost)
+        else:  # a high cost is forgotten slowly, so that one stall cannot end guessing for good
+            self._plain_seconds[streams] += _LEARNING * (min(seconds, 2 * plain) - plain)
+            cost -= _RELAXING * max(0.0, cost - first)
+        self._costs[streams] = cost
+
+    def after_out_of_memory(self, streams: int) -> None:
+        self._costs[streams] = 2 * _HIGHEST_COST
+
+
+class Speculator:
+    def __init__(self, guesser: Guesser, max_rows: int) -> None:
+        """`max_rows` limits the tokens of a step with guesses, each of which gets logits."""
+        self.guesser = guesser
+        self.costs = GuessCosts()
+        self._max_rows = max_rows
+
+    def plan(self, sequences: list[Sequence]) -> dict[Sequence, int]:
+        """Takes the likeliest guesses first, for as long as each raises the tokens per second."""
+        streams = len(sequences)
+        if streams > MOST_STREAMS or (cost := self.costs.of(streams)) is None or cost * _MARGIN > 1:
+            return {}
+        offers: list[tuple[float, Sequence]] = []
+        for sequence, chances in zip(sequences, self.guesser.chances(sequences), strict=True):
+            assert sequence.writer is not None
+            most = min(MOST_GUESSES, sequence.writer.max_tokens - sequence.generated - 1)
+            offers += zip(accumulate(chances, mul), [sequence] * most, strict=False)
+        offers.sort(key=lambda offer: -offer[0])
+        room = self._max_rows - sum(each.uncomputed for each in sequences)
+        counts: dict[Sequence, int] = {}
+        tokens = time = float(streams)
+        for chance, sequence in offers[: max(0, room)]:
+            if chance < _MARGIN * cost * tokens / time:
+                break
+            counts[sequence] = counts.get(sequence, 0) + 1
+            tokens, time = tokens + chance, time + cost
+        return counts
