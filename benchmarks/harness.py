@@ -129,9 +129,11 @@ def command_entry(command, **settings):
 
 @contextlib.asynccontextmanager
 async def bulkhead(settings=(), /, **models):
+    """Speculation is off unless a model asks for it, because the peers run without."""
+    settings = {"defaults": {"speculation": False}} | dict(settings)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "models.yaml")
-        path.write_text(json.dumps({"state_dir": folder, "models": models} | dict(settings)))
+        path.write_text(json.dumps({"state_dir": folder, "models": models} | settings))
         command = shlex.join(
             [sys.executable, "-m", "router", "serve", str(path), "--port", "{port}"]
         )

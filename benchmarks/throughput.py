@@ -1,11 +1,13 @@
-"""Decode, concurrent and prefill speed beside a peer, alternating the two in one run."""
+"""Decode, concurrent and prefill speed beside peers, alternating them in one run."""
 
 import argparse
 import asyncio
 import contextlib
 import statistics
 import time
+from pathlib import Path
 
+import orjson
 import psutil
 
 from benchmarks.harness import SMOL, bulkhead, connect, launch, prompt, words
@@ -39,31 +41,64 @@ ROWS = {  # the measure, the number of prompts, and their length
 }
 
 
+def over_http(client, model):
+    return lambda measure, prompts: measure(client, model, prompts)
+
+
+@contextlib.asynccontextmanager
+async def openvino(python, folder):
+    """Runs `openvino_peer.py`, which times itself, and so pays for no HTTP."""
+    program, pipe = Path(__file__).with_name("openvino_peer.py"), asyncio.subprocess.PIPE
+    peer = await asyncio.create_subprocess_exec(python, program, folder, stdin=pipe, stdout=pipe)
+
+    async def rate(measure, prompts):
+        peer.stdin.write(orjson.dumps([measure.__name__, prompts, OUTPUT]) + b"\n")
+        return float(await peer.stdout.readline())
+
+    try:
+        yield rate
+    finally:
+        peer.stdin.close()
+        await peer.wait()
+
+
+async def start_peers(options, stack):
+    """Returns each peer's name, and a function that measures it."""
+    peers = {}
+    if options.peer_command or options.peer_url:
+        peer = launch(options.peer_command) if options.peer_command else connect(options.peer_url)
+        client = await stack.enter_async_context(peer)
+        client.takes_ignore_eos = not options.plain
+        peers["Peer"] = over_http(client, options.peer_model)
+    if options.openvino:
+        peers["OpenVINO"] = await stack.enter_async_context(openvino(*options.openvino))
+    return peers
+
+
 async def main(options):
     async with contextlib.AsyncExitStack() as stack:
         entry = {"model": options.model, "quantization": options.quantization}
         entry |= dict(each.split("=", 1) for each in options.set)
-        sides = [(await stack.enter_async_context(bulkhead(m=entry)), "m")]
-        if options.peer_command or options.peer_url:
-            peer = (
-                launch(options.peer_command) if options.peer_command else connect(options.peer_url)
-            )
-            sides.append((await stack.enter_async_context(peer), options.peer_model))
-        sides[-1][0].takes_ignore_eos = not options.plain
-        make_prompt = words if options.plain else prompt
+        client = await stack.enter_async_context(bulkhead(m=entry))
+        peers = await start_peers(options, stack)
+        sides, make_prompt = (
+            [over_http(client, "m"), *peers.values()],
+            words if options.plain else prompt,
+        )
         for side in sides:
-            await concurrent(*side, [make_prompt(32), make_prompt(32)])
-        print("| Row | Bulkhead, tokens/s | Peer, tokens/s | Ratio |\n|---|---|---|---|")
+            await side(concurrent, [make_prompt(32), make_prompt(32)])
+        print("| Row | Bulkhead, tokens/s |", *(f"{name} | Ratio |" for name in peers))
+        print("|---" * 2 * len(sides) + "|")
         for row in options.rows:
             measure, count, length = ROWS[row]
             rounds = []
             for _ in range(options.rounds):
                 prompts = [make_prompt(length) for _ in range(count)]
-                rounds.append([await measure(*side, prompts) for side in sides])
+                rounds.append([await side(measure, prompts) for side in sides])
             ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
-            beside = f"{theirs[0]:.1f} | {ours / theirs[0]:.2f}" if theirs else "- | -"
-            print(f"| {row} | {ours:.1f} | {beside} |", flush=True)
-        engine = psutil.Process((await sides[0][0].model("m"))["engines"][0]["pid"])
+            beside = (f"{each:.1f} | {ours / each:.2f} |" for each in theirs)
+            print(f"| {row} | {ours:.1f} |", *beside, flush=True)
+        engine = psutil.Process((await client.model("m"))["engines"][0]["pid"])
         print(f"Bulkhead's engine has {engine.memory_info().rss >> 20} MiB resident.")
 
 
@@ -75,6 +110,7 @@ if __name__ == "__main__":
     parser.add_argument("--peer-command", help="starts the peer; {port} is filled in")
     parser.add_argument("--peer-url", help="a peer that is already running")
     parser.add_argument("--peer-model", default="m")
+    parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "FOLDER"), help="a further peer")
     parser.add_argument("--plain", action="store_true", help="send text, and no ignore_eos")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS)[:4])
     parser.add_argument("--rounds", type=int, default=3)

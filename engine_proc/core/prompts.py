@@ -34,6 +34,7 @@ class Prompts:
     ) -> InPieces[TokenizedPrompt]:
         """`known` holds the prompt's ids if an earlier engine has already accepted the request."""
         prompt, cut, max_tokens = request.prompt, request.cut, request.sampling.max_tokens
+        salt = request.cache_salt
         has_images = isinstance(prompt, Conversation) and bool(prompt.images)
         if known and not has_images:
             return TokenizedPrompt(known)
@@ -46,16 +47,16 @@ class Prompts:
             room = self._context - (1 if max_tokens is None else max_tokens)
             cut = Cut(min(self._context, cut.tokens or max(1, room)), cut.side)
         elif request.truncate and isinstance(prompt, Conversation):
-            whole = yield from self._if_not_too_long(prompt, on_progress)
+            whole = yield from self._if_not_too_long(prompt, on_progress, salt)
             if whole is None or len(whole.ids) > prompt_room(self._context, max_tokens):
-                length = partial(self._length, on_progress=on_progress)
+                length = partial(self._length, on_progress=on_progress, salt=salt)
                 prompt = yield from fit(prompt, length, self._context, max_tokens)
             elif not known:
                 return whole
         elif request.truncate:
             cut = Cut(prompt_room(self._context, max_tokens))
         limit = COUNT_LIMIT if cut else self._context
-        tokenized = yield from self.tokenize(prompt, known, limit, on_progress)
+        tokenized = yield from self.tokenize(prompt, known, limit, on_progress, salt)
         return TokenizedPrompt(self._cut(tokenized.ids, cut)) if cut else tokenized
 
     def tokenize(
@@ -64,6 +65,7 @@ class Prompts:
         known: list[int] | None,
         limit: int,
         on_progress: Callable[[], None],
+        salt: str = "",
     ) -> InPieces[TokenizedPrompt]:
         if isinstance(prompt, Conversation) and prompt.images:
             if (encoder := self._image_encoder) is None:
@@ -72,7 +74,7 @@ class Prompts:
             # This refuses a text that is far too long, before any image is decoded.
             yield from self._vocabulary.encode_within(text, limit, add_special_tokens=False)
             files = [b64decode(each) for each in prompt.images]
-            tokenized = yield from encoder.tokenize(text, files, known, limit, on_progress)
+            tokenized = yield from encoder.tokenize(text, files, known, limit, on_progress, salt)
             check_ids("prompt", set(tokenized.ids) - {encoder.image_token}, self._vocab_size)
             return tokenized
         if isinstance(prompt, list):
@@ -86,18 +88,20 @@ class Prompts:
         return TokenizedPrompt(ids)
 
     def _if_not_too_long(
-        self, chat: Conversation, on_progress: Callable[[], None]
+        self, chat: Conversation, on_progress: Callable[[], None], salt: str
     ) -> InPieces[TokenizedPrompt | None]:
         try:
-            return (yield from self.tokenize(chat, None, self._context, on_progress))
+            return (yield from self.tokenize(chat, None, self._context, on_progress, salt))
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise
             return None
 
-    def _length(self, chat: Conversation, on_progress: Callable[[], None]) -> InPieces[int]:
+    def _length(
+        self, chat: Conversation, on_progress: Callable[[], None], salt: str
+    ) -> InPieces[int]:
         yield
-        prompt = yield from self._if_not_too_long(chat, on_progress)
+        prompt = yield from self._if_not_too_long(chat, on_progress, salt)
         return len(prompt.ids) if prompt else self._context
 
     def _cut(self, ids: list[int], cut: Cut) -> list[int]:

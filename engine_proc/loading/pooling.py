@@ -7,11 +7,12 @@ from typing import Any
 
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from bulkhead_kernels.operands import NotTraceable
 from bulkhead_kernels.reference import Capture
 from engine_proc.families.loading import load_model
 from engine_proc.loading.self_check import SelfCheck
 from engine_proc.pooling.encoders import Encoder, PackedEncoder
-from engine_proc.pooling.engine import PoolingEngine
+from engine_proc.pooling.engine import MOST_TEXTS, PoolingEngine
 from engine_proc.pooling.graphs import EncoderGraphs
 from engine_proc.pooling.heads import (
     Head,
@@ -22,6 +23,7 @@ from engine_proc.pooling.heads import (
     scored_tokens,
 )
 from engine_proc.pooling.intake import PoolingIntake
+from engine_proc.pooling.unpadded import UnpaddedLayers
 from engine_proc.protocol import Load, Ready
 from engine_proc.runners.graphs import require_library_code
 from engine_proc.text.vocabulary import Vocabulary
@@ -81,6 +83,13 @@ def load_pooling(
     context = intake.context = min(own, spec.footprint.fit(spec.budget).context)
     notes = [f"context lowered from {own} to {context} to fit the share"] * (context < own)
 
+    if isinstance(encoder := pooler.encoder, PackedEncoder) and not spec.device.is_cuda:
+        sizes = (MOST_TEXTS, max(context, spec.max_num_batched_tokens))
+        encoder.unpadded = UnpaddedLayers(kernels, encoder.run_layers, checkpoint.config, *sizes)
+        try:
+            encoder.unpadded.trace()
+        except NotTraceable as reason:
+            notes.append(f"its layers run through Python, which is slower, because of {reason}")
     engine = PoolingEngine(pooler.encoder, pooler.head, kernels, spec.max_num_batched_tokens)
     if check.applies:
         with check.comparing_kernels():

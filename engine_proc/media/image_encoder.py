@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from engine_proc.cache.sequence import Tile
 from engine_proc.families.base import Inputs, family_of
 from engine_proc.layers.state import LayerStates, PagedKV
 from engine_proc.media.decoding import decode_image
+from engine_proc.media.recent import Recent
 from engine_proc.media.tower import Tower
 from engine_proc.protocol import RequestError
 from engine_proc.text.pieces import InPieces, finish
@@ -25,7 +26,12 @@ from engine_proc.weights.checkpoint import Checkpoint
 from gpu_share.sizes import MIB
 
 _DECODING_BYTES = 640 * MIB  # an image being decoded, the pixels of two more, and a small tower
+_KEPT_LAYOUT_BYTES = 4 * MIB
+_KEPT_FEATURE_BYTES = {"cpu": 48 * MIB, "cuda": 512 * MIB}  # both are in the host's memory
 _WHOLE_SEQUENCE = range(1 << 30)
+
+_Piece = tuple[bytes, bytes, int, int]
+"""A tile's image file, that file's salted digest, its index, and its count of tokens."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,19 @@ class TokenizedPrompt:
     image_positions: np.ndarray | None = None
 
 
+class _Layout(NamedTuple):
+    """What an image adds to a prompt."""
+
+    text: str
+    tile_tokens: list[int]
+    grid: Tensor | None
+
+
 class ImageEncoder:
-    """Requests hold only their image files, which are decoded again when a step needs them."""
+    """Requests hold only their image files, which are decoded again when a step needs them.
+
+    The layouts and features of recent images are kept, because a chat sends its images every turn.
+    """
 
     def __init__(
         self, checkpoint: Checkpoint, model: Any, processor: Any, states: LayerStates
@@ -49,6 +66,9 @@ class ImageEncoder:
         self._processor, self._marker = processor, str(processor.image_token)
         self._rope_index = getattr(model.base_model, "get_rope_index", None)
         self._pixels = lru_cache(maxsize=2)(self._process)
+        self._device = kernels.device
+        self._layouts = Recent[bytes, _Layout](_KEPT_LAYOUT_BYTES)  # only the intake uses these
+        self._features = Recent[tuple[bytes, int], Tensor](_KEPT_FEATURE_BYTES[self._device.type])
         self.image_token: int = checkpoint.config.image_token_id
         self.chat_template: Any = processor.chat_template
         self.most_images = math.inf  # in a request
@@ -70,9 +90,8 @@ class ImageEncoder:
     @property
     def step_bytes(self) -> int:
         """The memory for the largest image that is accepted."""
-        return _DECODING_BYTES + self._tower.bytes_for(
-            self._most_pixels // self._tower.patch_pixels
-        )
+        tower = self._tower.bytes_for(self._most_pixels // self._tower.patch_pixels)
+        return _DECODING_BYTES + _KEPT_LAYOUT_BYTES + _KEPT_FEATURE_BYTES["cpu"] + tower
 
     @property
     def _most_pixels(self) -> int:
@@ -90,10 +109,12 @@ class ImageEncoder:
         known: list[int] | None,
         context: int,
         on_progress: Callable[[], None],
+        salt: str = "",
     ) -> InPieces[TokenizedPrompt]:
         """`text` has one marker for each image. `known` is the prompt, if this is a resume.
 
-        The prompt may be cut off once it is longer than `context`. Raises `RequestError`.
+        Only requests with the same `salt` reuse each other's work. The prompt may be cut off once
+        it is longer than `context`. Raises `RequestError`.
         """
         if not known and text.count(self._marker) != len(images):
             raise self._misplaced(text.count(self._marker), len(images))
@@ -101,20 +122,14 @@ class ImageEncoder:
             message = f"This model's share holds {self.most_images} images at once. Send fewer."
             raise RequestError(message, param="messages")
         tokenizer, expansions, grids = self._processor.tokenizer, [], []
-        pieces: list[tuple[bytes, int, int]] = []  # each tile's image, index and token count
+        pieces: list[_Piece] = []
         for image in images:
-            inputs = self._pixels(image)
-            for index, part in enumerate(self._family.tiles(inputs)):
-                self._check_size(part)
-                pieces.append((image, index, int((part["input_ids"] == self.image_token).sum())))
-            ids = (
-                [self.image_token]
-                if self._family.cross_attends
-                else inputs["input_ids"][0].tolist()
-            )
-            expansions.append(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-            grids.append(inputs.get("image_grid_thw"))
-            if sum(tokens for _, _, tokens in pieces) > context:
+            digest = blake2b(image, digest_size=16, key=blake2b(salt.encode()).digest()).digest()
+            layout = self._layout(image, digest)
+            pieces += ((image, digest, *each) for each in enumerate(layout.tile_tokens))
+            expansions.append(layout.text)
+            grids.append(layout.grid)
+            if sum(tokens for *_, tokens in pieces) > context:
                 return TokenizedPrompt([self.image_token] * (context + 1))
             yield
         if not known:
@@ -133,6 +148,19 @@ class ImageEncoder:
         Image.new("RGB", (side, side), "grey").save(file, "JPEG")
         prompt = finish(self.tokenize(self._marker, [file.getvalue()], None, 1 << 20, lambda: None))
         prompt.tiles[0].encode()
+
+    def _layout(self, image: bytes, digest: bytes) -> _Layout:
+        if known := self._layouts.get(digest):
+            return known
+        inputs, counts = self._pixels(image), []
+        for part in self._family.tiles(inputs):
+            self._check_size(part)
+            counts.append(int((part["input_ids"] == self.image_token).sum()))
+        ids = [self.image_token] if self._family.cross_attends else inputs["input_ids"][0].tolist()
+        text = self._processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        layout = _Layout(text, counts, inputs.get("image_grid_thw"))
+        self._layouts.put(digest, layout, len(text))
+        return layout
 
     def _process(self, image: bytes) -> Inputs:
         options = {"add_special_tokens": False, "return_tensors": "pt"}
@@ -155,19 +183,18 @@ class ImageEncoder:
     def _tiles(
         self,
         prompt: list[int],
-        pieces: list[tuple[bytes, int, int]],
+        pieces: list[_Piece],
         on_progress: Callable[[], None],
     ) -> list[Tile]:
         places = [position for position, token in enumerate(prompt) if token == self.image_token]
-        if len(places) != (expected := sum(tokens for _, _, tokens in pieces)):
+        if len(places) != (expected := sum(tokens for *_, tokens in pieces)):
             raise self._misplaced(len(places) - expected + len(pieces), len(pieces))
-        digests = {image: blake2b(image, digest_size=16).digest() for image, _, _ in pieces}
         tiles = []
-        for image, index, tokens in pieces:
+        for image, digest, index, tokens in pieces:
             own, places = places[:tokens], places[tokens:]
             span = _WHOLE_SEQUENCE if self._family.cross_attends else range(own[0], own[-1] + 1)
-            encode = partial(self._encode, image, index, on_progress)
-            tiles.append(Tile(own, span, digests[image], encode, self._bidirectional))
+            encode = partial(self._encode, image, digest, index, on_progress)
+            tiles.append(Tile(own, span, digest, encode, self._bidirectional))
         return tiles
 
     def _positions(self, prompt: list[int], grids: list[Any]) -> np.ndarray | None:
@@ -181,8 +208,15 @@ class ImageEncoder:
         result: np.ndarray = positions[:, 0].numpy().astype(np.int32)
         return result
 
-    def _encode(self, image: bytes, index: int, on_progress: Callable[[], None]) -> Any:
-        return self._tower.encode(self._family.tiles(self._pixels(image))[index], on_progress)
+    def _encode(
+        self, image: bytes, digest: bytes, index: int, on_progress: Callable[[], None]
+    ) -> Any:
+        if (known := self._features.get((digest, index))) is not None:
+            return known.to(self._device)
+        features = self._tower.encode(self._family.tiles(self._pixels(image))[index], on_progress)
+        if isinstance(features, Tensor):  # those for cross-attention are far too large
+            self._features.put((digest, index), features.cpu(), features.nbytes)
+        return features
 
     def _misplaced(self, places: int, images: int) -> RequestError:
         token = self._processor.tokenizer.convert_ids_to_tokens(self.image_token)

@@ -9,11 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from bulkhead_kernels.transfers import upload
+from engine_proc.pooling.unpadded import Attend, UnpaddedLayers
 
 _IMPLEMENTATION = "bulkhead_packed"
-_PACKABLE = ("bert", "roberta", "xlm-roberta")
+_STACKS = dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert", "electra"), "encoder")
+_STACKS["distilbert"] = "transformer"
 
 Encode = Callable[[list[list[int]], list[list[int]] | None], tuple[Tensor, Tensor]]
 """Takes texts' token ids and token types.
@@ -56,7 +59,10 @@ class Encoder:
 
     def encode_padded(self, ids: Tensor, types: Tensor | None, mask: Tensor) -> Tensor:
         """Its work depends only on the arguments' shapes, so that a graph can capture it."""
-        extra = {} if types is None else {"token_type_ids": types}
+        return self._encode(ids, types, mask)
+
+    def _encode(self, ids: Tensor, types: Tensor | None, mask: Tensor, **extra: object) -> Tensor:
+        extra |= {} if types is None else {"token_type_ids": types}
         output: Tensor = self._model(input_ids=ids, attention_mask=mask, **extra)[0]
         return output
 
@@ -66,64 +72,73 @@ class _Packing:
     rows: Tensor  # [texts, tokens]: each token's row in the flat batch, and any row for padding
     real: Tensor  # [texts, tokens]
     places: Tensor  # [rows]: each row's place among texts * tokens
+    lengths: list[int]  # of the texts; empty in a graph, whose rows include the padding
+
+    def attend(self, *operands: Tensor) -> Tensor:
+        query, key, value = (each[self.rows].transpose(1, 2) for each in operands)
+        out = F.scaled_dot_product_attention(query, key, value, self.real[:, None, None])
+        return out.transpose(1, 2).flatten(0, 1).index_select(0, self.places)
 
 
 class PackedEncoder(Encoder):
-    """Runs BERT-like models on texts packed end to end. Only attention sees any padding."""
+    """Runs the layers of BERT-like models on texts packed end to end.
+
+    The embeddings and the head are the model's own code on the padded batch, and cost little.
+    """
 
     pays_for_padding = False
 
     def __init__(self, model: Any, pad_token: int) -> None:
         super().__init__(model, pad_token)
-        self._first_position = getattr(model.embeddings, "padding_idx", -1) + 1  # as in RoBERTa
+        self.unpadded: UnpaddedLayers | None = None  # without it, attention is torch's, and padded
+        self._stack = model.base_model.get_submodule(_STACKS[model.config.model_type])
+        self._stack.forward = self._run_stack
         model.config._attn_implementation = _IMPLEMENTATION
 
     @staticmethod
     def takes(model: Any) -> bool:
-        own = type(model).__module__.startswith("transformers.") and model.base_model is model
-        return own and model.config.model_type in _PACKABLE and not model.config.is_decoder
+        config, own = model.config, type(model).__module__.startswith("transformers.")
+        return own and config.model_type in _STACKS and not getattr(config, "is_decoder", False)
 
     def __call__(
         self, ids: list[list[int]], types: list[list[int]] | None
     ) -> tuple[Tensor, Tensor]:
-        padded = pad(ids, types, (len(ids), max(map(len, ids))), self.pad_token)
-        places = upload(np.flatnonzero(padded[2]), np.int64, self._model.device)
-        tokens, token_types, mask = upload(padded, np.int64, self._model.device)
+        lengths, device = [*map(len, ids)], self._model.device
+        padded = pad(ids, types, (len(ids), max(lengths)), self.pad_token)
+        tokens, token_types, mask = upload(padded, np.int64, device)
         rows = mask.flatten().cumsum(0).view(mask.shape) - 1
-        return self._encode(tokens, token_types, _Packing(rows, mask > 0, places)), mask
+        packing = _Packing(
+            rows, mask > 0, upload(np.flatnonzero(padded[2]), np.int64, device), lengths
+        )
+        return self._encode(
+            tokens, token_types if types else None, mask, bulkhead_packing=packing
+        ), mask
 
     def encode_padded(self, ids: Tensor, types: Tensor | None, mask: Tensor) -> Tensor:
         places = torch.arange(ids.numel(), device=ids.device)
-        packing = _Packing(places.view(ids.shape), mask > 0, places)
-        return self._encode(ids, ids * 0 if types is None else types, packing)
+        packing = _Packing(places.view(ids.shape), mask > 0, places, [])
+        return self._encode(ids, types, mask, bulkhead_packing=packing)
 
-    def _encode(self, ids: Tensor, types: Tensor, packing: _Packing) -> Tensor:
-        places = packing.places[None]
-        hidden: Tensor = self._model(
-            input_ids=ids.flatten()[places],
-            token_type_ids=types.flatten()[places],
-            position_ids=places % ids.shape[1] + self._first_position,
-            bulkhead_packing=packing,
-        ).last_hidden_state[0]
-        return hidden[packing.rows]
+    def run_layers(self, hidden: Tensor, attend: Attend) -> Tensor:
+        result: Tensor = type(self._stack).forward(self._stack, hidden, bulkhead_attend=attend)[0]
+        return result
+
+    def _run_stack(self, hidden_states: Tensor, *, bulkhead_packing: _Packing, **_: Any) -> Any:
+        packing = bulkhead_packing
+        hidden = hidden_states.flatten(0, 1).index_select(0, packing.places)[None]
+        if self.unpadded and packing.lengths:
+            hidden = self.unpadded(hidden, packing.lengths)
+        else:
+            hidden = self.run_layers(hidden, packing.attend)
+        return BaseModelOutputWithPastAndCrossAttentions(hidden[0][packing.rows])
 
 
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, rows, head_dim], and returns [1, rows, heads, head_dim]."""
-    packing: _Packing = options["bulkhead_packing"]
-    query, key, value = (
-        heads[0]
-        .transpose(0, 1)
-        .index_select(0, packing.rows.flatten())
-        .unflatten(0, packing.rows.shape)
-        .transpose(1, 2)
-        for heads in (query, key, value)
-    )
-    visible = packing.real[:, None, None]
-    out = F.scaled_dot_product_attention(query, key, value, visible, scale=options.get("scaling"))
-    return out.transpose(1, 2).flatten(0, 1).index_select(0, packing.places)[None], None
+    attend: Attend = options["bulkhead_attend"]
+    return attend(*(heads[0].transpose(0, 1) for heads in (query, key, value)))[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

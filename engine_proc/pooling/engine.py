@@ -20,7 +20,7 @@ from engine_proc.pooling.intake import Job, Text
 from engine_proc.protocol import Answered, Event, Pong, Scheduled, Stepped, Tune
 from gpu_share.cap import memory_used
 
-_CANDIDATES = 256
+MOST_TEXTS = 256  # in a step
 _HEAD_START = 32  # a request arrives anew after each step that it has had a part in
 _CALL_COST = 48  # what one more forward call costs, in tokens
 
@@ -109,7 +109,7 @@ class PoolingEngine:
         jobs = sorted(self._jobs.values(), key=lambda job: job.rank)
         jobs = [job for job in jobs if job.priority <= jobs[0].priority]
         turns = chain.from_iterable(zip_longest(*(job.waiting for job in jobs)))
-        first, *others = islice(filter(None, turns), _CANDIDATES)
+        first, *others = islice(filter(None, turns), MOST_TEXTS)
         budget = min(self._max_tokens, self._safe_tokens)
         batch, width, real = [first], len(first.ids), len(first.ids)
         for text in sorted(others, key=lambda text: abs(len(text.ids) - len(first.ids))):

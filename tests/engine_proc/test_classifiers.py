@@ -19,8 +19,11 @@ TEXTS = ["A cat.", "Größe, and a longer text.", "x"]
         ("qwen3", {"num_labels": 3, "problem_type": "multi_label_classification"}, torch.sigmoid),
         ("bert", {"num_labels": 2, "problem_type": "regression"}, lambda x: x),
         ("bert", {"num_labels": 1}, torch.sigmoid),
+        ("distilbert", {"num_labels": 2, "hidden_dim": 72}, lambda x: x.softmax(-1)),
+        ("camembert", {"num_labels": 1, "max_position_embeddings": 400}, torch.sigmoid),
+        ("electra", {"num_labels": 1, "embedding_size": 24}, torch.sigmoid),
     ],
-    ids=["classes", "several", "regression", "one"],
+    ids=["classes", "several", "regression", "one", "distilbert", "camembert", "electra"],
 )
 def test_texts_and_pairs_get_transformers_probabilities(
     tmp_path, family, options, activation, device
@@ -39,6 +42,7 @@ def test_texts_and_pairs_get_transformers_probabilities(
             for inputs in (zip(TEXTS), zip(TEXTS, TEXTS[::-1], strict=True))
         )
     model = LocalModel(tmp_path, device=device)
+    assert model.ready.notes == []
     np.testing.assert_allclose(model.pool(Classify(TEXTS)), singles, atol=3e-4)
     np.testing.assert_allclose(model.pool(Classify(TEXTS, TEXTS[::-1])), pairs, atol=3e-4)
     if options["num_labels"] == 1:
@@ -46,3 +50,14 @@ def test_texts_and_pairs_get_transformers_probabilities(
     else:
         with pytest.raises(RequestError, match="Use /classify"):
             model.pool(Score(TEXTS, TEXTS))
+
+
+def test_a_text_gets_the_same_score_beside_any_others_and_past_the_traced_size(tmp_path):
+    config = transformers.BertConfig(**SIZES | {"num_labels": 1, "max_position_embeddings": 1024})
+    reference = transformers.BertForSequenceClassification(config).eval()
+    reference.save_pretrained(tmp_path)
+    (tokenizer := byte_tokenizer()).save_pretrained(tmp_path)
+    texts = ["long text " * 70, "sixteen tokens !", *"abcdefghij" * 30, "a middling text " * 4]
+    expected = [reference(**tokenizer(t, return_tensors="pt")).logits.item() for t in texts]
+    scores = LocalModel(tmp_path).pool(Classify(texts))[:, 0]
+    np.testing.assert_allclose(scores, torch.tensor(expected).sigmoid(), atol=1e-5)

@@ -1,4 +1,5 @@
 from base64 import b64encode
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from engine_proc.media.decoding import decode_image
+from engine_proc.media.recent import Recent
+from engine_proc.media.tower import Tower
 from engine_proc.protocol import Conversation, Generate, RequestError, Sampling
 from tests.support.engine import LocalModel
 from tests.support.families import load_reference, make_family
@@ -53,6 +56,37 @@ def test_a_mixed_batch_equals_transformers_request_by_request(tmp_path, family, 
             logits = torch.cat(theirs.generate(**inputs, max_new_tokens=6, **options).logits)
         got = torch.tensor([delta.logprob.chosen.logprob for delta in deltas])
         torch.testing.assert_close(got, logits.log_softmax(-1).amax(-1), atol=3e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_an_image_that_comes_again_after_other_text_is_not_encoded_again(
+    tmp_path, family, device, monkeypatch
+):
+    model = LocalModel(make_vision_model(tmp_path, family)[0], device=device, memory="4GiB")
+    encode, encoded_tiles = Tower.encode, []
+    monkeypatch.setattr(Tower, "encode", lambda *args: encoded_tiles.append(1) or encode(*args))
+
+    def answer(opening, salt=""):
+        request = replace(request_for([noise_image(90, 40)]), cache_salt=salt)
+        request.prompt.messages[0]["content"][0]["text"] = opening
+        encoded_tiles.clear()
+        (deltas,), _ = model.run([request])
+        return [delta.logprob.chosen.logprob for delta in deltas], len(encoded_tiles)
+
+    assert answer("Look: ")[1] > 0
+    (reused, none), (fresh, some) = answer("See: "), answer("See: ", "another team")
+    assert none == 0 < some
+    assert reused == pytest.approx(fresh, abs=1e-4)
+
+
+def test_the_least_recently_used_features_make_room():
+    recent = Recent(25_000)
+    for key in "ab":
+        recent.put(key, key.upper(), 10_000)
+    recent.get("a")
+    recent.put("c", "C", 10_000)
+    recent.put("huge", "HUGE", 30_000)
+    assert [recent.get(key) for key in ("a", "b", "c", "huge")] == ["A", None, "C", None]
 
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma3"])
