@@ -38,7 +38,8 @@ SPEC = wire.EngineSpec(*MODEL, 1, "embed", FOOTPRINT)
 CHAT = wire.Conversation([{"role": "user", "content": "Hi"}], images=["AA=="])
 REQUESTS = [
     *(wire.Validate(wire.Generate("a", cut=wire.Cut(1))), wire.Detokenize([1])),
-    wire.DescribeTokenizer(),
+    *(wire.DescribeTokenizer(), wire.Transcribe("AA==")),
+    *(wire.Classify(["a"], ["b"]), wire.Score(["a"], ["b"])),
     wire.Generate(
         CHAT,
         wire.Sampling(logit_bias=[(1, 2.0)], stop=["a"]),
@@ -60,6 +61,8 @@ EVENTS = [
     *(wire.Rejected(1, "no", 400, None, None), wire.Scored(1, [LOGPROB]), wire.Stepped([DELTA])),
     *(wire.Relayed(1, "a", True), wire.Fragment([1], ["AA=="], "a")),
     wire.Inspected("embed", FOOTPRINT, "pooling", None, []),
+    wire.Scheduled([1], [2]),
+    wire.Transcribed(1, wire.Bookmark(1.0, 2, 3.0), [wire.Segment(0, 0.0, 1.0, "a", [1], [])]),
 ]
 
 odd_json = st.sampled_from(

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from bulkhead_kernels.cpu.kernels import CpuKernels
-from bulkhead_kernels.operands import NotTraceable
+from bulkhead_kernels.operands import NotTraceable, Paging, Span
 
 TOKENS, WIDTH = 13, 120
 WEIGHT = torch.linspace(-1, 2, WIDTH)
@@ -88,7 +88,7 @@ def test_a_trace_gives_torchs_result(case):
     for tokens in (TOKENS, 1, 5):
         values = 3 * torch.randn(1, tokens, WIDTH)
         x[:, :tokens] = values
-        trace.run(tokens, None)
+        trace.run(tokens, Paging.of([Span(0, 1, [0])], 16, torch.device("cpu")))
         torch.testing.assert_close(out[:, :tokens], REPEATED[case](values), atol=2e-5, rtol=1e-5)
 
 

@@ -83,10 +83,10 @@ def test_any_post_that_names_the_model_is_passed_on_but_none_that_administers(se
         /set_internal_state /load_model /api/pull /tools /cors-proxy /scale_elastic_ep /loadModel
         /%73leep /v1/../sleep //sleep /Sleep/ /sleep;a /admin/anything /v1/responses/a/cancel"""
     assert [p for p in closed.split() if server.post(p, {"model": "m"}).status != 404] == []
-    paths = ("/sleep", "/classify", "/v1/completions")
+    paths = ("/sleep", "/pooling", "/v1/completions")
     assert [server.post(path, {"model": "few"}).status for path in paths] == [200, 404, 200]
-    assert server.post("/classify", {"model": "nobody"}).code == "model_not_found"
-    assert (server.post("/classify", {}).status, server.get("/classify").status) == (404, 404)
+    assert server.post("/pooling", {"model": "nobody"}).code == "model_not_found"
+    assert (server.post("/pooling", {}).status, server.get("/pooling").status) == (404, 404)
 
 
 def test_a_server_that_only_transcribes_gets_its_upload_under_its_own_name(server, client):
@@ -94,7 +94,11 @@ def test_a_server_that_only_transcribes_gets_its_upload_under_its_own_name(serve
     sound = os.urandom(3 << 20) + b"\r\n--"
     answer = client.audio.transcriptions.create(file=("a.wav", sound), model="m", language="de")
     sent = {"model": "their-name", "language": "de", "file": hashlib.sha256(sound).hexdigest()}
-    assert (answer.seen["body"], answer.model, server.model("m")["kind"]) == (sent, "m", None)
+    assert (answer.seen["body"], answer.model, server.model("m")["kind"]) == (
+        sent,
+        "m",
+        "transcribe",
+    )
     with pytest.raises(openai.APIStatusError, match="larger than 32 MiB"):
         client.audio.transcriptions.create(file=("a.wav", bytes(33 << 20)), model="m")
 

@@ -303,7 +303,7 @@ async def test_a_flood_from_one_client_makes_room_for_another(world):
     [
         "router.actor.claims.replicate",
         "router.policy.dispatch.expire",
-        "router.policy.session.EngineSession._note_first_token",
+        "router.policy.session.EngineSession._note_decoding",
         "router.actor.pool.ReplicaPool.threads",
     ],
 )

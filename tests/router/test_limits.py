@@ -89,7 +89,7 @@ def test_requests_past_the_connection_limit_are_refused_and_health_is_not(server
     with descriptors(server, 256):
         psutil.Process(pid).suspend()
         with sockets(server, 32, request_bytes(completion("m", "a"))):
-            wait_for(lambda: server.model("m")["running"] == 32)
+            wait_for(lambda: server.model("m")["waiting"] == 32)
             reply = server.complete("m")
             psutil.Process(pid).resume()
             assert (reply.status, reply.code) == (503, "server_busy")

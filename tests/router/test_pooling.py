@@ -124,7 +124,7 @@ def test_pairs_are_scored_by_a_reranker_or_by_the_cosine_of_their_vectors(server
 def test_bad_requests_restart_nothing(server, path, body, words):
     reply = server.post(path, {"model": "embed"} | body)
     assert (reply.status, words in reply.message) == (400, True), reply.message
-    assert [model["restarts"] for model in server.get("/admin/models").json["models"]] == [0] * 3
+    assert {model["restarts"] for model in server.get("/admin/models").json["models"]} == {0}
 
 
 def test_tokenize_counts_a_text_and_a_conversation(server):

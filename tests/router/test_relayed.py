@@ -12,7 +12,7 @@ from router.backends.external.splice import Splicer
 from router.backends.external.transcript import Transcript
 from router.cli.drill.clients import compare
 from router.schemas.relayed import ChoiceReader
-from router.schemas.uploads import read_upload
+from router.schemas.uploads import Form
 
 
 def retold(*events):
@@ -79,7 +79,7 @@ def form(*fields, end=b"--b--\r\n"):
 )
 def test_a_bad_upload_is_refused_with_its_cause(body, cause):
     with pytest.raises(RequestError, match=cause):
-        read_upload("multipart/form-data; boundary=b", body)
+        Form("multipart/form-data; boundary=b", body)
 
 
 def test_the_drill_tells_a_loss_and_a_repeat_from_another_answer():
