@@ -27,6 +27,14 @@ class _Reached(Exception):
     """Carries the decoder's inputs out of the model's `forward`."""
 
 
+def _with_contiguous_rows(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Patches come transposed from their convolution, and each residual would stay that way."""
+    return (
+        tuple(each.contiguous() if isinstance(each, Tensor) else each for each in args[:1])
+        + args[1:]
+    )
+
+
 class Tower:
     """The model splices the features into its embeddings, so we need to know no more about it."""
 
@@ -80,6 +88,8 @@ class Tower:
             hooks.enter_context(self._decoder.register_forward_pre_hook(stop, with_kwargs=True))
             for block in self._blocks:  # a large image takes minutes on a CPU, and is not a hang
                 hooks.enter_context(block.register_forward_hook(lambda *_: on_progress()))
+            for block in self._blocks[:1]:
+                hooks.enter_context(block.register_forward_pre_hook(_with_contiguous_rows))
             try:
                 self._model(**{name: place(each) for name, each in inputs.items()}, use_cache=False)
             except _Reached as reached:

@@ -49,16 +49,14 @@ With `factors` from an `Expansion`, one for each `span` inputs, it writes float3
 """
 
 
-def is_signed(codes: Codes) -> bool:
-    """Without VNNI, products are summed in 16 bits, where full unsigned bytes would overflow."""
+def is_wide(codes: Codes) -> bool:
+    """Without VNNI, products of bytes are summed in 16 bits, which these codes would overflow."""
     return codes in (Codes.INT8, Codes.NONLINEAR4) and not HAS_VNNI
 
 
 def lift(codes: Codes) -> int:
-    """What `read_bytes` adds to a code, or to its entry in the table."""
-    if codes.table:
-        return 0 if is_signed(codes) else -min(codes.table)
-    return -128 if is_signed(codes) else 0
+    """What `read_bytes` adds to a code's entry in the table, so that no byte is negative."""
+    return -min(codes.table) if codes.table else 0
 
 
 def read_bytes(builder: Any, codes: Codes, block: Any, step: int, half: int) -> Any:
@@ -74,7 +72,7 @@ def read_bytes(builder: Any, codes: Codes, block: Any, step: int, half: int) -> 
     found = builder.bitcast(builder.or_(*parts) if parts[1:] else parts[0], v.BYTES)
     if codes.table:
         return _look_up(builder, [value + lift(codes) for value in codes.table], found)
-    return builder.add(found, v.constant(v.BYTES, lift(codes)))
+    return found
 
 
 def _look_up(builder: Any, entries: list[int], indices: Any) -> Any:
@@ -130,8 +128,7 @@ def _value(builder: Any, codes: Codes, words: Any) -> Any:
         bits = builder.ashr(words, v.constant(v.WORDS, 4))
         bits = builder.and_(bits, v.constant(v.WORDS, 0x87F00000))
         return builder.fmul(builder.bitcast(bits, v.FLOATS), v.constant(v.FLOATS, 2.0**120))
-    shift = builder.ashr if is_signed(codes) else builder.lshr
-    return builder.sitofp(shift(words, v.constant(v.WORDS, 24)), v.FLOATS)
+    return builder.sitofp(builder.lshr(words, v.constant(v.WORDS, 24)), v.FLOATS)
 
 
 def _emit_expansion(builder: Any, job: Expansion) -> None:

@@ -11,14 +11,14 @@ from typing import Any
 from llvmlite import ir
 
 from bulkhead_kernels.cpu import vectors as v
-from bulkhead_kernels.cpu.decoding import ROW_BYTES, STEPS, is_signed, lift, read_bytes
+from bulkhead_kernels.cpu.decoding import ROW_BYTES, STEPS, is_wide, lift, read_bytes
 from bulkhead_kernels.cpu.intrinsics import F32, I32, I64, call, routine
 from bulkhead_kernels.cpu.layout import (
     DOT_ROWS,
     HAS_VNNI,
-    LANES,
     MULTIPLIES_INTEGERS,
-    ROUNDED_BLOCK_BYTES,
+    ROUNDED_BYTES,
+    WIDE_ROUNDED_BYTES,
 )
 from bulkhead_kernels.cpu.tile import store_sums
 from bulkhead_kernels.encodings import BLOCK, SMALLEST_GROUP, Codes
@@ -33,19 +33,20 @@ Dot = namedtuple(
 )
 """As `Tile`, with `x` from a `Rounding` and `factors` from an `Expansion`."""
 
-Rounding = namedtuple("Rounding", "x blocks out")
+Rounding = namedtuple("Rounding", "x blocks out block_bytes")
 """Rounds blocks of float32 inputs to int8, each with its own scale. NaN ends up in the scale."""
 
 _Variant = namedtuple("_Variant", "packed run span rows")
 """`packed` is the kind of codes, or None for bytes. `run` is what `_run` gives for them."""
 
-_SIGNED = 0
+_WIDE = 0
+_FIRST_INPUT = 16  # in a rounded block, after its four floats
 
 
 def _run(codes: Codes) -> int:
     """How many pairs of products a 16-bit sum can hold."""
-    if HAS_VNNI or is_signed(codes):
-        return STEPS if HAS_VNNI else _SIGNED
+    if HAS_VNNI or is_wide(codes):
+        return STEPS if HAS_VNNI else _WIDE
     largest = max(codes.table) + lift(codes) if codes.table else (1 << codes.bits) - 1
     return next(run for run in (8, 4, 2) if run * 2 * largest * 127 < 1 << 15)
 
@@ -76,20 +77,22 @@ def _sum_blocks(builder: Any, job: Dot, variant: _Variant) -> list[list[Any]]:
     """Emits the loop over the depth. Returns two vectors for each row."""
     totals = [[v.variable(builder, v.FLOATS(None)) for _ in v.HALVES] for _ in range(variant.rows)]
     block_bytes = (variant.packed.bits if variant.packed else STEPS) * ROW_BYTES
-    spans = BLOCK // variant.span
+    spans, sum_steps, x_bytes = BLOCK // variant.span, _sum_steps, ROUNDED_BYTES
+    if variant.run == _WIDE:
+        sum_steps, x_bytes = _sum_wide_steps, WIDE_ROUNDED_BYTES
     with v.repeat(builder, job.blocks) as index:
         ahead = v.advance(builder, job.ahead, index, job.ahead_step)
         v.prefetch(builder, ahead, block_bytes if variant.packed else block_bytes // 2)
         block = v.advance(builder, job.panel, index, block_bytes)
         factors = v.advance(builder, job.factors, index, spans * 2 * ROW_BYTES)
-        first = v.advance(builder, job.x, index, ROUNDED_BLOCK_BYTES)
+        first = v.advance(builder, job.x, index, x_bytes)
         xs = [v.advance(builder, first, row, job.x_stride) for row in range(variant.rows)]
         for span in range(spans):
             steps = range(span * STEPS // spans, (span + 1) * STEPS // spans)
-            sums = _sum_steps(builder, variant, block, xs, steps)
+            sums = sum_steps(builder, variant, block, xs, steps)
             for x, row_sums, row_totals in zip(xs, sums, totals, strict=True):
                 x_scale, x_sum = (
-                    v.broadcast(builder, v.load(builder, x, BLOCK + 4 * slot, F32))
+                    v.broadcast(builder, v.load(builder, x, 4 * slot, F32))
                     for slot in (0, spans + span)
                 )
                 for half, whole, total in zip(v.HALVES, row_sums, row_totals, strict=True):
@@ -112,14 +115,9 @@ def _sum_steps(
     wide = [[v.WORDS(None) for _ in v.HALVES] for _ in xs]
     narrow = [[v.SHORTS(None) for _ in v.HALVES] for _ in xs]
     for step in steps:
-        weights = [
-            read_bytes(builder, variant.packed, block, step, half)
-            if variant.packed
-            else v.load(builder, block, step * ROW_BYTES + half, v.BYTES)
-            for half in v.HALVES
-        ]
+        weights = _weights(builder, variant, block, step)
         for row, address in enumerate(xs):
-            x = v.broadcast(builder, v.load(builder, address, 4 * step, I32))
+            x = v.broadcast(builder, v.load(builder, address, _FIRST_INPUT + 4 * step, I32))
             for half, weight in enumerate(weights):
                 if HAS_VNNI:
                     operands = (wide[row][half], builder.bitcast(weight, v.WORDS), x)
@@ -127,9 +125,10 @@ def _sum_steps(
                         builder, "avx512.vpdpbusd.256", "vpdpbusd", v.WORDS, *operands
                     )
                     continue
-                pairs = _multiply_pairs(builder, weight, x, variant.run == _SIGNED)
+                both = (weight, builder.bitcast(x, v.BYTES))
+                pairs = v.x86(builder, "avx2.pmadd.ub.sw", "pmaddubs.w", v.SHORTS, *both)
                 narrow[row][half] = _pinned(builder, builder.add(narrow[row][half], pairs))
-                if (step + 1) % max(1, variant.run) == 0 or step == steps[-1]:
+                if (step + 1) % variant.run == 0 or step == steps[-1]:
                     by_one = (narrow[row][half], v.constant(v.SHORTS, 1))
                     fours = v.x86(builder, "avx2.pmadd.wd", "pmaddw.d", v.WORDS, *by_one)
                     wide[row][half] = _pinned(builder, builder.add(wide[row][half], fours))
@@ -137,16 +136,28 @@ def _sum_steps(
     return wide
 
 
-def _multiply_pairs(builder: Any, weights: Any, x: Any, signed: bool) -> Any:
-    """The instruction wants unsigned weights, so signed ones hand their signs to the inputs."""
-    x = builder.bitcast(x, v.BYTES)
-    if signed:
-        if LANES == 8:
-            x = call(builder, "llvm.x86.avx2.psign.b", v.BYTES, x, weights)
-        else:
-            x = builder.select(builder.icmp_signed("<", weights, v.BYTES(None)), builder.neg(x), x)
-        weights = call(builder, f"llvm.abs.v{4 * LANES}i8", v.BYTES, weights, ir.IntType(1)(0))
-    return v.x86(builder, "avx2.pmadd.ub.sw", "pmaddubs.w", v.SHORTS, weights, x)
+def _sum_wide_steps(
+    builder: Any, variant: _Variant, block: Any, xs: list[Any], steps: range
+) -> list[list[Any]]:
+    """As `_sum_steps`, in 16 bits: first the weights in the even bytes, then those in the odd."""
+    sums = [[v.WORDS(None) for _ in v.HALVES] for _ in xs]
+    for step in steps:
+        both = [builder.bitcast(each, v.SHORTS) for each in _weights(builder, variant, block, step)]
+        for odd, (widen, operand) in enumerate(((builder.and_, 0xFF), (builder.lshr, 8))):
+            weights = [widen(each, v.constant(v.SHORTS, operand)) for each in both]
+            for own, address in zip(sums, xs, strict=True):
+                pair = v.load(builder, address, _FIRST_INPUT + 8 * step + 4 * odd, I32)
+                x = builder.bitcast(v.broadcast(builder, pair), v.SHORTS)
+                for half, weight in enumerate(weights):
+                    products = v.x86(builder, "avx2.pmadd.wd", "pmaddw.d", v.WORDS, weight, x)
+                    own[half] = _pinned(builder, builder.add(own[half], products))
+    return sums
+
+
+def _weights(builder: Any, variant: _Variant, block: Any, step: int) -> list[Any]:
+    if variant.packed:
+        return [read_bytes(builder, variant.packed, block, step, half) for half in v.HALVES]
+    return [v.load(builder, block, step * ROW_BYTES + half, v.BYTES) for half in v.HALVES]
 
 
 def _pinned(builder: Any, value: Any) -> Any:
@@ -168,10 +179,14 @@ def _emit_rounding(builder: Any, job: Rounding) -> None:
         halves = (v.shuffle(builder, whole, whole, [*range(i, i + 16)]) for i in (0, 16))
         low, high = (call(builder, "llvm.vector.reduce.add.v16i32", I32, half) for half in halves)
         sums = (builder.sitofp(each, F32) for each in (builder.add(low, high), low, high))
-        out = v.advance(builder, job.out, index, ROUNDED_BLOCK_BYTES)
-        v.store(builder, builder.trunc(whole, ir.VectorType(v.I8, BLOCK)), out, 0)
+        out = v.advance(builder, job.out, index, job.block_bytes)
+        for size in v.cases(builder, job.block_bytes, (ROUNDED_BYTES, WIDE_ROUNDED_BYTES)):
+            bits, order = (8, (0, 1, 2, 3)) if size == ROUNDED_BYTES else (16, (0, 2, 1, 3))
+            narrow = builder.trunc(whole, ir.VectorType(ir.IntType(bits), BLOCK))
+            lanes = [first + each for first in range(0, BLOCK, 4) for each in order]
+            v.store(builder, v.shuffle(builder, narrow, narrow, lanes), out, _FIRST_INPUT)
         for slot, value in enumerate((builder.fmul(peak, F32(1 / 127)), *sums)):
-            v.store(builder, value, out, BLOCK + 4 * slot)
+            v.store(builder, value, out, 4 * slot)
 
 
 DOT, ROUND = "bulkhead_dot", "bulkhead_round"

@@ -136,9 +136,9 @@ class CpuKernels(Kernels):
 
     def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool) -> None:
         fields, rows = matrix_fields(matrix, self._integers), len(x)
-        if fields.get("integers") or matrix.order is not None:
-            rounded = fields["blocks"] * layout.ROUNDED_BLOCK_BYTES // 4
-            prepared = self.new_rows(rows, rounded if fields["integers"] else matrix.inputs)
+        rounded = fields.get("rounded_bytes", 0) * fields.get("blocks", 0) // 4
+        if rounded or matrix.order is not None:
+            prepared = self.new_rows(rows, rounded or matrix.inputs)
             self._issue(layout.PREPARE, x, prepared, **fields)
             x = prepared
         elif rows > TILE_ROWS // 2 and x.stride(0) % _CACHE_WAY == 0:

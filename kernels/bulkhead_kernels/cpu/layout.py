@@ -36,8 +36,11 @@ Only the factors of quantized weights are `INT8`.
 
 ITEM_BYTES = (4, 2, 2, 4, 1)
 
-ROUNDED_BLOCK_BYTES = 48
-"""32 inputs as int8, then four floats: their scale, the sum of the int8, and that of each half."""
+ROUNDED_BYTES, WIDE_ROUNDED_BYTES = 48, 80
+"""A block of 32 rounded inputs: their scale, their sum and that of each half, and then the inputs.
+
+These are int8, or in the wide form int16, each four of them in the order 0, 2, 1, 3.
+"""
 
 NO_OFFSETS, ZERO_POINTS, MINIMUMS = range(3)
 
@@ -52,7 +55,8 @@ SUM, LAYER_NORM, GROUP_RMS_NORM, SOFTMAX, TOP_K, GATHER, SCATTER = range(31, 38)
 _INTEGERS = (
     *("code", "x", "x_stride", "out", "out_stride", "inputs", "outputs"),
     *("weight", "storage", "bias", "accumulate", "matrices"),
-    *("codes", "bits", "centre", "blocks", "span", "integers", "order"),  # 0 bits for floats
+    *("codes", "bits", "centre", "blocks", "span", "order"),  # 0 bits for floats
+    "rounded_bytes",  # of a block of inputs, or 0 if they are multiplied as floats
     *("scales", "offsets", "offset_kind", "factors", "repeats"),
     *("coarse_scales", "coarse_offsets", "coarse_storage", "coarse_factors"),
     *("keys", "values", "table", "heads", "kv_heads", "head_dim", "value_dim"),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.cpu import layout
-from bulkhead_kernels.cpu.decoding import lift
+from bulkhead_kernels.cpu.decoding import is_wide, lift
 from bulkhead_kernels.cpu.layout import PANEL
 from bulkhead_kernels.encodings import BLOCK, SMALLEST_GROUP, Codes, padded
 from bulkhead_kernels.operands import Matrix
@@ -46,6 +46,7 @@ def matrix_fields(matrix: Matrix, integers: bool) -> dict[str, Any]:
         }
     inputs, coarse = padded(matrix.inputs), factors.coarse_scales
     span = SMALLEST_GROUP if encoding.group % BLOCK else BLOCK
+    rounded = layout.WIDE_ROUNDED_BYTES if is_wide(encoding.codes) else layout.ROUNDED_BYTES
     return fields | {
         "inputs": matrix.inputs,
         "codes": encoding.codes.value,
@@ -53,7 +54,7 @@ def matrix_fields(matrix: Matrix, integers: bool) -> dict[str, Any]:
         "centre": encoding.centre + lift(encoding.codes),
         "blocks": inputs // BLOCK,
         "span": span,
-        "integers": integers and encoding.codes is not Codes.FP8,
+        "rounded_bytes": rounded if integers and encoding.codes is not Codes.FP8 else 0,
         "order": address(matrix.order),
         "scales": address(factors.scales),
         "offsets": address(factors.offsets),

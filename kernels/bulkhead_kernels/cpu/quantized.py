@@ -22,7 +22,6 @@ from bulkhead_kernels.cpu.layout import (
     ITEM_BYTES,
     MINIMUMS,
     PANEL,
-    ROUNDED_BLOCK_BYTES,
     TILE_ROWS,
 )
 from bulkhead_kernels.cpu.tile import Tile, multiply
@@ -62,17 +61,21 @@ def _factor_bytes(op: Any) -> Any:
 def prepare(op: Any, source: Any, order: Any, target: Any) -> None:
     """Puts a row's inputs in the order of the codes, and rounds them for integer arithmetic."""
     x, whole = floats(source), 0 if order else op.inputs // BLOCK
-    if not op.integers:
+    if not op.rounded_bytes:
         for i in range(op.inputs):
             floats(target)[i] = x[ints(order)[i] if order else i]
         return
-    round_inputs(Rounding(source, whole, target))
+    round_inputs(Rounding(source, whole, target, op.rounded_bytes))
     if whole < op.blocks:
         rest = np.zeros((op.blocks - whole) * BLOCK, np.float32)
         for i in range(whole * BLOCK, op.inputs):
             rest[i - whole * BLOCK] = x[ints(order)[i] if order else i]
         address = np.int64(rest.ctypes.data)
-        round_inputs(Rounding(address, op.blocks - whole, target + whole * ROUNDED_BLOCK_BYTES))
+        round_inputs(
+            Rounding(
+                address, op.blocks - whole, target + whole * op.rounded_bytes, op.rounded_bytes
+            )
+        )
         rest[0] = 0
 
 
@@ -83,7 +86,7 @@ def multiply_panel(
     """A row's result does not depend on how many rows there are."""
     words, factors, unpacked = _open_panel(op, number, scratch)
     bias, block_bytes = op.bias + number * ROW_BYTES if op.bias else 0, op.bits * ROW_BYTES
-    if not op.integers:
+    if not op.rounded_bytes:
         tiles = -(-rows // TILE_ROWS)
         for first in range(0, op.blocks, _FLOAT_BLOCKS):
             depth = _dequantize(op, words, factors, first, unpacked)
