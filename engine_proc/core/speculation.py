@@ -21,6 +21,7 @@ _MARGIN = 1.1  # a guess must gain this many times its cost, because both are es
 _FIRST_COST, _HIGHEST_FIRST_COST = 0.15, 0.6
 _LOWEST_COST, _HIGHEST_COST = 0.02, 1.5
 _LEARNING, _RELAXING = 0.2, 0.005
+_STEPS_BETWEEN_PLAIN, _NOISE = 32, 1.2
 _PRIOR_TRIALS, _MEMORY = 3, 0.97
 
 
@@ -54,31 +55,43 @@ class HitRate:
         self._trials *= kept
 
 
+@dataclass(slots=True)
+class _Timing:
+    plain_seconds: float  # of a step without guesses
+    cost: float
+    steps_since_plain: int = 0
+
+
 class GuessCosts:
     """Learns what a guess costs at each batch size, in the time that a token takes without any."""
 
     def __init__(self) -> None:
-        self._plain_seconds: dict[int, float] = {}  # of a step with no guesses, by its streams
-        self._costs: dict[int, float] = {}
+        self._timings: dict[int, _Timing] = {}  # by the number of streams
 
     def of(self, streams: int) -> float | None:
-        """Returns None until a step without guesses has been timed."""
-        return self._costs.get(streams)
+        """Returns None if it is time to measure a step without guesses."""
+        timing = self._timings.get(streams)
+        return timing.cost if timing and timing.steps_since_plain < _STEPS_BETWEEN_PLAIN else None
 
     def after_step(self, streams: int, guesses: int, seconds: float) -> None:
         first = min(_HIGHEST_FIRST_COST, _FIRST_COST * streams)
-        plain = self._plain_seconds.setdefault(streams, seconds)
-        cost = self._costs.setdefault(streams, first)
+        timing = self._timings.setdefault(streams, _Timing(seconds, first))
+        # A step may be slowed by chance, but is never fast by chance.
+        plain = timing.plain_seconds = min(timing.plain_seconds, _NOISE * seconds)
         if guesses:
             measured = (seconds / plain - 1) * streams / guesses
-            cost += _LEARNING * (min(max(measured, _LOWEST_COST), _HIGHEST_COST) - cost)
+            timing.cost += _LEARNING * (
+                min(max(measured, _LOWEST_COST), _HIGHEST_COST) - timing.cost
+            )
+            timing.steps_since_plain += 1
         else:  # a high cost is forgotten slowly, so that one stall cannot end guessing for good
-            self._plain_seconds[streams] += _LEARNING * (min(seconds, 2 * plain) - plain)
-            cost -= _RELAXING * max(0.0, cost - first)
-        self._costs[streams] = cost
+            timing.plain_seconds += _LEARNING * (min(seconds, 2 * plain) - plain)
+            timing.cost -= _RELAXING * max(0.0, timing.cost - first)
+            timing.steps_since_plain = 0
 
     def after_out_of_memory(self, streams: int) -> None:
-        self._costs[streams] = 2 * _HIGHEST_COST
+        if timing := self._timings.get(streams):
+            timing.cost = 2 * _HIGHEST_COST
 
 
 class Speculator:

@@ -71,4 +71,4 @@ class UnpaddedLayers:
     def _attend(self, paging: Paging, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         kernels, operands = self._kernels, (self._shape, self._cache, paging)
         kernels.write_cache(key.flatten(1), value.flatten(1), *operands)
-        return kernels.attention(query.flatten(1), *operands).unflatten(1, query.shape[1:])
+        return kernels.attention(query.flatten(1), *operands).view(query.shape)

@@ -39,7 +39,7 @@ def samples(file: bytes, rate: int) -> Iterator[np.ndarray]:
                     yield piece.to_ndarray()[0] / np.float32(1 << 15)
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise _refusal(f"is not audio in wav, mp3, m4a, ogg, webm or flac ({cause})") from None
+        raise _refusal(f"is not audio in wav, mp3, m4a, mp4, ogg, webm or flac ({cause})") from None
     if not count:
         raise _refusal("has no samples")
     if count / rate < _LEAST_PART * stated - 1:  # FFmpeg passes over what it cannot parse

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Self, TypeVar
 
 from engine_proc.protocol import (
+    Conversation,
     Delta,
     Generate,
     Relayed,
@@ -177,12 +178,15 @@ class Cursor:
         errors = [record.error for record in self.entries if record.error]
         outcome = "done" if all(record.ended for record in self.entries) else "left"
         last = max(self.entries, key=lambda record: (not record.ended, record.phases.since))
+        is_chat = isinstance(last.request, Generate) and isinstance(
+            last.request.prompt, Conversation
+        )
         return Summary(
             id=self.id,
             request_id=self._group.request_id or self.id,
             model=self._actor.state.name,
             adapter=self._group.adapter,
-            kind=last.request.kind,
+            kind="chat" if is_chat else last.request.kind,
             caller=self._group.caller,
             outcome=(errors[0].code or errors[0].status) if errors else outcome,
             began=self._began,

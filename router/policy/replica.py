@@ -478,7 +478,8 @@ class Replica:
             lowered = (
                 f"; the batch limit is {limit.value}" if limit.value < limit.configured else ""
             )
-            self._close_inquiry(f"no culprit: no request fails alone{lowered}")
+            reason = "no request fails alone" if self._blame.batch_size else "it had no request"
+            self._close_inquiry(f"no culprit: {reason}{lowered}")
 
     def _close_inquiry(self, verdict: str) -> None:
         for incident in self._inquiry:

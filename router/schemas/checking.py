@@ -18,6 +18,7 @@ _ADVICE = {
     ),
     "Use tools and tool_choice.": ("functions", "function_call"),
     "Use logit_bias.": ("bad_words", "allowed_token_ids"),
+    "Use repetition_penalty.": ("repeat_penalty", "repetition_detection", "dry_multiplier"),
     "Use n.": ("best_of", "use_beam_search"),
     "Use logprobs on /v1/chat/completions.": ("top_logprobs", "logprob_token_ids"),
     "Use /tokenize.": ("return_token_ids", "return_tokens_as_token_ids", "return_token_offsets"),

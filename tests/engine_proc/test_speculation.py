@@ -257,6 +257,15 @@ def test_guessing_stops_where_it_costs_too_much_and_is_tried_again_later():
     assert speculator.plan([sequence])
 
 
+def test_a_slow_first_step_does_not_make_guesses_look_free_for_good():
+    costs = speculator_that_has_timed().costs
+    costs.after_step(1, 0, 100.0)
+    for _ in range(60):
+        guesses = 0 if costs.of(1) is None else 4
+        costs.after_step(1, guesses, 1.0 + 0.5 * guesses)
+    assert 0.3 < costs.of(1) <= 0.5
+
+
 def test_a_large_batch_gets_no_guesses():
     speculator = speculator_that_has_timed(MOST_STREAMS, MOST_STREAMS + 1)
     sequences = [sequence_of([1, 2] * 20) for _ in range(MOST_STREAMS + 1)]

@@ -129,3 +129,21 @@ sys.stderr = sys.stdout
 log.error("second")
 """
     assert json.loads(subprocess.check_output([sys.executable, "-c", code]))["event"] == "second"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_draft", [False, True])
+def test_guesses_are_counted_and_a_kill_among_them_changes_no_token(server, tiny, has_draft):
+    entry = {"model": str(tiny), "draft_model": str(tiny) if has_draft else None}
+    server.use(m=entry, plain=entry | {"speculation": False})
+    options = {"max_tokens": 8000, "temperature": 1, "seed": 1}
+    if not has_draft:  # a text of two letters repeats itself often
+        options["logit_bias"] = {"7": 100, "8": 97}
+    expected = server.complete("plain", "Once", **options).text
+    stream = server.stream("m", "Once", **options).started(20)
+    server.signal("m")
+    assert stream.text() == expected
+    guessed, accepted = (f"spec_decode_num_{each}_tokens_total" for each in ("draft", "accepted"))
+    seen = scrape(server, "m")
+    assert seen["requests_resumed_total"] == 1
+    assert seen[guessed] >= seen[accepted] > 0 == scrape(server, "plain")[guessed]
