@@ -1,0 +1,104 @@
+"""Describes the model that an engine loads."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from gpu_share.devices import Device
+from gpu_share.footprint import Footprint, Kind
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A checkpoint's folder, with the size and modification time of each file that matters."""
+
+    folder: str
+    stamps: dict[str, tuple[int, int]]
+    hub_id: str | None = None  # if it is from the hub; the folder's name is then the commit
+    is_gguf: bool = False  # the files are then the parts of one GGUF, in order
+    adapter: "Snapshot | None" = None  # if the model is an adapter, and this is its base
+    draft: "Snapshot | None" = None  # the model that guesses tokens for this one
+
+    @property
+    def folders(self) -> list["Snapshot"]:
+        """The adapter's comes first."""
+        return [self.adapter, self] if self.adapter else [self]
+
+    @property
+    def all_folders(self) -> list["Snapshot"]:
+        """Includes those of the draft model."""
+        return self.folders + (self.draft.folders if self.draft else [])
+
+    def changed_files(self) -> list[str]:
+        files = ((each.folder, *item) for each in self.all_folders for item in each.stamps.items())
+        return [name for folder, name, was in files if stamp(Path(folder, name)) != was]
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except OSError:
+        return (-1, -1)
+    return (status.st_size, status.st_mtime_ns)
+
+
+Headers = dict[str, tuple[str, list[int]]]
+"""Each tensor's safetensors type and shape, by name."""
+
+ToolParser = Literal[
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+    "deepseek_v4",
+    "deepseek_v41",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "hermes",
+    "inkling",
+    "kimi_k2",
+    "kimi_k3",
+    "lfm2",
+    "llama3_json",
+    "minimax_m2",
+    "minimax_m3",
+    "mistral",
+    "muse",
+    "nemotron_json",
+    "olmo3",
+    "openai",
+    "phi4_mini_json",
+    "pythonic",
+    "qwen3_coder",
+    "seed_oss",
+]
+"""The names of the forms in `chat/forms.py`. Most are vLLM's names for them."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A checkpoint, with the settings that decide what it needs."""
+
+    snapshot: Snapshot
+    device: Device
+    dtype: str
+    weight_format: Literal["float", "int8", "int4"]
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    trust_remote_code: bool
+    chat_template: str | None
+    tool_parser: ToolParser | None = field(default=None, kw_only=True)
+    speculation: bool = field(default=True, kw_only=True)
+
+
+@dataclass(frozen=True)
+class EngineSpec(ModelSpec):
+    """Adds the model's share, and what its dry run found."""
+
+    budget: int
+    kind: Kind
+    footprint: Footprint
+    unbatched: str | None = None
+    has_chat_template: bool = False
