@@ -43,7 +43,10 @@ def mapped_bytes() -> int:
 
 
 def cuda_context_bytes() -> int:
-    """The allowance, or more if the driver counts more. Coarse, so that all starts agree."""
+    """Returns the memory of the CUDA context: the usual allowance, or more if NVML reports more.
+
+    It is rounded up to 128 MiB, so that every start of an engine gets the same number.
+    """
     global _context_bytes
     counted = memory_by_process(os.environ["CUDA_VISIBLE_DEVICES"]).get(os.getpid(), 0)
     outside = counted - torch.cuda.memory_reserved() - _mapped_bytes

@@ -41,11 +41,9 @@ class Footprint:
     max_num_seqs: int
     bytes_per_slot: int = 0  # what a sequence needs at any length: windows and recurrent state
     spare: int = 0  # what a spare engine adds, if the share has room for one
-    largest_adapter: int = 0  # the share must hold this one
-    other_adapters: int = 0  # and should hold these beside it
-    future_adapters: int = (
-        0  # room for those that an edit may add, as far as the cache can spare it
-    )
+    largest_adapter: int = 0  # bytes; the share must have room for it
+    other_adapters: int = 0  # bytes; the share holds them too if it can
+    future_adapters: int = 0  # bytes for adapters added later, if the cache can spare them
 
     @property
     def overhead(self) -> int:
@@ -56,9 +54,10 @@ class Footprint:
         return self.share_for(*self._usual_cache()) + self.other_adapters + self.spare + _HEADROOM
 
     def fit(self, budget: int) -> Capacity:
-        """Divides the room as a default share does, but a fixed context comes first.
+        """Divides what a share leaves for caches between KV tokens and slots.
 
-        Raises `DoesNotFit`.
+        It keeps the proportions of a default share, but a fixed context comes first. Raises
+        `DoesNotFit`.
         """
         room, least = budget - self.weights - self.overhead - self.adapter_room(budget), self._least
         if room < self.cache_bytes(least):

@@ -84,7 +84,7 @@ class Ledger:
         self._settle()
 
     def borrow(self, second: Lease) -> bool:
-        """Grants a second lease, at once or not at all, from memory that nobody uses or is owed."""
+        """Grants a second lease at once, if there is memory that no other model uses or is owed."""
         model, share = second.model, second.share
         leases = self._on(share.device)
         owed = _largest(share.device, self._claims, on_demand=False)
@@ -130,7 +130,7 @@ class Ledger:
                 lease.wanted_back = lease in victims
 
     def _victims(self, leases: list[Lease], missing: int, waiter: str) -> list[Lease]:
-        """Chooses those that have been asked already, and then the least recently used."""
+        """Chooses leases to evict: those already being evicted, then the least recently used."""
         victims = []
         for lease in sorted(leases, key=lambda lease: (not lease.wanted_back, lease.last_used())):
             evictable = any(share.on_demand for share in self._claims.get(lease.model, ()))

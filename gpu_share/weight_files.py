@@ -34,7 +34,7 @@ def gguf_parts(name: str) -> list[str]:
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:
-    """The first file of each GGUF model. Image projectors and importance matrices are none."""
+    """Returns the first file of each GGUF model, skipping projectors and importance matrices."""
     files = (name for name in names if name.lower().endswith(".gguf"))
     return sorted(
         {gguf_parts(name)[0] for name in files if not _NO_MODEL.search(name.rpartition("/")[2])}

@@ -1,4 +1,7 @@
-"""Keeps the LoRA adapters that are in use, and those used last, in a fixed part of the share."""
+"""An LRU cache of LoRA adapters, in a fixed part of the model's memory share.
+
+Sizes are counted in items, which are elements of the pool's tensor.
+"""
 
 import gc
 import time
@@ -18,9 +21,9 @@ _GC_SECONDS = 2
 @dataclass(eq=False)
 class _Resident:
     place: range  # in the pool's memory
-    staged: Tensor | None  # its items on the host, until they have been copied to the device
+    staged: Tensor | None  # a copy on the host, until it has been uploaded to the device
     digest: bytes
-    notes: bytes  # whatever its loader needs to know of it later
+    notes: bytes  # opaque to the pool: the adapter's chat template and defaults
     leases: WeakSet["AdapterLease"] = field(default_factory=WeakSet)
 
 
@@ -33,24 +36,28 @@ class AdapterLease:
         resident.leases.add(self)
 
     def upload(self) -> None:
-        """Only the thread that runs the steps may use the device, so it calls this."""
+        """Copies the adapter to the device, once. Only the thread that runs steps may call this."""
         place, staged, self._resident.staged = self._resident.place, self._resident.staged, None
         if staged is not None:
             self._memory[place.start : place.stop].copy_(staged)
 
 
 class AdapterPool:
-    """It belongs to the intake's thread."""
+    """Loads and evicts adapters. Only the intake's thread may use it."""
 
     def __init__(self, memory: Tensor) -> None:
         self.capacity = len(memory)
         self._memory = memory
         self._residents: dict[Hashable, _Resident] = {}  # least recently used first
-        self._line: list[object] = []  # of those who are to load one
-        self._is_full = False  # the first in line waits for room
+        self._line: list[object] = []  # a token for each request that waits to load
+        self._is_full = False  # whether the first of those is waiting for room
 
     def find(self, key: Hashable) -> InPieces[AdapterLease | None]:
-        """Waits while another adapter needs room, or steady use would keep that one out."""
+        """Returns a lease on the adapter, or None if it is not loaded.
+
+        It first waits while another adapter needs room. Otherwise steady traffic could keep every
+        loaded adapter in use, and starve that one.
+        """
         while self._is_full:
             time.sleep(POLL_SECONDS)
             yield
@@ -59,7 +66,10 @@ class AdapterPool:
     def load(
         self, key: Hashable, items: int, fill: Callable[[Tensor], InPieces[None]], notes: bytes
     ) -> InPieces[AdapterLease]:
-        """`items` must be within the capacity. `fill` gets that many on the host."""
+        """Loads an adapter, and evicts unused ones to make room. It must fit in `capacity`.
+
+        `fill` writes the adapter into a host tensor of `items` elements.
+        """
         self._line.append(turn := object())
         try:
             while self._line[0] is not turn:
@@ -105,6 +115,7 @@ class AdapterPool:
         return place
 
     def _gap(self, items: int) -> range | None:
+        """Returns the first free range of this size, if there is one."""
         start = 0
         for place in sorted(
             (each.place for each in self._residents.values()), key=lambda p: p.start

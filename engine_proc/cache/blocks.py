@@ -10,7 +10,7 @@ class BlockPool:
     """A block is empty, or in use by some sequences, or idle with contents that may be reused."""
 
     def __init__(self, count: int, index: BlockIndex | None = None) -> None:
-        """The blocks that an earlier engine has entered in `index` start out as idle."""
+        """The blocks that an earlier engine recorded in `index` start out as idle."""
         self.count = count
         self.index = index
         self._empty: list[int] = []
@@ -31,7 +31,7 @@ class BlockPool:
         return self.count - len(self._users)
 
     def has_room(self, blocks: int, shared: Iterable[int]) -> bool:
-        """Whether a sequence can have so many blocks, `shared` among them."""
+        """Whether a sequence can get `blocks` blocks in all, if it reuses the `shared` ones."""
         return blocks - sum(block in self._users for block in shared) <= self.available
 
     def find(self, digest: bytes) -> int | None:
@@ -78,6 +78,7 @@ class BlockPool:
             self._digest_of[block] = digest
 
     def withdraw(self, digest: bytes) -> None:
+        """Removes a prefix from the prefix cache. Sequences that use its block keep it."""
         if (block := self._block_of.pop(digest, None)) is not None:
             del self._digest_of[block]
             if self.index:
@@ -87,7 +88,7 @@ class BlockPool:
                 self._empty.append(block)
 
     def note(self, block: int, digest: bytes, tokens: int) -> None:
-        """Has the block entered in the index, if the step that is under way succeeds."""
+        """Schedules the block to be recorded in the index, once the current step has succeeded."""
         if self.index:
             self.index.note(block, digest, tokens)
 

@@ -1,4 +1,4 @@
-"""Names a sequence's prefixes, so that equal ones find the same blocks."""
+"""Hashes a sequence's prefixes, which gives the keys of the prefix cache."""
 
 from array import array
 from hashlib import blake2b
@@ -15,7 +15,7 @@ def block_digest(sequence: Sequence, index: int, size: int) -> bytes:
 
 
 def partial_digest(sequence: Sequence, index: int, size: int, tokens: int) -> bytes:
-    """The same for the first `tokens` of a block."""
+    """Hashes the first `tokens` tokens of a block, together with everything before them."""
     start, stop = index * size, index * size + tokens
     root = sequence.variant.to_bytes(8) + sequence.salt
     parts = [block_digest(sequence, index - 1, size) if index else root]

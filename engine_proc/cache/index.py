@@ -1,8 +1,11 @@
 """Lists what each block of a pool holds, in memory that the next engine reads after a crash.
 
-A block is entered once its step has succeeded, and is struck out before it is overwritten. So a
-block that does not match its entry has been damaged. A dying engine may have damaged the entries
-too, which is why an entry's check covers its digest as well as its block.
+A block's entry is written once its step has succeeded, and is invalidated before the block is
+overwritten. So a block that does not match its entry has been damaged. A dying engine may have
+damaged the entries too, which is why an entry's checksum covers its digest as well as its block.
+
+An entry is written in three stages: `note` during the step, `launch` after its kernels have been
+queued, and `enter` once its results have been read.
 """
 
 import time
@@ -26,7 +29,7 @@ _Entry = tuple[bytes, int]
 
 class BlockIndex:
     def __init__(self, kernels: Kernels, pool: Pool | None, rows: Tensor) -> None:
-        """`rows` is uint8, with `ROW_BYTES` for each block. A pool of no layers is None."""
+        """`rows` is uint8, with `ROW_BYTES` for each block. `pool` is None if no layer uses it."""
         self.unverified: set[int] = set()  # the adopted blocks that no sequence has asked for yet
         self.on_first_use: Callable[[int], None] = lambda block: None  # gives a block its memory
         self._kernels = kernels
@@ -48,7 +51,7 @@ class BlockIndex:
         return [(block, digests[16 * i : 16 * i + 16]) for i, block in enumerate(blocks.tolist())]
 
     def verify(self, blocks: Iterable[int]) -> bool:
-        """Whether each of these blocks that is adopted still holds what was entered."""
+        """Whether the unverified blocks among these still match their checksums."""
         if not (due := [block for block in blocks if block in self.unverified]):
             return True
         rows = self._table[due]
@@ -68,7 +71,10 @@ class BlockIndex:
             self._launched, self._order = noted, [*noted]
 
     def enter(self) -> None:
-        """Enters the launched blocks. One with NaN in it would bring down the next engine."""
+        """Writes the launched blocks' entries, except for blocks with NaN or infinity.
+
+        Such a block would crash the next engine too.
+        """
         if self._sums is None:
             return
         (sums,), self._sums = self._sums.wait(), None
@@ -86,7 +92,7 @@ class BlockIndex:
         self._launched.pop(block, None)
 
     def mark(self, block: int, *, in_use: bool) -> None:
-        """The next engine evicts last the blocks of the sequences that it is about to resume."""
+        """Records when a block became idle. The next engine evicts those that were in use last."""
         self._cells[block * len(_FIELDS) + _IDLE_SINCE] = _IN_USE if in_use else time.monotonic_ns()
 
     def _checksums(self, blocks: list[int], tokens: list[int]) -> Download:

@@ -35,12 +35,15 @@ class CacheLayout:
     block_size: int
     windows: tuple[Window, ...] = ()
     recurrent: bool = False
-    image_tokens: int = 0  # the most tokens that see one another, and so must share a step
+    image_tokens: int = 0  # the longest bidirectional image, which must fit in one step
     keeps_images: bool = False  # whether a sequence holds its images' features until it ends
     batches: bool = True  # if not, the model keeps its own cache, for one sequence
     variant: Callable[[Sequence], int] | None = None
-    """Where a sequence's length changes its keys: sequences share blocks only if this is equal."""
-    variant_length: int = 0  # past which `variant` may change
+    """Set if the keys depend on the sequence's length, as with LongRoPE.
+
+    Sequences share cached blocks only if this function gives them the same value.
+    """
+    variant_length: int = 0  # the length past which `variant` may change
 
     @property
     def can_repeat_step(self) -> bool:

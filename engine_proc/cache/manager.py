@@ -2,7 +2,8 @@
 
 There is a pool of blocks for the layers that see the whole context, and one for each length of
 window. A window's blocks are released once they fall behind it. A recurrent state cannot be cut
-back to a prefix, so snapshots of it are kept at the places where a later prompt is likely to part.
+back to a prefix, so snapshots of it are kept at the positions where a later prompt is likely to
+diverge.
 
 If the cache outlives the engine, each pool has an index, from which the next engine adopts blocks.
 """
@@ -18,9 +19,11 @@ from engine_proc.cache.index import BlockIndex
 from engine_proc.cache.layout import CacheLayout, PoolSizes, Window
 from engine_proc.cache.sequence import NO_SLOT, Sequence
 
-_PROMPT_TAIL = 8  # tokens. A template opens the reply with a few that the next turn may not repeat.
+# A prompt's snapshot is taken at least this many tokens before its end. A chat template ends a
+# prompt with a few tokens that the next turn's prompt may not repeat.
+_PROMPT_TAIL = 8
 _RELEASED = -1
-_ENTRY_TOKENS = 8  # a block is entered in its index each time that it has gained so many
+_ENTRY_TOKENS = 8  # a block's index entry is updated each time it gains this many tokens
 
 
 class CacheManager:
@@ -37,7 +40,7 @@ class CacheManager:
 
     @property
     def used_part(self) -> float:
-        """That of the fullest pool."""
+        """The fraction of the fullest pool that is in use."""
         return max(1 - pool.available / pool.count for pool in self._pools)
 
     def is_stale(self, sequence: Sequence) -> bool:
@@ -89,7 +92,10 @@ class CacheManager:
             pool.withdraw(digest)
 
     def grow(self, sequence: Sequence) -> bool:
-        """Covers all of a sequence's tokens, and in the windows its smallest next chunk."""
+        """Allocates blocks for a sequence's new tokens. Returns False if there are too few.
+
+        The pools of sliding windows only have to cover its smallest possible next chunk.
+        """
         if len(sequence.tokens) > len(sequence.blocks) * self._size:
             missing = self.layout.blocks_for(len(sequence.tokens)) - len(sequence.blocks)
             if missing > self._blocks.available:
@@ -109,7 +115,7 @@ class CacheManager:
         return self._extend_windows(sequence, stop) if self._windows else stop
 
     def reserve_guesses(self, sequence: Sequence, count: int) -> int:
-        """Makes room for guesses after a sequence's tokens, and returns for how many.
+        """Allocates room for up to `count` guesses after a sequence's tokens. Returns how many fit.
 
         A recurrent state cannot be cut back, so the step writes to a second slot. If a guess is
         wrong, the sequence does not advance, and its next step starts from the first slot again.
@@ -118,6 +124,7 @@ class CacheManager:
         stop = min(known + count, (len(sequence.blocks) + self._blocks.available) * self._size)
         if layout.recurrent:  # a snapshot is due where a block ends, so no step may pass that
             stop = min(stop, (sequence.computed // self._size + 1) * self._size)
+        # Guesses must not cross the length at which all of the sequence's keys change.
         if known <= layout.variant_length:
             stop = min(stop, layout.variant_length)
         needs_slot = layout.recurrent and sequence.source_slot == NO_SLOT
@@ -162,7 +169,7 @@ class CacheManager:
             tile.features = None
 
     def _reusable(self, digests: list[bytes]) -> int:
-        """Returns the most blocks after which every window and the recurrent state are cached."""
+        """Returns the longest prefix, in blocks, whose windows and recurrent state are cached."""
         ends = range(1, len(digests) + 1)
         usable = [not self.layout.recurrent or self._slots.find(d) is not None for d in digests]
         for window, pool in self._windows:
@@ -173,7 +180,11 @@ class CacheManager:
         return next((end for end in reversed(ends) if usable[end - 1]), 0)
 
     def _start_state(self, sequence: Sequence, known: int) -> None:
-        """`known` blocks of the prompt have been seen before, so other prompts may share them."""
+        """Gives a sequence its state slot, and plans the snapshots of its prompt.
+
+        The first `known` blocks of the prompt have been seen before, so other prompts are likely to
+        share that prefix. One snapshot goes there, and one near the prompt's end.
+        """
         prompt_end = max(0, len(sequence.tokens) - _PROMPT_TAIL) // self._size
         sequence.snapshot_at = (known * self._size, prompt_end * self._size)
         if sequence.computed:
@@ -233,10 +244,10 @@ class CacheManager:
         return {count: partial_digest(sequence, index, self._size, count) for count in counts}
 
     def _verify(self, sequence: Sequence) -> None:
-        """Checks the adopted blocks that a sequence is about to find.
+        """Verifies the checksums of the adopted blocks that a sequence is about to reuse.
 
-        One damaged block condemns all that have not been checked, because the engine before may
-        have read it to compute them.
+        If one is damaged, all unverified blocks are dropped, because the previous engine may have
+        computed them from the damaged one.
         """
         if not any(index.unverified for index in self.indexes):
             return
@@ -260,7 +271,7 @@ class CacheManager:
         return [block or 0 for block in takewhile(lambda block: block is not None, found)]
 
     def _continue_block(self, sequence: Sequence) -> None:
-        """Gives the sequence a block that it had partly filled in the engine before."""
+        """Reuses the block that this sequence had partly filled in the previous engine, if any."""
         pools, tables = self._pools[:-1], (sequence.blocks, *sequence.window_blocks)
         for count, digest in self._partial_digests(sequence, len(sequence.blocks)).items():
             if None not in (blocks := [pool.find(digest) for pool in pools]):
@@ -272,7 +283,7 @@ class CacheManager:
                 return
 
     def _note(self, sequence: Sequence, before: int) -> None:
-        """Notes for the indexes all that a sequence has gained since the position `before`."""
+        """Notes in the indexes the blocks that a sequence has written since position `before`."""
         size, stop = self._size, sequence.computed // _ENTRY_TOKENS * _ENTRY_TOKENS
         pools = list(zip(self._pools, (sequence.blocks, *sequence.window_blocks), strict=False))
         for index in range(before // size, -(-stop // size)):

@@ -42,9 +42,9 @@ class Sequence:
     writer: Writer | None  # None in a warm-up, which samples nothing
     tiles: list[Tile] = field(default_factory=list)
     image_positions: np.ndarray | None = None  # [3, prompt length], for M-RoPE
-    reservation: object = None  # held for the memory of its request's images
-    salt: bytes = b""  # only sequences with the same one share cached blocks
-    recomputes: bool = False  # whether what is cached of it is thrown away when it arrives
+    reservation: object = None  # keeps its images' bytes counted against the limit
+    salt: bytes = b""  # only sequences with the same salt share cached blocks
+    recomputes: bool = False  # whether its cached prefix is discarded when it arrives
     prompt_scores: PromptScores | None = None  # None if none are due
     scored: int | None = None  # how many prompt tokens have been scored; None if none are due
     priority: Priority = Priority.NORMAL
@@ -62,7 +62,7 @@ class Sequence:
     # The next step reads the state from this slot instead: a snapshot, or the state before guesses.
     source_slot: int = NO_SLOT
     snapshot_at: tuple[int, ...] = ()  # the positions in its prompt that get a snapshot
-    last_snapshot: bytes = b""  # the digest of the one in its answer
+    last_snapshot: bytes = b""  # the digest of the latest snapshot in its answer
     image_slots: list[int] = field(default_factory=list)
     guessing: Any = None  # what the engine's `Guesser` keeps about it
 
@@ -94,7 +94,7 @@ class Sequence:
         return image.stop if image else self.computed + 1
 
     def image_around(self, stop: int) -> range | None:
-        """Returns the image that a chunk would cut if it ended at `stop`, and must not."""
+        """Returns the bidirectional image that a chunk ending at `stop` would split, if any."""
         spans = (tile.span for tile in self.tiles if tile.bidirectional)
         return next((span for span in spans if span.start < stop < span.stop), None)
 

@@ -48,13 +48,14 @@ _TAG_WILDCARDS = WILDCARDS | {
 
 
 class Malformed(Exception):
-    """The text has ended or has left its form."""
+    """The call's text ends early, or does not follow its format."""
 
 
 class ArgumentReader:
-    """Each method that scans emits compact JSON, and raises `Malformed`.
+    """Parses a call's arguments as they arrive, and emits them as compact JSON.
 
-    It is never cut inside an escape, so each piece of a string can be decoded by itself.
+    Each method that scans raises `Malformed`. The output is never cut inside an escape, so each
+    piece of a string can be decoded by itself.
     """
 
     def __init__(
@@ -199,7 +200,10 @@ class ArgumentReader:
         return "".join(pieces)
 
     def _string(self, quote: str, after: str, emit: Callable[[str], object]) -> Scan[None]:
-        """A quote closes only before what can follow it: some templates teach no escapes."""
+        """Reads a string, up to a quote that is followed by `after`.
+
+        Other quotes belong to the string, because some templates teach a model not to escape them.
+        """
         scanner, close = self._scanner, rf"{escape(quote)}(?=\s*+(?:{after}))"
         stop = compiled(escape(quote) if len(quote) > 1 else rf"{close}|\\")
         while match := (yield from scanner.until(stop, emit)):

@@ -23,8 +23,8 @@ _PROMPT_END = 64  # tokens, in which a template may open or close the reasoning
 class Markup:
     """What a model's replies look like."""
 
-    form: Form  # the one to write, and to enforce
-    forms: tuple[Form, ...]  # all that are read
+    form: Form  # the format used for past calls and for grammars
+    forms: tuple[Form, ...]  # every format that the parser accepts
     is_native: bool  # false if the model learns the form only from its prompt
     layout: Layout
     can_think: bool
@@ -39,7 +39,7 @@ class Markup:
 
 @dataclass(frozen=True)
 class ReplyStart:
-    """Where a prompt leaves its reply."""
+    """The state in which a reply starts, which depends on how the prompt ends."""
 
     is_thinking: bool
     may_think: bool
@@ -47,7 +47,10 @@ class ReplyStart:
 
 
 class ChatFormat:
-    """It probes the template at the first request that needs it, which keeps a restart short."""
+    """Renders conversations with a model's chat template, and describes the markup of replies.
+
+    It probes the template only when a request first needs that, which keeps a restart short.
+    """
 
     def __init__(
         self,

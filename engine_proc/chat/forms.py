@@ -32,7 +32,8 @@ LLAMA = Form(
     separator="; ",
 )
 FALLBACKS = (HERMES, LLAMA)
-"""Models of any family fall into these two, so they are always read."""
+"""Models of any family sometimes write these two, so both are parsed unless `tool_parser` is set.
+"""
 
 _MINIMAX = "]<]minimax[>["
 _PYTHON = Literals(brackets="()", key="$key=", is_python=True)

@@ -75,7 +75,7 @@ class ReplyGrammar:
                 firsts.append(f"{literal(form.opening + prefix)} {named}")
             laters.append(f"{literal(form.separator + prefix)} {named}")
         tail = literal(form.tails[0])
-        # A model that has the form only from its prompt would never stop calling.
+        # If a call is forced, a model that was not trained on this format would never stop calling.
         repeats = chat.parallel_calls and (self.markup.is_native or not chat.must_call)
         more = f"({laters[0]} {tail})*" if repeats else ""
         closing = rf"/{escape(form.closing)}\s{{0,2}}/" if repeats else literal(form.closing)

@@ -15,7 +15,7 @@ from engine_proc.text.pieces import InPieces
 Measure = Callable[[Conversation], InPieces[int]]
 """Counts a prompt's tokens. Past the context, it may return any number that is not below it."""
 
-_ANSWER_PART = 4  # the answer gets at least this fraction of the room, unless it asks for less
+_ANSWER_PART = 4  # the answer gets at least 1/4 of the room, unless it asks for less
 _ELLIPSIS = "\n[...]\n"
 
 

@@ -1,4 +1,4 @@
-"""Loads the LoRA adapter that a request names, and takes the request in as that adapter would."""
+"""Loads a request's LoRA adapter, and applies that adapter's chat template and defaults."""
 
 import copy
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from engine_proc.weights.adapter import Adapter
 from engine_proc.weights.errors import Unsupported
 
 MakeIntake = Callable[[Vocabulary, str | None, dict[str, Any]], Intake]
-"""Takes a chat template in place of the checkpoint's, and defaults over generation_config.json."""
+"""Builds an `Intake` from an adapter's chat template and its generation defaults."""
 
 _VARIANTS = 16
 

@@ -1,6 +1,7 @@
-"""Guesses with a smaller model, which samples with the same settings and noise as the large one.
+"""Speculative decoding with a draft model.
 
-The draft has a cache of its own, and computes a sequence only while its guesses are wanted.
+The draft samples with the same settings and noise as the target model, so the two tend to draw the
+same token. It has its own KV cache, and computes a sequence only while guesses for it are wanted.
 """
 
 from array import array
@@ -19,17 +20,19 @@ from engine_proc.core.speculation import MOST_GUESSES, HitRate
 from engine_proc.runners.base import Runner
 
 _FIRST_CHANCE = 0.7
-_KEPT_EACH_STEP, _KEPT_EACH_SEQUENCE = 0.98, 0.7  # so that a draft which failed gets another try
-# A short answer cannot repay the reading of a long prompt. So the draft starts on a text only when
-# the answer has one token for each so many of it. The key says whether the device is a GPU.
+# Hit rates decay towards their prior by these factors, so that a draft with a poor record is tried
+# again.
+_KEPT_EACH_STEP, _KEPT_EACH_SEQUENCE = 0.98, 0.7
+# A short answer cannot repay the draft's prefill of a long prompt. So the draft starts only when it
+# has at most this many tokens to prefill for each one generated. The key is True on a GPU.
 _READ_FOR_EACH_TOKEN = {False: 8, True: 512}
 
 
 @dataclass(eq=False)
 class _Draft:
-    copy: Sequence  # its tokens never include a guess, so nothing has to be taken back
+    copy: Sequence  # holds no guesses, so a wrong one needs no rollback
     rate: HitRate
-    guesses: list[int] = field(default_factory=list)  # the last ones, until they have been judged
+    guesses: list[int] = field(default_factory=list)  # the latest, until `_follow` has scored them
 
 
 class DraftGuesser:
@@ -83,12 +86,14 @@ class DraftGuesser:
         return draft
 
     def _is_ready(self, copy: Sequence) -> bool:
+        """Allocates blocks for the draft, and returns whether it is worth running."""
         if len(copy.tokens) + MOST_GUESSES > self._runner.context:
             return False
         has_room = self._cache.grow(copy) if copy.blocks else self._cache.admit(copy)
         return has_room and copy.uncomputed <= self._read_for_each_token * copy.generated
 
     def _draw(self, wanted: dict[_Draft, int]) -> None:
+        """Samples the wanted guesses, with one forward pass of the draft for each position."""
         logits, drafts = self._catch_up(list(wanted))
         last = {d: self._cache.reserve_guesses(d.copy, wanted[d] - 1) for d in drafts}
         for depth in count():
@@ -99,7 +104,10 @@ class DraftGuesser:
             logits = self._runner.forward(Batch([*map(_last_guess, drafts)]))
 
     def _catch_up(self, drafts: list[_Draft]) -> tuple[Tensor, list[_Draft]]:
-        """Runs one step on the new tokens. Returns the logits of the drafts that got to the end."""
+        """Runs one step on the tokens that the draft has not computed yet.
+
+        Returns the logits of the drafts that have caught up, and those drafts.
+        """
         chunks, tokens = dict[_Draft, Chunk](), self._max_tokens
         for draft in sorted(drafts, key=lambda draft: draft.copy.uncomputed):
             copy = draft.copy
@@ -122,8 +130,9 @@ class DraftGuesser:
 
 
 def _last_guess(draft: _Draft) -> Chunk:
+    """Returns the chunk that feeds a draft its own latest guess."""
     copy, position = draft.copy, len(draft.copy.tokens) + len(draft.guesses) - 1
     chunk = Chunk(copy, position, position + 1, position, draft.guesses[-1:])
-    if draft.guesses[1:] and copy.slot != NO_SLOT:  # the first guess has left its state there
+    if draft.guesses[1:] and copy.slot != NO_SLOT:  # later guesses continue from the scratch state
         chunk.state_slots = (copy.slot, copy.slot)
     return chunk

@@ -71,14 +71,18 @@ class Engine:
         self._last_read = 0.0
         self._chores: Iterator[None] | None = None
         self._chore_due = 0.0
-        self.chores_for_adapters: Iterator[None] | None = None  # deferred when the first one comes
+        # Captures the graphs for steps with adapters. It starts when the first adapter is used.
+        self.chores_for_adapters: Iterator[None] | None = None
 
     def replace_cache(self, cache: CacheManager) -> None:
-        """Call this only while it has no work."""
+        """Call this only while the engine has no work."""
         self._scheduler.cache = cache
 
     def defer(self, chores: Iterator[None]) -> None:
-        """Does a piece of this work between steps, in at most half of the time while it is busy."""
+        """Queues background work, such as capturing graphs, to run a piece at a time between steps.
+
+        While requests are running, this work takes at most half of the time.
+        """
         self._chores = chain(self._chores or (), chores)
         self._chore_due = time.perf_counter() + _FIRST_CHORE_SECONDS
 
@@ -138,7 +142,7 @@ class Engine:
         return events or [Stepped([])]
 
     def _run(self, batch: Batch, wanted: dict[Sequence, int], events: list[Event]) -> None:
-        """Adds to `events` as it goes, so that running out of memory loses none."""
+        """Runs a batch. It appends to `events` as it goes, so that an `OutOfMemory` loses none."""
         only_decodes, started = self._scheduler.only_decodes, time.perf_counter()
         if self._speculator and wanted:
             batch = self._scheduler.with_guesses(batch, self._speculator.guesser.guess(wanted))
@@ -148,7 +152,7 @@ class Engine:
                 seconds = self._last_read - started
                 self._speculator.costs.after_step(len(batch.chunks), guesses, seconds)
                 return
-            started = time.perf_counter()  # a draft model may have spent the time on a prompt
+            started = time.perf_counter()  # the draft's prefill is not part of a plain step
         drawn = self._launched.sampled.tokens if self._launched else None
         logits = self._runner.forward(batch, drawn)  # [logit rows, vocab]
         events += self._read()
@@ -195,7 +199,7 @@ class Engine:
                 self._chores = None
             self._chore_due = 2 * time.perf_counter() - began if self._has_sequences else 0.0
         elif not self._has_sequences:
-            time.sleep(0.01)  # the requests that it is to resume may still be on their way
+            time.sleep(0.01)  # requests that resume after a crash may be about to arrive
 
     def _encode_a_tile(self) -> Rejected | None:
         """Encodes at most one image tile in a step, so that other streams keep moving."""
@@ -223,13 +227,14 @@ class Engine:
                 self._scheduler.record(chunk)
         for sequence, row in sampled.draws.items():
             assert sequence.writer is not None
-            if sequence.generated + 1 < sequence.writer.max_tokens:  # else this was its last token
+            # The placeholder is the next step's input, so the answer's last token needs none.
+            if sequence.generated + 1 < sequence.writer.max_tokens:
                 sequence.tokens.append(~row)
         return sampled
 
     def _launch_checksums(self) -> None:
         for index in self._scheduler.cache.indexes:
-            with suppress(OutOfMemory), catching_out_of_memory():  # the step itself has fitted
+            with suppress(OutOfMemory), catching_out_of_memory():  # checksums are optional
                 index.launch()
 
     def _read(self) -> list[Event]:
@@ -268,6 +273,7 @@ class Engine:
         return deltas, [*failures.values()]
 
     def _after_out_of_memory(self, batch: Batch, has_guessed: bool) -> list[Event]:
+        """Makes the next step smaller. A request that does not fit even alone is rejected."""
         if not self._scheduler.cache.layout.can_repeat_step:
             for chunk in reversed(batch.chunks):
                 if chunk.sequence in self._scheduler.running:
@@ -288,7 +294,7 @@ def _last_token(sequence: Sequence) -> Chunk:
 
 
 def _is_right(chunk: Chunk, depth: int) -> bool:
-    """Whether a sequence goes on, and has just drawn its guess with this index."""
+    """Whether the sequence is still running, and its new token equals its guess at `depth`."""
     sequence, guesses = chunk.sequence, chunk.guesses
     return depth < len(guesses) and not sequence.ended and sequence.tokens[-1] == guesses[depth]
 

@@ -30,7 +30,7 @@ from engine_proc.protocol import (
 )
 from engine_proc.text.pieces import InPieces
 
-_TURN_SECONDS = 0.002  # a request's turn in the intake lasts this long, or one piece
+_TURN_SECONDS = 0.002  # a request's time slice in the intake; it runs at least one piece
 _REPORT_SECONDS = 0.1
 
 Work = TypeVar("Work")
@@ -105,7 +105,8 @@ class EngineLoop:
         self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._submits: SimpleQueue[Submit] = SimpleQueue()
         self._in_intake: dict[int, bool] = {}  # by ticket: whether it is still wanted
-        self._turns: deque[tuple[int, InPieces[_Admission]]] = deque()  # the intake thread's own
+        # Used only by the intake thread.
+        self._turns: deque[tuple[int, InPieces[_Admission]]] = deque()
         self._report_progress = Heartbeat(self._inbox.put)
         self._heap = HeapTrimmer()
 
@@ -159,7 +160,10 @@ class EngineLoop:
             self._submits.put(command)
 
     def _run_intake(self) -> None:
-        """Gives each new request a turn, which most need only once, and then one older request."""
+        """Gives a time slice to each new request, and then to one unfinished older request.
+
+        Most requests need only their first slice.
+        """
         for _ in range(self._submits.qsize() if self._turns else 1):
             submit = self._submits.get()
             self._take_turn(submit.ticket, self._admit(submit))

@@ -13,6 +13,8 @@ _UNLIMITED = sys.maxsize
 
 
 class Pacer:
+    """Sizes the next step from the measured time per token, and from out-of-memory errors."""
+
     def __init__(self) -> None:
         self.max_sequences = _UNLIMITED
         self.watchdog_timeout = 60.0

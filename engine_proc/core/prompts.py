@@ -13,7 +13,7 @@ from engine_proc.text.vocabulary import COUNT_LIMIT, Vocabulary, check_ids
 
 
 class Prompts:
-    """Its methods raise `RequestError`."""
+    """Tokenizes and truncates prompts. Its methods raise `RequestError`."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Prompts:
         return len(prompt.ids) if prompt else self._context
 
     def _cut(self, ids: list[int], cut: Cut) -> list[int]:
-        """The BOS token stays, because many models are lost without it."""
+        """Truncates a prompt. The BOS token stays, because many models degrade badly without it."""
         count = cut.tokens or len(ids)
         if len(ids) <= count or cut.side == "right":
             return ids[:count]

@@ -6,10 +6,10 @@ from engine_proc.protocol import Priority
 
 
 class Ranks:
-    """Numbers requests as they arrive, and the lowest number goes first.
+    """Numbers requests as they arrive, and the lowest number is served first.
 
-    Each step down in priority counts as having come `head_start` requests later. So only that many
-    can overtake a request, and none starves.
+    Each level of lower priority counts as arriving `head_start` requests later. That bounds how
+    many requests can overtake another, so none starves.
     """
 
     def __init__(self, head_start: int) -> None:
@@ -17,5 +17,5 @@ class Ranks:
         self._arrivals = count()
 
     def next(self, priority: Priority) -> int:
-        """No two requests get the same."""
+        """Returns the rank of a new request. Ranks are unique."""
         return (next(self._arrivals) + priority * self._head_start) * len(Priority) + priority

@@ -9,7 +9,7 @@ from engine_proc.text.pieces import POLL_SECONDS, InPieces
 MEDIA_FILE_BYTES = 128 << 20
 """The most that the image or audio files of accepted requests take together."""
 
-_SMALL_BYTES = 256 << 10  # such requests never wait, and `max_num_seqs` bounds their sum
+_SMALL_BYTES = 256 << 10  # smaller requests never wait; `max_num_seqs` bounds their sum
 _GC_SECONDS = 10
 
 
@@ -27,7 +27,7 @@ class Reservations:
         self._line: list[Reservation] = []
 
     def reserve(self, size: int) -> InPieces[Reservation]:
-        """Waits in line until `size` bytes are free. A request past the limit runs alone."""
+        """Waits in a queue until `size` bytes are free. A request above the limit runs alone."""
         reservation = Reservation(size)
         if size <= _SMALL_BYTES:
             return reservation

@@ -26,7 +26,7 @@ DRAWN = -1
 class SamplingPlan:
     """What to do with each row of a step's logits."""
 
-    settings: list[float] = field(default_factory=list)  # five for each row
+    settings: list[float] = field(default_factory=list)  # five a row; see `Kernels.sample`
     penalties: dict[int, Penalties] = field(default_factory=dict)
     masks: dict[int, bytes] = field(default_factory=dict)  # a bit for each token that is allowed
     scored: dict[int, int] = field(default_factory=dict)  # the token whose logprob is wanted
@@ -131,7 +131,7 @@ def noise(seed: int, choice: int, position: int) -> float:
 
 
 def draw_settings(sequence: Sequence, ahead: int = 0) -> tuple[float, ...]:
-    """Returns the kernel's settings for a sequence's next token, or for one so far `ahead`."""
+    """Returns the sampling kernel's settings for the token `ahead` positions after the next one."""
     sampling = sequence.sampling
     if (temperature := sampling.temperature or 0.0) < _GREEDY_BELOW:
         return _GREEDY

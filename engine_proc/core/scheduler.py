@@ -12,6 +12,8 @@ from engine_proc.core.ranks import Ranks
 from engine_proc.protocol import Scheduled
 
 _RANK = attrgetter("rank")
+# After a wrong guess, a recurrent model recomputes the accepted tokens. A sequence with at most
+# this many to compute still counts as decoding.
 _BACKLOG = 8
 
 
@@ -69,7 +71,7 @@ class Scheduler:
                 prefilling.append(each)
             elif uncomputed:  # if not, it only waits for its last token to be read
                 chunks.append(self._chunk(each, 1))
-        if self.has_adapters:  # neighbours with the same one read its weights once
+        if self.has_adapters:  # adjacent rows with the same adapter read its weights once
             chunks.sort(key=lambda chunk: -1 if chunk.adapter is None else chunk.adapter)
         tokens = min(self._max_tokens - len(chunks), allowance.prefill_tokens)
         rows = self._max_logit_rows - len(chunks)
@@ -81,7 +83,8 @@ class Scheduler:
             chunk = self._chunk(
                 sequence, min(tokens, sequence.first_logit + rows - sequence.computed)
             )
-            if allowed > tokens < chunk.stop - chunk.start:  # a large image waits to go first
+            # An image that exceeds the remaining tokens waits until it is a step's first prefill.
+            if allowed > tokens < chunk.stop - chunk.start:
                 break
             chunks.append(chunk)
             tokens -= chunk.stop - chunk.start
@@ -90,7 +93,7 @@ class Scheduler:
 
     @property
     def only_decodes(self) -> bool:
-        """Whether no prompt is being read or waits. Wrong guesses may leave a small backlog."""
+        """Whether every running sequence is decoding, and none is waiting."""
         is_decoding = (each.generated and each.uncomputed <= _BACKLOG for each in self.running)
         return bool(self.running) and not self.waiting and all(is_decoding)
 
@@ -150,14 +153,14 @@ class Scheduler:
                 self.preempt()
 
     def _is_overtaking(self) -> bool:
-        """Whether the first that waits has a claim to the place of the last that runs."""
+        """Whether the first waiting sequence should preempt the last running one."""
         if not (self.waiting and self.running):
             return False
         first, last = self.waiting[0], self.running[-1]
         return first.priority < last.priority and first.rank < last.rank
 
     def _waits_for_sibling(self, sequence: Sequence) -> bool:
-        """A request's later choices wait, and then find the prompt in the cache."""
+        """A request's later choices wait for the first one's prefill, and reuse that prefix."""
         place = bisect_right(self.running, sequence.rank, key=_RANK)
         if not place or (sibling := self.running[place - 1]).ticket != sequence.ticket:
             return False

@@ -1,8 +1,8 @@
-"""Decides how many tokens to guess for each stream, from what guesses have gained and cost.
+"""Speculative decoding: decides how many draft tokens, here called guesses, each stream gets.
 
-A step with guesses computes logits for each of them too. The engine then samples as it always
-does, one position after another, for as long as the guesses turn out right. So a guess never
-changes the text, and all that is decided here is speed.
+A step with guesses computes logits for each of them too. The engine then samples as it always does,
+one position after another, for as long as the guesses turn out right. So a guess never changes the
+text, and this module affects only the speed.
 """
 
 from collections.abc import Iterable
@@ -14,28 +14,42 @@ from typing import Protocol
 from engine_proc.cache.sequence import Sequence
 
 MOST_STREAMS = 16
-"""A larger batch gets no guesses. It keeps a CPU busy, and a GPU's host."""
+"""A larger batch gets no guesses, because it already saturates a CPU, or the host side of a GPU."""
 
 MOST_GUESSES = 11  # for one stream in one step
 _MARGIN = 1.1  # a guess must gain this many times its cost, because both are estimates
+# A guess's cost is the time that it adds to a step, divided by a plain step's time per token. Until
+# it has been measured, it is taken to be `_FIRST_COST` for each stream, up to the second number.
 _FIRST_COST, _HIGHEST_FIRST_COST = 0.15, 0.6
+# Each measurement of the cost is clamped to this range.
 _LOWEST_COST, _HIGHEST_COST = 0.02, 1.5
+# The weight of a new measurement in the moving averages, and the rate at which a high cost decays
+# during plain steps.
 _LEARNING, _RELAXING = 0.2, 0.005
+# A plain step is timed again after this many steps with guesses. Its estimated time is also capped
+# at `_NOISE` times that of the latest step.
 _STEPS_BETWEEN_PLAIN, _NOISE = 32, 1.2
+# A hit rate's prior counts as this many guesses, and each new guess discounts the earlier ones by
+# `_MEMORY`.
 _PRIOR_TRIALS, _MEMORY = 3, 0.97
 
 
 class Guesser(Protocol):
+    """Proposes draft tokens, from the text so far or from a draft model."""
+
     def chances(self, sequences: list[Sequence]) -> list[Iterable[float]]:
-        """Gives each next guess's chance of being right, if those before it are."""
+        """For each sequence, returns the chance that each guess is right if those before it are."""
 
     def guess(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Follows `chances`, once every token is known. It may give fewer guesses, or none."""
+        """Returns up to `counts` guesses for each sequence, and possibly none.
+
+        Call it after `chances`, when no sampled token is still unread on the device.
+        """
 
 
 @dataclass(slots=True)
 class HitRate:
-    """Estimates how often guesses are right, mostly from the latest thirty."""
+    """Estimates the acceptance rate of guesses, as a moving average over about the last thirty."""
 
     prior: float
     _hits: float = 0.0
@@ -63,20 +77,20 @@ class _Timing:
 
 
 class GuessCosts:
-    """Learns what a guess costs at each batch size, in the time that a token takes without any."""
+    """Measures what a guess costs at each batch size, relative to a token of a plain step."""
 
     def __init__(self) -> None:
         self._timings: dict[int, _Timing] = {}  # by the number of streams
 
     def of(self, streams: int) -> float | None:
-        """Returns None if it is time to measure a step without guesses."""
+        """Returns the cost of one guess, or None if a step without guesses must be timed first."""
         timing = self._timings.get(streams)
         return timing.cost if timing and timing.steps_since_plain < _STEPS_BETWEEN_PLAIN else None
 
     def after_step(self, streams: int, guesses: int, seconds: float) -> None:
         first = min(_HIGHEST_FIRST_COST, _FIRST_COST * streams)
         timing = self._timings.setdefault(streams, _Timing(seconds, first))
-        # A step may be slowed by chance, but is never fast by chance.
+        # Noise only ever slows a step down, so a fast step shows that the estimate is too high.
         plain = timing.plain_seconds = min(timing.plain_seconds, _NOISE * seconds)
         if guesses:
             measured = (seconds / plain - 1) * streams / guesses
@@ -90,6 +104,7 @@ class GuessCosts:
             timing.steps_since_plain = 0
 
     def after_out_of_memory(self, streams: int) -> None:
+        """Stops guessing at this batch size, until plain steps have let the cost decay."""
         if timing := self._timings.get(streams):
             timing.cost = 2 * _HIGHEST_COST
 
@@ -102,7 +117,11 @@ class Speculator:
         self._max_rows = max_rows
 
     def plan(self, sequences: list[Sequence]) -> dict[Sequence, int]:
-        """Takes the likeliest guesses first, for as long as each raises the tokens per second."""
+        """Returns how many tokens to guess for each sequence.
+
+        It takes the likeliest guesses first, for as long as each raises the expected tokens per
+        second.
+        """
         streams = len(sequences)
         if streams > MOST_STREAMS or (cost := self.costs.of(streams)) is None or cost * _MARGIN > 1:
             return {}

@@ -1,4 +1,8 @@
-"""Guesses that a text goes on as it did the last time that it ended in the same tokens."""
+"""Prompt lookup, or n-gram speculation.
+
+It finds an earlier occurrence of a sequence's last tokens, and guesses that the same tokens will
+follow again.
+"""
 
 import sys
 from bisect import bisect_right
@@ -8,8 +12,8 @@ from itertools import count, cycle, islice, takewhile
 from engine_proc.cache.sequence import Sequence
 from engine_proc.core.speculation import HitRate
 
-_LENGTHS = (2, 3, 4, 6, 10, 20)  # of the matches that are looked for
-_PRIORS = (0.25, 0.4, 0.55, 0.7, 0.82, 0.92)  # the chance that a match of that length goes on
+_LENGTHS = (2, 3, 4, 6, 10, 20)  # the n-gram lengths that are searched for
+_PRIORS = (0.25, 0.4, 0.55, 0.7, 0.82, 0.92)  # the initial hit rate for each length
 _SEARCHED_TOKENS = 1 << 16
 
 
@@ -24,7 +28,10 @@ class _History:
         self._rates = [HitRate(prior) for prior in _PRIORS]
 
     def follow(self, sequence: Sequence) -> None:
-        """Learns whether the last match went on, even if it was not used, and finds the next."""
+        """Updates the hit rates with the new tokens, and then finds the longest match for them.
+
+        The previous match is scored even if no step used its guesses.
+        """
         known = len(sequence.tokens) - (sequence.tokens[-1] < 0)
         if known == self._seen:
             return
@@ -43,12 +50,12 @@ class _History:
             self._source, self._length = start + length, length
 
     def rates(self) -> Iterator[HitRate]:
-        """A match grows by one token with each guess that is right."""
+        """Yields the hit rate of each next guess. A right guess makes the match one longer."""
         lengths = count(self._length) if self._length else ()
         return (self._rates[bisect_right(_LENGTHS, length) - 1] for length in lengths)
 
     def continuation(self) -> Iterator[int]:
-        """A match that runs into the end of the text predicts a repetition."""
+        """Yields the tokens after the match, and repeats them if they reach the end of the text."""
         return map(ord, cycle(self._text[self._source : self._source + _LENGTHS[-1]]))
 
 
@@ -63,7 +70,7 @@ class TextGuesser:
         return [(rate.chance for rate in each.guessing.rates()) for each in sequences]
 
     def guess(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Stops at an image's placeholder, if the model has no logit for it."""
+        """The guesses stop before an image's placeholder, if that is outside the vocabulary."""
         return {
             sequence: [
                 *takewhile(self._vocab_size.__gt__, islice(sequence.guessing.continuation(), most))

@@ -1,4 +1,4 @@
-"""Sets up what follows a request's tokens: its grammar, readers, stop strings and penalties."""
+"""Builds the `Writer` of each choice, with its grammar, parser, stop strings and penalties."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -31,7 +31,7 @@ class Writers:
     def prepare(
         self, request: Generate, prompt: list[int], max_tokens: int, on_progress: Callable[[], None]
     ) -> InPieces[Callable[[int], Writer]]:
-        """Does the work that the choices share, and returns a function that makes one's writer.
+        """Does the work that all choices share, and returns a function from a choice to its writer.
 
         Raises `RequestError`.
         """
@@ -91,7 +91,8 @@ class Writers:
         on_progress: Callable[[], None],
     ) -> InPieces[Matcher | None]:
         constraint = None if chat.must_call else request.constraint
-        # No grammar can be made of a response template, and one in another form would hide calls.
+        # We cannot derive a grammar from a response template. A grammar for some other format would
+        # force calls that the template's parser does not recognize.
         knows_form = markup.is_native or not markup.response_template
         is_strict = knows_form and set(chat.strict_tools) & set(chat.callable_tools)
         if not (constraint or chat.must_call or is_strict):

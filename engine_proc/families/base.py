@@ -1,4 +1,4 @@
-"""The usual family. transformers defines each model, and a subclass says only what differs."""
+"""The hooks for a family's special cases. A subclass overrides only those that it needs."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
@@ -27,7 +27,10 @@ class Family:
     """Whether its embeddings are trained so that their first dimensions can be used alone."""
 
     image_inputs: frozenset[str] | None = None
-    """What its language model takes for images, besides embeddings. None if nobody has looked."""
+    """The arguments, besides embeddings, that its language model takes for images.
+
+    None means that the family has not been checked, so `Tower` inspects its code.
+    """
 
     cross_attends = False
     """Whether images are attended to by layers of their own, and take no place in the text."""

@@ -57,7 +57,10 @@ class CrossAttentionLayer(nn.Module):
         return out
 
     def _attend(self, queries: Tensor, chunk: Chunk, out: Tensor) -> None:
-        """A token sees the last run of images before it. One before them all sees every patch."""
+        """Each token attends to the last run of adjacent images before it.
+
+        A token that precedes all images attends to every patch, as it does in transformers.
+        """
         runs: list[tuple[int, list[_Image]]] = [(0, [])]  # where each view begins, and its images
         for index, tile in enumerate(tiles := chunk.sequence.tiles):
             adjoins = index and tile.positions[0] == tiles[index - 1].positions[0] + 1

@@ -29,7 +29,10 @@ class Positions:
 
 
 class ImagePositions(Positions):
-    """M-RoPE: an image's tokens have a time, a row and a column, and later text counts on."""
+    """M-RoPE: an image's tokens have a time, a row and a column.
+
+    Generated tokens continue from the prompt's last position.
+    """
 
     axes = 3
 
@@ -52,9 +55,10 @@ class ImagePositions(Positions):
 class LengthScaledRotary(Positions):
     """LongRoPE and dynamic RoPE, whose frequencies depend on the length of the sequence.
 
-    transformers takes the longest sequence of a batch for all. Here each token has its own length,
-    and gets what transformers gives a sequence alone. LongRoPE switches every position at once, so
-    a sequence that grows past its threshold is computed again. Dynamic RoPE keeps earlier keys.
+    transformers applies the longest sequence's length to a whole batch. Here each token carries its
+    own sequence's length, so batching does not change its result. LongRoPE switches every position
+    at once, so a sequence that grows past its threshold is computed again. Dynamic RoPE keeps
+    earlier keys.
     """
 
     axes = 1

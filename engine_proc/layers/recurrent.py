@@ -42,7 +42,10 @@ def cache_name(module: nn.Module) -> str | None:
 
 
 def batch_recurrent_layers(decoder: nn.Module, config: Any, changes: ExitStack) -> bool:
-    """Returns whether there are any. They are the innermost users of a cache, except attention."""
+    """Replaces the `forward` of each recurrent layer, and returns whether there were any.
+
+    A recurrent layer is an innermost module that takes a cache and is not attention.
+    """
     mixers = [
         module
         for module in decoder.modules()
@@ -62,7 +65,7 @@ def _source(module: nn.Module) -> Any:
 
 
 def _has_kernels(forward: Any) -> bool:
-    """Whether all that the layer keeps goes through functions that we replace."""
+    """Whether the layer touches its state only through functions that we have kernels for."""
     names = forward.__code__.co_names
     helpers = {name: forward.__globals__.get(name) for name in names}
     # transformers wraps some of them as modules.

@@ -24,10 +24,14 @@ class _Call(NamedTuple):
 
 
 class HookedLinears:
-    """A model's code passes no arguments to its linear layers, so a step's batch is kept here."""
+    """Adds the LoRA update after each linear layer that an adapter can change.
+
+    A model's code passes only the input to a linear layer, so this object holds the step's `Paging`
+    while the step runs.
+    """
 
     def __init__(self, model: Any, kernels: Kernels, dummy_run: Callable[[int], object]) -> None:
-        """Takes the layers that run once in a step, on one row for each token."""
+        """Hooks the layers that a probe step calls exactly once, with one row for each token."""
         self._paging: Paging | None = None  # during a step with adapters
         self.linears: list[Linear] = []
         self._kernels = kernels

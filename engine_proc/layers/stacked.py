@@ -25,7 +25,7 @@ _Call = Callable[[Tensor, Any], Tensor]
 
 
 def continues_in_chunks(run: Callable[..., Tensor], dtype: torch.dtype) -> bool:
-    """Some layers continue from their state correctly only a token at a time.
+    """Whether a layer can continue from its state with several tokens at once. Some cannot.
 
     `run(*stops)` returns the last 6 of 12 results, computed in chunks that end at `stops`. In 16
     bits, any two orders of the same work differ. So we accept an error for chunks that is close to

@@ -29,7 +29,7 @@ class Step:
     has_images: bool = False
     written: dict[tuple[Tensor, Tensor], PagedKV] = field(
         default_factory=dict
-    )  # only in the first step
+    )  # in the first step, finds the layers that share a KV cache
     reached: int = 0
 
     def next_state(self, describe: Callable[[], State]) -> State:

@@ -22,12 +22,13 @@ def adapter_sizes(
     linears: Sequence[Linear],
     tokenizer: Any,
 ) -> list[int]:
-    """Returns the bytes that each takes in an engine. Raises `Unsupported`, which names one."""
+    """Returns each adapter's size in an engine. Raises `Unsupported`, which names the adapter."""
     sizes, same_tokenizers = [], set[bytes]()
     for name, snapshot in adapters.items():
         try:
             placed = (adapter := Adapter(snapshot)).place_on(linears)
-            deque(adapter.updates(placed), maxlen=0)  # which checks their values
+            # Reading the updates checks that they are finite.
+            deque(adapter.updates(placed), maxlen=0)
             if (digest := _tokenizer_digest(snapshot)) and digest not in same_tokenizers:
                 _compare_tokenizers(snapshot, checkpoint, tokenizer)
                 same_tokenizers.add(digest)
@@ -39,7 +40,7 @@ def adapter_sizes(
 
 
 def _tokenizer_digest(snapshot: Snapshot) -> bytes | None:
-    """Trainers save the same tokenizer with every adapter, and it is slow to load."""
+    """Hashes an adapter's tokenizer files, so that equal ones are loaded and compared only once."""
     names = [n for n in snapshot.stamps if any(fnmatch(n, each) for each in VOCABULARIES)]
     if not names:
         return None

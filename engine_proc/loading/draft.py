@@ -11,12 +11,13 @@ from engine_proc.weights.errors import Unsupported
 from engine_proc.weights.opening import open_checkpoint
 from engine_proc.weights.packing import Packer
 
-_STEP_TOKENS = {False: 128, True: 512}  # by whether it is on a GPU; streams wait for such a step
+# The most tokens in one step of the draft, during which all streams wait. The key is True on a GPU.
+_STEP_TOKENS = {False: 128, True: 512}
 _DIFFERING_TOKENS = 128  # the models of one family may differ in a few special tokens
 
 
 def open_draft(target: Checkpoint) -> Checkpoint | None:
-    """The draft takes the target's type and quantization. Raises `Unsupported`."""
+    """Opens the draft, if any, with the target's dtype and quantization. Raises `Unsupported`."""
     spec = target.spec
     if spec.snapshot.draft is None:
         return None

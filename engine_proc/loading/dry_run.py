@@ -50,7 +50,7 @@ def _dry_run(checkpoint: Checkpoint, adapters: dict[str, Snapshot]) -> Inspected
         )
     if spec.snapshot.draft and kind != "generate":
         raise Unsupported("it has a draft_model, but it generates no text")
-    if checkpoint.has_own_code:  # which runs only in an engine, where it is supervised
+    if checkpoint.has_own_code:  # such code may run only in an engine, where it is supervised
         return Inspected(
             kind, _with_draft(checkpoint, footprint(checkpoint, guessed), None), None, None, []
         )

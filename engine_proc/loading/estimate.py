@@ -19,7 +19,9 @@ _TOKENIZER_BYTES = 1024  # for each entry of the vocabulary
 # In float32: the logits, a copy for logprobs, and a grammar's masks. On CUDA, also the head's own
 # result, once in the graphs' pool and once outside it.
 _LOGIT_COPIES = {False: 3, True: 4}
-_CPU_RECORDINGS = 8  # at once, in a computed share. Each has a large cache, and more gain little.
+# A default share has room for this many recordings at once. Each needs a large cache, and more
+# would add little throughput.
+_CPU_RECORDINGS = 8
 _RESIDENT_ADAPTERS = 16
 _FUTURE_ADAPTER_BYTES = 128 * MIB
 _CUBLAS_BYTES = 64 * MIB  # its workspaces, for eager steps and for graphs
@@ -34,11 +36,14 @@ class Sizes:
     context: int
     per_token: int  # bytes of cache
     per_slot: int = 0
-    extra: int = 0  # bytes that a step needs besides
+    extra: int = 0  # other bytes that a step needs
 
 
 def guess_sizes(checkpoint: Checkpoint) -> Sizes:
-    """Takes the model for a plain decoder. This is all that is known of one with its own code."""
+    """Estimates sizes from config.json, as if the model were a plain decoder.
+
+    For a model with its own code, which a dry run does not execute, this is the only estimate.
+    """
     spec, item = checkpoint.spec, checkpoint.dtype.itemsize
     text = {**checkpoint.stated, **(checkpoint.stated.get("text_config") or {})}
     shapes = [shape for _, shape in checkpoint.headers.values()]
@@ -68,7 +73,7 @@ def guess_sizes(checkpoint: Checkpoint) -> Sizes:
 
 
 def with_adapters(planned: Footprint, sizes: list[int]) -> Footprint:
-    """For a model that can take adapters. `sizes` are those of the ones that it has now."""
+    """Adds room for adapters to a footprint. `sizes` are the bytes of those configured now."""
     largest, *others = sorted(sizes, reverse=True)[:_RESIDENT_ADAPTERS] or [0]
     future = max(_FUTURE_ADAPTER_BYTES, planned.weights // 50)
     return replace(
@@ -77,7 +82,7 @@ def with_adapters(planned: Footprint, sizes: list[int]) -> Footprint:
 
 
 def footprint(checkpoint: Checkpoint, sizes: Sizes, is_fused: bool = False) -> Footprint:
-    """An engine corrects the runtime and the step with what it measures."""
+    """Estimates the footprint. An engine later corrects `runtime` and `step` by measuring."""
     spec, is_cuda = checkpoint.spec, checkpoint.spec.device.is_cuda
     # On the CPU activations are always float32, and a transformers model keeps more of them.
     value_bytes = 2 * checkpoint.dtype.itemsize if is_cuda else 4 if is_fused else 12

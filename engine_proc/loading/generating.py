@@ -51,7 +51,10 @@ def load_generating(
     regions: Regions,
     report_progress: Callable[[int], None],
 ) -> tuple[Engine, AdaptedIntake, Callable[[], Ready]]:
-    """The last result gives the engine the KV cache. Call it once no other engine has that."""
+    """Returns the engine, its intake, and a function that makes it take over the KV cache.
+
+    Call that function only once no other engine is using the cache.
+    """
     spec, kernels = command.spec, packer.kernels
     with check.comparing_kernels():
         runner, image_encoder = load_runner(checkpoint, packer, spec.unbatched)
@@ -123,7 +126,8 @@ def load_generating(
     def start() -> Ready:
         indexes = regions.take_cache(states, pools)
         engine.replace_cache(CacheManager(layout, pools, indexes))
-        if command.failed_parts is not None and layout.batches:  # streams may be waiting
+        # After a restart, streams may be waiting, so the graphs are captured between steps.
+        if command.failed_parts is not None and layout.batches:
             check.try_graphs(lambda capture: engine.defer(_capture_each(models.items(), capture)))
         return Ready(
             *(runner.name, context, kv_tokens, notes),
@@ -138,7 +142,7 @@ def load_generating(
 
 
 def _speculator(models: _Models, kv_tokens: int, slots: int) -> Speculator | None:
-    """Gives a draft model its cache, which does not outlive the engine."""
+    """Builds the speculator, and allocates a draft model's cache, which a crash loses."""
     (runner, limits), *drafts = models.items()
     guesser: Guesser = TextGuesser(runner.vocab_size)
     for draft, own in drafts:
@@ -164,7 +168,7 @@ def _capture(runner: Runner, graphs: Iterator[None]) -> Iterator[None]:
 
 
 def _capture_now(models: _Models, check: SelfCheck) -> None:
-    """A draft model that cannot be captured does not cost the large one its graphs."""
+    """Captures all CUDA graphs. If that fails for the draft model, the target keeps its graphs."""
     (runner, limits), *drafts = models.items()
 
     def capture_all(capture: Capture) -> None:
@@ -183,6 +187,7 @@ def _capture_each(
 
 
 def _capture_later(runner: Runner, graphs: Iterator[None]) -> Iterator[None]:
+    """Does what `_capture` does, but only prints a warning if the capture fails."""
     try:
         yield from _capture(runner, graphs)
     except (NotCapturable, torch.OutOfMemoryError) as reason:

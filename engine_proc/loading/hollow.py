@@ -1,4 +1,4 @@
-"""Kernels for a dry run. They hold no weights, compute nothing, and note the sizes that pass by."""
+"""Kernels for a dry run. They hold no weights and compute nothing, but record tensor sizes."""
 
 import math
 import mmap
@@ -25,8 +25,8 @@ class HollowKernels(Kernels):
     def __init__(self, is_cuda: bool, dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self._is_cuda = is_cuda
-        self.widest = 0  # the most values that a layer's product takes and gives for one token
-        self.vocab_size = 0  # a product with so many outputs is the head, which takes few rows
+        self.widest = 0  # the largest sum of a linear layer's input and output widths
+        self.vocab_size = 0  # identifies the LM head, which `widest` leaves out
         if not is_cuda:
             self.activation_dtype, self.block_size = torch.float32, _LARGEST_CPU_BLOCK
 
@@ -101,4 +101,5 @@ def _untouched(size: Size, dtype: torch.dtype) -> Tensor:
 
 
 def _spread(x: Tensor, width: int) -> Tensor:
+    """Returns `width` zeros for each row of `x`, or NaNs if that row has a NaN."""
     return (x.sum(-1, keepdim=True) * 0).expand(*x.shape[:-1], width).contiguous()

@@ -31,10 +31,12 @@ def load(
     announce: Callable[[Event], None],
     await_turn: Callable[[], Tune],
 ) -> tuple[SteppingEngine[Any], RequestIntake[Any], Ready]:
-    """Raises `Unsupported` or `DoesNotFit` if no further try could succeed.
+    """Returns the engine, its intake and its `Ready`.
+
+    Raises `Unsupported` or `DoesNotFit` if a retry could not succeed.
 
     A spare calls `await_turn` before it needs anything that the live engine has: on the CPU the KV
-    cache, and on a GPU the memory for a context.
+    cache, and on a GPU the memory for a CUDA context.
     """
     spec, device, notes = command.spec, torch.device("cpu"), list[str]()
     checkpoint = open_checkpoint(spec)

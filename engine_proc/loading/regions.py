@@ -32,11 +32,11 @@ _MOVE_DELAY_SECONDS = 1.0  # the request that woke the model gets the cores firs
 
 
 class NeedsOwnWeights(Exception):
-    """It cannot share the copy that another replica has, and has no memory for a second yet."""
+    """The engine cannot share another replica's weights, and no memory is reserved for a copy."""
 
 
 class Regions:
-    """Whatever the system refuses stays in the engine's own memory, with a warning."""
+    """Opens an engine's regions. If the system refuses one, it uses private memory and warns."""
 
     def __init__(self, command: Load, keeper: Keeper, kernels: Kernels) -> None:
         self.warnings: list[str] = []
@@ -78,7 +78,7 @@ class Regions:
 
     def _new_weights(self, checkpoint: Checkpoint) -> WeightStore:
         command = self._command
-        if command.weight_cache and not checkpoint.has_own_code:  # which may read anything
+        if command.weight_cache and not checkpoint.has_own_code:  # own code may read any file
             self._disk = DiskCache(command.weight_cache, self._key)
         if self._disk and command.source == "regions" and (store := self._disk.read(self._use)):
             return store
@@ -103,7 +103,11 @@ class Regions:
         self._keep_weights(mapped, entry.manifest)
 
     def finish(self, announce: Callable[[Crashed], None]) -> None:
-        """Closes the line to the router. Weights that map a file first move, beside the steps."""
+        """Closes the socket to the router.
+
+        Weights that are mapped from the disk cache are first copied into a region, in a background
+        thread.
+        """
 
         def move_and_close(move: Callable[[], None]) -> None:
             with closing(self._keeper):
@@ -126,7 +130,7 @@ class Regions:
             self._disk.write(self._weights, self._new_manifest)
 
     def open_cache(self, states: LayerStates, sizes: PoolSizes) -> Allocate | None:
-        """Returns the memory for the KV cache. On the CPU, it is a copy until `take_cache`."""
+        """Returns the KV cache's allocator. On the CPU, it is copy-on-write until `take_cache`."""
         if not (self._weights and states.layout.batches):
             return None
         key = f"{self._key} {sizes} {self._kernels.block_size}"

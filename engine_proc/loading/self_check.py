@@ -14,11 +14,11 @@ GRAPHS = "graphs"
 
 
 class SelfCheck:
-    """The check applies only to CUDA: the CPU has no graphs, and its own weight layouts.
+    """Runs the check. It applies only to CUDA, as the CPU has no graphs and other weight layouts.
 
-    A part can also fail in a way that ends the process: a compiler aborts, or a kernel makes an
-    illegal access. So each attempt is announced, and the router tells the next engine which parts
-    have been fatal. Once an engine has passed, later ones take over its findings.
+    A kernel or a graph can also fail in a way that ends the process: a compiler aborts, or a kernel
+    makes an illegal access. So each attempt is announced, and the router tells the next engine
+    which parts have been fatal. Once an engine has passed, later ones reuse its results.
     """
 
     def __init__(

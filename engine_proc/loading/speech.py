@@ -51,7 +51,7 @@ def open_speech(
 
 
 def speech_sizes(checkpoint: Checkpoint, model: Whisper, sizes: Sizes) -> Sizes:
-    """A slot counts as the cache of one whole context."""
+    """Adapts the sizes to Whisper. A slot's bytes are spread over the tokens of one context."""
     config = checkpoint.config
     encoder = 4 * config.max_source_positions * (12 * config.d_model + 3 * config.encoder_ffn_dim)
     logits = 4 * 4 * MOST_ROWS * model.vocab_size
@@ -66,7 +66,7 @@ def load_speech(
 ) -> tuple[SpeechEngine, RequestIntake[Any], Callable[[], Ready]]:
     spec = command.spec
     model, setting = open_speech(checkpoint, vocabulary, packer)
-    from engine_proc.speech.intake import SpeechIntake  # which imports the extra
+    from engine_proc.speech.intake import SpeechIntake  # imported late: it needs PyAV
 
     packer.store.finish()
     slots = min(

@@ -53,7 +53,7 @@ def small_steps(runner: Runner, limits: StepLimits) -> Iterator[Tensor]:
 
 
 def small_checksums(states: LayerStates) -> None:
-    """Takes a part and the whole of each pool's first block. Call it after `small_steps`."""
+    """Checksums each pool's first block, in part and in full. Call it after `small_steps`."""
     kernels = states.kernels
     entries = upload([(0, 8), (0, kernels.block_size)], np.int32, kernels.device)
     for pool in filter(None, states.pools):

@@ -52,9 +52,11 @@ class _Layout(NamedTuple):
 
 
 class ImageEncoder:
-    """Requests hold only their image files, which are decoded again when a step needs them.
+    """Expands the images of a prompt into placeholder tokens, and encodes them during prefill.
 
-    The layouts and features of recent images are kept, because a chat sends its images every turn.
+    Requests hold only their image files, which are decoded again when a step needs them. The
+    layouts and features of recent images are cached, because a chat sends its images again with
+    every turn.
     """
 
     def __init__(
@@ -95,7 +97,7 @@ class ImageEncoder:
 
     @property
     def _most_pixels(self) -> int:
-        """Of an image that is encoded whole, if the tower takes many sizes; otherwise 0."""
+        """The processor's limit on an image's pixels, or 0 if it makes tiles of a fixed size."""
         own = self._processor.image_processor
         longest = own.size["longest_edge"] if "longest_edge" in (own.size or ()) else 0
         if "image_grid_thw" in own.model_input_names:  # there, the "edge" counts pixels
@@ -142,7 +144,7 @@ class ImageEncoder:
         return TokenizedPrompt(prompt, tiles, self._positions(prompt, grids))
 
     def warm_up(self) -> None:
-        """Encodes the largest piece that one step may have to."""
+        """Encodes the largest tile that a step can be given."""
         most = min(self._most_pixels, self._tower.most_patches * self._tower.patch_pixels)
         file, side = io.BytesIO(), int(0.97 * math.sqrt(most)) or 2048
         Image.new("RGB", (side, side), "grey").save(file, "JPEG")
@@ -214,7 +216,7 @@ class ImageEncoder:
         if (known := self._features.get((digest, index))) is not None:
             return known.to(self._device)
         features = self._tower.encode(self._family.tiles(self._pixels(image))[index], on_progress)
-        if isinstance(features, Tensor):  # those for cross-attention are far too large
+        if isinstance(features, Tensor):  # cross-attention features are too large to cache
             self._features.put((digest, index), features.cpu(), features.nbytes)
         return features
 

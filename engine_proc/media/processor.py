@@ -50,4 +50,4 @@ def load_processor(checkpoint: Checkpoint) -> Any:
 
 
 def _any(*_: object) -> None:
-    """Accepts None for a part."""
+    """Replaces the processor's type check, so that its video and audio parts can be None."""

@@ -1,4 +1,4 @@
-"""A cache with a limit in bytes, which drops what was used least recently."""
+"""An LRU cache with a limit in bytes."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar

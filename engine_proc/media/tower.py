@@ -1,4 +1,4 @@
-"""Runs a vision model's own code on an image, up to the point where its language model begins."""
+"""The vision encoder, or tower: runs a model's own code up to where its language model begins."""
 
 import inspect
 import re
@@ -28,7 +28,11 @@ class _Reached(Exception):
 
 
 def _with_contiguous_rows(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Patches come transposed from their convolution, and each residual would stay that way."""
+    """Makes the first block's input contiguous.
+
+    The patch embedding's output is transposed, and every residual sum would inherit that slow
+    layout.
+    """
     return (
         tuple(each.contiguous() if isinstance(each, Tensor) else each for each in args[:1])
         + args[1:]
@@ -36,7 +40,10 @@ def _with_contiguous_rows(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any,
 
 
 class Tower:
-    """The model splices the features into its embeddings, so we need to know no more about it."""
+    """Encodes an image by calling the whole model, and intercepting its language model's inputs.
+
+    The model merges the features into its embeddings itself, so this works for any vision encoder.
+    """
 
     def __init__(
         self, model: Any, family: Family, device: torch.device, dtype: torch.dtype

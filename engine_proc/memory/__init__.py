@@ -1,1 +1,1 @@
-"""Memory that outlives an engine: regions, and the line to the router that keeps them."""
+"""Regions of memory that outlive an engine, and the socket that hands them to the router."""

@@ -17,7 +17,7 @@ from gpu_share.cap import count_mapped
 _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _READ = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
 _WRITE = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-_GROWTH = 32  # a further chunk adds at least this part, so that a few descriptors are enough
+_GROWTH = 32  # each new chunk adds at least 1/32 of the size, which keeps descriptors few
 
 
 class DriverError(RuntimeError):
@@ -25,7 +25,7 @@ class DriverError(RuntimeError):
 
 
 class CudaRegion(Region):
-    """It is on the first visible GPU, whose context torch must have made current."""
+    """A region on the first visible GPU. torch must have made that GPU's context current."""
 
     def __init__(self, capacity: int) -> None:
         self._properties = driver.CUmemAllocationProp()

@@ -14,7 +14,7 @@ from engine_proc.protocol import MAX_DESCRIPTORS, YES, RegionAction, RegionKind
 
 @dataclass(frozen=True)
 class Kept:
-    key: str  # of all that decides what the bytes mean
+    key: str  # identifies the files, settings and code that produced the bytes
     manifest: Any  # JSON, which says where everything is
     chunks: list[Chunk]
 
@@ -24,13 +24,17 @@ class Kept:
 
 
 class Keeper:
-    """To the router a region is a list of descriptors. The first is a sealed description."""
+    """Gets regions from the router, and hands new ones to it.
+
+    The router sees a region only as a list of file descriptors. The first is a sealed file that
+    describes the others.
+    """
 
     def __init__(self, line: socket.socket) -> None:
         self._line = line
 
     def get(self, kind: RegionKind) -> Kept | None:
-        """For weights, this waits while another replica is packing the same."""
+        """Returns the kept region, if any. Waits while another replica packs the same weights."""
         _, descriptors = self._ask(RegionAction.GET, kind)
         if not descriptors:
             return None

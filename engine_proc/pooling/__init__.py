@@ -1,1 +1,1 @@
-"""The engine for embedding and rerank models, which give one result for each text."""
+"""The engine for models that embed, rerank or classify, which give one result for each text."""

@@ -69,6 +69,8 @@ class Encoder:
 
 @dataclass(frozen=True)
 class _Packing:
+    """Maps between a padded batch and the same tokens packed end to end."""
+
     rows: Tensor  # [texts, tokens]: each token's row in the flat batch, and any row for padding
     real: Tensor  # [texts, tokens]
     places: Tensor  # [rows]: each row's place among texts * tokens
@@ -90,7 +92,7 @@ class PackedEncoder(Encoder):
 
     def __init__(self, model: Any, pad_token: int) -> None:
         super().__init__(model, pad_token)
-        self.unpadded: UnpaddedLayers | None = None  # without it, attention is torch's, and padded
+        self.unpadded: UnpaddedLayers | None = None  # if None, torch's padded attention runs
         self._stack = model.base_model.get_submodule(_STACKS[model.config.model_type])
         self._stack.forward = self._run_stack
         model.config._attn_implementation = _IMPLEMENTATION
@@ -120,10 +122,12 @@ class PackedEncoder(Encoder):
         return self._encode(ids, types, mask, bulkhead_packing=packing)
 
     def run_layers(self, hidden: Tensor, attend: Attend) -> Tensor:
+        """Runs the original stack of layers on packed hidden states [1, rows, width]."""
         result: Tensor = type(self._stack).forward(self._stack, hidden, bulkhead_attend=attend)[0]
         return result
 
     def _run_stack(self, hidden_states: Tensor, *, bulkhead_packing: _Packing, **_: Any) -> Any:
+        """Replaces the stack's `forward`: packs the batch, runs the layers, and pads it again."""
         packing = bulkhead_packing
         hidden = hidden_states.flatten(0, 1).index_select(0, packing.places)[None]
         if self.unpadded and packing.lengths:

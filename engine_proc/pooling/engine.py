@@ -21,7 +21,7 @@ from engine_proc.protocol import Answered, Event, Pong, Scheduled, Stepped, Tune
 from gpu_share.cap import memory_used
 
 MOST_TEXTS = 256  # in a step
-_HEAD_START = 32  # a request arrives anew after each step that it has had a part in
+_HEAD_START = 32  # see `Ranks`; a request is ranked again after each step that serves it
 _CALL_COST = 48  # what one more forward call costs, in tokens
 
 
@@ -32,7 +32,9 @@ class PoolingEngine:
         self._head = head
         self._kernels = kernels
         self._max_tokens = max_tokens
-        self._safe_tokens = 64  # from the last step's time, and lowered when memory runs out
+        # A step's token limit. It follows the last step's speed, and is halved when memory runs
+        # out.
+        self._safe_tokens = 64
         self._step_seconds = 0.0
         self._jobs: dict[int, Job] = {}  # by ticket
         self._ranks = Ranks(_HEAD_START)
@@ -116,7 +118,7 @@ class PoolingEngine:
             wider, more = max(width, len(text.ids)), real + len(text.ids)
             padding = wider * (len(batch) + 1) - more
             if not self._encoder.pays_for_padding:
-                padding //= 16  # attention's part of the work
+                padding //= 16  # only attention runs padded, and it is a small part of the work
             if more + padding <= budget and padding <= _CALL_COST + real // 8:
                 batch.append(text)
                 width, real = wider, more

@@ -35,7 +35,7 @@ _OLDER_NAMES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
 
 
 def scored_tokens(checkpoint: Checkpoint) -> list[int]:
-    """For a reranker that is a language model: its token for yes, and its token for no if any."""
+    """Returns the "yes" token of a reranker that is a language model, and its "no" token if any."""
     if (path := dict(checkpoint.modules).get("LogitScore")) is None:
         return []
     options = checkpoint.read_json(f"{path}/config.json")

@@ -57,15 +57,16 @@ class Job:
     rank: int = 0  # see `Ranks`
     has_started: bool = False
     dimensions: int | None = None  # how many of a vector's values to keep
-    normalizes: bool = False  # after the others have been cut off
-    queries: int = 0  # if set, so many texts come first, and the others are compared with them
+    normalizes: bool = False  # whether to normalize a vector again after cutting it
+    # For cosine scores: the first `queries` texts are queries, and the rest are documents.
+    queries: int = 0
     labels: str = ""  # as `Answered` carries them
     results: dict[int, str] = field(default_factory=dict)  # as `Answered` carries them
 
 
 @dataclass(frozen=True)
 class _Inputs:
-    """Any request's texts. Each goes through the model alone, or after a first text of its pair."""
+    """A request's texts. With `firsts`, each text is the second half of a pair."""
 
     texts: list[str]
     firsts: list[str] | None  # one for each text
@@ -184,7 +185,7 @@ class PoolingIntake:
     def _conversations(
         self, ticket: int, inputs: _Inputs, prompt: str, messages: MessageFormat
     ) -> InPieces[list[Text]]:
-        """A text that is cut keeps the template's end, at which the model gives its answer."""
+        """Renders texts as chats. Truncation keeps the template's end, where the model answers."""
         texts, cut, most = [], inputs.cut, self._room(inputs.cut, 0)
         for index, item in enumerate(inputs.texts):
             parts = [inputs.firsts[index], item] if inputs.firsts else [item]

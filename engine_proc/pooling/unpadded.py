@@ -1,7 +1,8 @@
-"""Runs an encoder's layers on texts that lie end to end, with attention on our kernels too.
+"""Runs an encoder's layers on unpadded texts, packed end to end, with our attention kernel.
 
-The keys and values of each layer go to the same small cache, and all of a text's tokens see one
-another, as those of an image do. The layers are traced, so that a batch is one native call.
+Every layer writes its keys and values to the same small scratch cache. Each text is marked as one
+image, because that is how the kernel is asked for bidirectional attention. The layers are traced,
+so that a batch is one native call.
 """
 
 from collections.abc import Callable
@@ -35,14 +36,14 @@ class UnpaddedLayers:
         self._replay: Callable[[Tensor, Paging], Tensor] | None = None
 
     def __call__(self, hidden: Tensor, lengths: list[int]) -> Tensor:
-        """The result lasts until the next call."""
+        """Runs the layers on [1, tokens, width]. The next call may overwrite the result."""
         paging = self._paging(lengths)
         if self._replay and hidden.shape[1] <= TRACED_TOKENS:
             return self._replay(hidden, paging)
         return self._run(hidden, partial(self._attend, paging))
 
     def trace(self) -> None:
-        """Raises `NotTraceable`, and then changes nothing."""
+        """Traces the layers, if the backend can. If it raises `NotTraceable`, they run untraced."""
         if (trace := self._kernels.trace(TRACED_TOKENS)) is None:
             return
         x, buffer = trace.new_input(torch.empty(1, TRACED_TOKENS, self._width))

@@ -64,7 +64,7 @@ class TakeOver:
 
 
 class Priority(IntEnum):
-    """That of a request's key. The lowest value goes first."""
+    """The priority of a request's API key. The lowest value goes first."""
 
     HIGH, NORMAL, LOW = range(3)
 
@@ -80,9 +80,9 @@ class Submit:
     generated: list[tuple[int, list[int]]]  # each unfinished choice and its tokens so far
     scored: bool  # whether the prompt's logprobs have been delivered
     request_id: str = ""  # for the log
-    recompute: bool = False  # use no cached block, since the request is on trial
+    recompute: bool = False  # use no cached block, because the request is a suspect in a crash
     delivered: list[str] = field(default_factory=list)  # the events of a relayed stream so far
-    weights: str | None = None  # as `Relayed` gave them
+    weights: str | None = None  # the `Relayed.weights` of the stream so far
     priority: Priority = Priority.NORMAL
     adapter: Snapshot | None = None  # the engine loads it when it is first named
     bookmark: Bookmark | None = None  # of a transcription that has begun

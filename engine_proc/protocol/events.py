@@ -27,7 +27,11 @@ class Checking:
 
 
 PrefillForm = Literal["plain", "flagged"]
-"""A last turn of the assistant, or that with `continue_final_message`. A prompt is just longer."""
+"""How an external server is asked to continue a chat's answer.
+
+`plain` sends the answer so far as a last assistant message, and `flagged` also sets
+`continue_final_message`. For a completion, the answer is appended to the prompt.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +66,14 @@ class Ready:
     max_text_bytes: int = MAX_FRAME_BYTES  # the largest request that it has the memory to decode
     takes_images: bool = False  # if so, a request's images do not count towards that size
     slots: int | None = None  # see `Footprint.bytes_per_slot`
-    failed_parts: dict[str, str] = field(default_factory=dict)  # in its self-check, and how
+    failed_parts: dict[str, str] = field(default_factory=dict)  # why each failed its self-check
     shared_bytes: int = 0  # of the weights, if they are in a region
     keeps_cache: bool = False  # whether the next engine will find this one's KV cache
     probed: Probed | None = None  # for an external server
-    memory: list[int] = field(default_factory=list)  # that server's, on each of its devices
+    # Bytes that an external server uses on each device.
+    memory: list[int] = field(default_factory=list)
     adapter_bytes: int = 0  # the part of its share that holds adapters
-    takes_audio: bool = False  # as `takes_images`
+    takes_audio: bool = False  # if so, a request's audio does not count towards `max_text_bytes`
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,7 +220,7 @@ class Delta(NamedTuple):
 @dataclass(slots=True)
 class Stepped:
     deltas: list[Delta]
-    guessed: int = 0  # tokens, in speculative decoding
+    guessed: int = 0  # how many draft tokens the step checked
     accepted: int = 0  # how many of those were right
 
 
@@ -249,7 +254,7 @@ class Transcribed:
     ticket: int
     bookmark: Bookmark
     segments: list[Segment] = field(default_factory=list)
-    tokens: int = 0  # that were generated
+    tokens: int = 0  # how many tokens were generated for this window
     is_last: bool = False
 
 

@@ -55,7 +55,7 @@ class Constraint:
 
 @dataclass(frozen=True, slots=True)
 class Cut:
-    """Shortens an input to so many tokens, or by default to what fits. `side` loses tokens."""
+    """Truncates an input to `tokens`, or by default to what fits, by cutting from `side`."""
 
     tokens: int | None = None
     side: Literal["left", "right"] | None = None
@@ -71,7 +71,7 @@ class Generate:
     cache_salt: str = ""
     cut: Cut | None = None
     truncate: bool = False  # drop a chat's oldest turns, or a prompt's start, if it does not fit
-    lowers_max_tokens: bool = False  # to what the context has room for, in place of an error
+    lowers_max_tokens: bool = False  # whether to lower `max_tokens` to fit, instead of failing
     kind: Literal["generate"] = "generate"
 
     @property
@@ -110,7 +110,7 @@ class Rerank:
 @dataclass(frozen=True, slots=True)
 class Classify:
     inputs: list[str]
-    seconds: list[str] | None = None  # with these, each input is the first text of a pair
+    seconds: list[str] | None = None  # the second text of each pair, if the inputs are pairs
     cut: Cut | None = None
     kind: Literal["classify"] = "classify"
     prompt_name: str | None = None
@@ -134,7 +134,7 @@ Task = Literal["transcribe", "translate"]
 class Transcribe:
     audio: str  # a file in base64
     task: Task = "transcribe"
-    language: str | None = None  # that is spoken; by default it is detected
+    language: str | None = None  # the spoken language; by default it is detected
     prompt: str = ""
     temperature: float = 0.0
     seed: int | None = None
@@ -150,7 +150,7 @@ class Bookmark:
 
     seconds: float  # of the whole recording
     frames: int  # of its spectrogram
-    peak: float  # the largest value in that
+    peak: float  # the spectrogram's largest value
     seek: int = 0  # the frame at which the next window begins
     language: str | None = None  # its code
     language_name: str = ""

@@ -25,7 +25,7 @@ class Runner(ABC):
         self.vocab_size = vocab_size
         self.context = context
         self.notes: list[str] = []  # for the log and the status
-        self.linears: list[Linear] = []  # that adapters can change, by site
+        self.linears: list[Linear] = []  # the layers that adapters can change, in site order
         self.reserve_for_adapters(0)
 
     @abstractmethod

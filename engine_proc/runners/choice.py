@@ -71,7 +71,7 @@ def load_runner(
 
 def _auto_class(checkpoint: Checkpoint) -> Any:
     config = checkpoint.config
-    # GPT-NeoX and others carry `is_decoder: false` too, but only BERT's kind obeys it.
+    # GPT-NeoX and others also state `is_decoder: false`, but only BERT-like models act on it.
     is_decoder = getattr(config, "causal", getattr(config, "is_decoder", True))
     masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
     if config.is_encoder_decoder or masked:

@@ -106,7 +106,7 @@ class _Reader:
         return self
 
     def table(self, shape: tuple[int, int]) -> Matrix:
-        """The open module itself, which is the embedding or the head."""
+        """Packs the open module's own weight, for the embedding or the LM head."""
         weight, bias = self._tensor("weight", shape), self._bias({"": shape})
         return self._packer.pack(weight, bias, is_vocabulary=True)
 
@@ -115,14 +115,14 @@ class _Reader:
         return self._packer.pack(weight, bias)
 
     def joined(self, parts: dict[str, tuple[int, int]]) -> list[Matrix]:
-        """The linear layers named in `parts`, as one unless their encodings differ."""
+        """Packs the linear layers in `parts` as one matrix, unless their encodings differ."""
         weights = [self._tensor(f"{name}weight", shape) for name, shape in parts.items()]
         if not any(map(is_quantized, weights)) or _share_an_encoding(weights):
             return [self._packer.pack(torch.cat([*map(lazy, weights)]), self._bias(parts))]
         return [self.matrix(name, shape) for name, shape in parts.items()]
 
     def site(self, parts: dict[str, tuple[int, int]]) -> Site:
-        """Gives the linear layers named in `parts` the next numbers."""
+        """Registers the linear layers in `parts` as the next sites that adapters can change."""
         site = Site(len(self.linears), tuple(outputs for outputs, _ in parts.values()))
         for name, (outputs, inputs) in parts.items():
             self.linears.append(Linear(f"{self._module}.{name}".rstrip("."), inputs, outputs))

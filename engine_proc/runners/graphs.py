@@ -71,7 +71,7 @@ class StepGraphs:
         self._fields = new(6 + tables + axes, width)  # as `_load` fills them
         self._tables = [new(min(most, len(output)), blocks) for _ in range(tables)]
         self._adapters = None if adapter_memory is None else Adapters(adapter_memory, new(most, 3))
-        self._sizes: list[int] = []  # that have a graph, smallest first
+        self._sizes: list[int] = []  # the token counts that have a graph, smallest first
         self._replays: dict[int, Work] = {}
 
     @property
@@ -81,7 +81,7 @@ class StepGraphs:
     def capture(self, capture: Capture) -> Iterator[None]:
         """Yields after each graph. Its steps are dummy steps. Raises `NotCapturable`."""
         states, kernels, most = self._states, self._kernels, len(self._ids)
-        # The smaller ones fit in the memory that the largest leaves.
+        # The largest is captured first, so that the others reuse its memory in the pool.
         for size in (most, *(size for size in reversed(_BUCKETS) if size < most)):
             spans = [states.dummy_span(2, 3), states.dummy_span(0, min(3, size - 1), 1)][:size]
             ids = np.arange(sum(span.stop - span.start for span in spans))

@@ -134,7 +134,7 @@ class PagedRunner(BatchingRunner):
         if not self.states.layers:  # nobody knows yet whether it has a recurrent state
             spans[0].state_slots = (-1, 0)
         paging = Paging.of(spans, self.kernels.block_size, self.kernels.device)
-        if for_trace:  # which must hold the adapters' work too
+        if for_trace:  # the trace must include the adapters' kernels
             no_runs = torch.empty(0, 3, dtype=torch.int32)
             paging = replace(paging, adapters=Adapters(self.adapter_memory, no_runs))
         axes = paging.positions.expand(self.positions.axes, -1)
@@ -156,7 +156,7 @@ class PagedRunner(BatchingRunner):
             carrier = options[cache_name(self._model) or "cache"] = copy.copy(self._carrier)
             setattr(carrier, STEP, step)
         if self._selects_logits and rows is not None:
-            # Never a number: Gemma 4 would take that as leave to skip tokens in its last layers.
+            # Always pass indices. Given a count, Gemma 4 skips tokens in its last layers.
             options["logits_to_keep"] = rows if len(rows) else rows.new_zeros(1)
         options["position_ids"] = self.positions.ids(step)
         with self._hooks.serving(step.paging) if self._hooks else nullcontext():

@@ -20,7 +20,9 @@ TRACED_TOKENS = 521
 """The largest batch that is traced. A prime, so that no other dimension is likely to equal it."""
 
 _CHECKED_TOKENS = 3
-_CHECKS = 8  # rounding may send one prompt to other experts, but a wrong trace fails them all
+# One passing prompt is enough: rounding may route a prompt to other experts, but a wrong trace
+# fails on all of them.
+_CHECKS = 8
 _TOLERANCE = 0.02  # of the logits' spread: a 16-bit cache magnifies a difference in rounding
 
 _Place = tuple[int | str, int | None]

@@ -17,8 +17,9 @@ _OPTIONS = {
     "codec_whitelist": "mp3float,aac,flac,vorbis,opus",
 }
 _WITHOUT_HEADER = ("mp3", "aac", "amr", "mpeg")
-_LEAST_PART = 0.95  # of the length that a file states
-_BAD_PACKETS = 2  # and one in a hundred. Many files that play well have a few.
+_LEAST_PART = 0.95  # at least this fraction of a file's stated length must be decodable
+# This many bad packets are tolerated, plus one in a hundred. Many playable files have a few.
+_BAD_PACKETS = 2
 
 
 def samples(file: bytes, rate: int) -> Iterator[np.ndarray]:
@@ -59,7 +60,7 @@ def _stated_seconds(container: av.container.InputContainer) -> float:
 
 
 def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame | None]:
-    """The last is None, which flushes a resampler."""
+    """Yields the decoded frames, and then None, which flushes the resampler."""
     packets = bad = 0
     for packet in container.demux(container.streams.audio[0]):
         packets += 1

@@ -22,11 +22,13 @@ _ENCODING_SECONDS = 0.35  # how long new windows may hold up those that are bein
 
 @dataclass(eq=False)
 class _Window:
+    """A stretch of a recording, usually 30 seconds, that is being encoded or decoded in a slot."""
+
     owner: Transcription
     slot: int
     encoding: Iterator[None] | None  # None once it is done
     decoding: Decoding
-    feed: Feed  # what the decoder has yet to take
+    feed: Feed  # the tokens that the decoder has not been given yet
 
 
 class SpeechEngine:
@@ -74,7 +76,8 @@ class SpeechEngine:
             assert window.encoding is not None
             if next(window.encoding, False) is False:
                 window.encoding, owner = None, window.owner
-                yield Transcribed(owner.ticket, owner.bookmark)  # which a restart need not survey
+                # With this bookmark, a new engine can skip the first pass over the recording.
+                yield Transcribed(owner.ticket, owner.bookmark)
 
     def _open(self, announce: Announce) -> _Window | None:
         if not self._waiting or len(self._running) >= self._limit:
@@ -92,7 +95,7 @@ class SpeechEngine:
 
     def _decode(self) -> Iterator[Event]:
         rows: list[Row] = []
-        due: dict[_Window, int] = {}  # the row after which each picks a token
+        due: dict[_Window, int] = {}  # the row from whose logits each window picks a token
         ready = [each for each in self._running if not each.encoding]
         for window in sorted(ready, key=lambda each: len(each.feed.tokens)):
             position, tokens, rule = window.feed

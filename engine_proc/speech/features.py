@@ -31,7 +31,7 @@ class Features:
         self._filters = torch.from_numpy(extractor.mel_filters.T).float()
 
     def survey(self, samples: Iterable[np.ndarray]) -> InPieces[Bookmark]:
-        """The first pass. Returns the bookmark of the recording's start."""
+        """The first pass, which finds the length and the peak. Returns the initial bookmark."""
         count, peak = 0, -np.inf
 
         def counted() -> Iterator[np.ndarray]:
@@ -75,7 +75,8 @@ class Features:
             if held < _BLOCK_FRAMES * self.hop and not is_last:
                 continue
             audio = np.pad(np.concatenate(pieces), (margin, half * is_last), "reflect")
-            # transformers leaves out the last frame. Until the end, that keeps enough to mirror.
+            # transformers drops the last frame. Dropping it from every block also leaves enough
+            # samples to mirror at the end.
             frames = (len(audio) - overlap) // self.hop - 1
             yield audio[: frames * self.hop + overlap]
             pieces, margin = [audio[frames * self.hop :]], 0
@@ -83,7 +84,7 @@ class Features:
 
 
 class Windows:
-    """The second pass. It only moves forwards."""
+    """The second pass, which cuts the spectrogram into windows. It cannot seek backwards."""
 
     def __init__(self, features: Features, samples: Iterable[np.ndarray], start: Bookmark) -> None:
         self._blocks = features.blocks(samples, start.seek)
@@ -92,7 +93,7 @@ class Windows:
         self._first = start.seek  # the frame that `_held` begins with
 
     def wind(self) -> InPieces[None]:
-        """Passes over all that lies before the start."""
+        """Decodes and discards the audio before the bookmark."""
         while self._held is None or not self._held.numel():
             self._held = next(self._blocks)
             yield

@@ -20,6 +20,7 @@ from engine_proc.speech.transcription import Setting, Transcription
 from engine_proc.text.pieces import InPieces
 
 _TOKENS_PER_SECOND = 50  # the encoder's frames, which usage counts as the prompt
+# An upper bound on the special tokens around the prompt, such as the language and the task.
 _OPENING_TOKENS = 6
 
 
@@ -69,7 +70,7 @@ class SpeechIntake:
             raise RequestError(message, param="timestamp_granularities")
 
     def _prompt(self, text: str) -> list[int]:
-        """Whisper reads only the end of a long one."""
+        """Tokenizes the prompt. Whisper reads only the end of a long one."""
         if not text.strip():
             return []
         ids = self._setting.vocabulary.encode(f" {text.strip()}", add_special_tokens=False)

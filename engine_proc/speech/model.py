@@ -1,7 +1,7 @@
 """Runs Whisper's layers, with the decoder's attention on our kernels.
 
-Each window of audio that is being transcribed has a slot, with two paged caches in every layer: for
-its own tokens, and for the encoder's output.
+Each window of audio that is being transcribed has a slot, with two paged caches in every decoder
+layer: one for self-attention, and one for cross-attention to the encoder's output.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -74,9 +74,9 @@ class Whisper:
         )
 
     def encode(self, window: Tensor, slot: int, keys: list[Tensor] | None) -> Iterator[None]:
-        """Fills a slot from [mels, frames], and yields after each layer.
+        """Encodes [mels, frames] into a slot's cross-attention caches, and yields after each layer.
 
-        It appends the keys of each head that aligns words, as [frames, dim], to `keys`.
+        It appends the keys of each alignment head, as [frames, dim], to `keys`.
         """
         encoder, kernels = self._encoder, self.kernels
         hidden = upload(window.numpy(), np.float32, kernels.device).to(kernels.activation_dtype)
@@ -88,7 +88,8 @@ class Whisper:
         hidden, count = encoder.layer_norm(hidden)[0], self._blocks[1]
         span = Span(0, self._frames, range(slot * count, (slot + 1) * count))
         paging = Paging.of([span], kernels.block_size, kernels.device)
-        paging = replace(paging, tables=paging.tables * 2)  # these caches follow the second
+        # The cross-attention caches use the second block table.
+        paging = replace(paging, tables=paging.tables * 2)
         for layer, cache, heads in zip(
             self._decoder.layers, self._heard, self._aligned, strict=True
         ):
@@ -99,9 +100,9 @@ class Whisper:
                 keys += (each.clone() for each in self._of_heads(key, heads))
 
     def decode(self, rows: Sequence[Row], wanted: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Returns float32 logits for the `wanted` rows, and those rows' queries that align words.
+        """Returns the `wanted` rows' float32 logits, and their queries in the alignment heads.
 
-        Both last until the next call.
+        The next call may overwrite both.
         """
         size = min((each for each in self._graphs if each >= len(rows)), default=len(rows))
         fields = np.zeros((4, size), np.int32)
@@ -116,7 +117,7 @@ class Whisper:
         return self._logits[: len(wanted)], self._queries[: len(wanted)]
 
     def capture(self, capture: Capture) -> None:
-        """Its dummy steps write to the first slot. Raises `NotCapturable`."""
+        """Captures the decoder's graphs, and overwrites the first slot. Raises `NotCapturable`."""
         kernels, slots, graphs = self.kernels, len(self._tables[0]), {}
         self._logits = torch.empty(
             slots, self.vocab_size, dtype=torch.float32, device=kernels.device
@@ -164,7 +165,7 @@ class Whisper:
         return self._head(rows[:, : x.shape[1]]).float(), queries.float()
 
     def _layers(self, x: Tensor, paging: Paging) -> list[Tensor]:
-        """Returns the input of the head, and then the queries of each head that aligns words."""
+        """Returns the final hidden states, and then the queries of each alignment head."""
 
         def attend(query: Tensor, cache: Cache) -> Tensor:
             return self.kernels.attention(query, self._shape, cache, paging)

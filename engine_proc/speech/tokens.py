@@ -34,7 +34,7 @@ class SpecialIds:
                 )
         added: dict[str, int] = tokenizer.get_added_vocab()
         self.start: int = stated["decoder_start_token_id"]
-        self.end: int = stated["eos_token_id"]  # text tokens come before it, and no others
+        self.end: int = stated["eos_token_id"]  # all text tokens have lower ids than this
         self.previous: int = stated.get("prev_sot_token_id") or added["<|startofprev|>"]
         self.no_timestamps: int = stated.get("no_timestamps_token_id") or added["<|notimestamps|>"]
         self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
@@ -87,7 +87,7 @@ class Allowed(IntEnum):
 
 class Rule(NamedTuple):
     allowed: Allowed
-    earliest: int  # the timestamps from this token to the next may come too
+    earliest: int  # timestamp tokens from `earliest` to `latest` are allowed too
     latest: int
     temperature: float = 0.0
     noise: float = 0.0
@@ -96,11 +96,15 @@ class Rule(NamedTuple):
 class Pick(NamedTuple):
     token: int
     logprob: float
-    no_speech: float  # its probability; only for a pick of a language
+    no_speech: float  # the probability of the no-speech token; only valid when picking a language
 
 
 def next_rule(ids: SpecialIds, tokens: Sequence[int], timed: bool) -> Rule:
-    """Timestamps never go back. One opens the text, and later they come in pairs or end it."""
+    """Returns what may follow `tokens`, by Whisper's rules for timestamps.
+
+    Timestamps never decrease. The text starts with one. After that they come in pairs, except that
+    a single one may end the text.
+    """
     first, never = ids.first_timestamp, 1 << 20
     if not timed:
         return Rule(Allowed.UNTIMED if tokens else Allowed.FIRST_UNTIMED, first, never)
@@ -116,6 +120,8 @@ def next_rule(ids: SpecialIds, tokens: Sequence[int], timed: bool) -> Rule:
 
 
 class Picker:
+    """Masks the logits by each row's `Rule`, and samples the next token."""
+
     def __init__(self, ids: SpecialIds, kernels: Kernels, vocab_size: int) -> None:
         self._ids, self._kernels = ids, kernels
         masks, first = torch.zeros(len(Allowed), vocab_size), ids.first_timestamp

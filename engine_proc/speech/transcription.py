@@ -1,4 +1,4 @@
-"""One request's way through its recording: a window at a time, as in transformers."""
+"""Transcribes one request's recording a window at a time, as transformers does."""
 
 import zlib
 from collections.abc import Generator
@@ -16,7 +16,7 @@ from engine_proc.speech.tokens import Allowed, Pick, Rule, SpecialIds, language_
 from engine_proc.speech.words import split_words, token_starts
 from engine_proc.text.vocabulary import Vocabulary
 
-_STRIDE = 2  # frames of the spectrogram in one of the encoder's, which a timestamp counts
+_STRIDE = 2  # spectrogram frames in one encoder frame, which is the unit of timestamps
 
 
 class Feed(NamedTuple):
@@ -28,7 +28,7 @@ class Feed(NamedTuple):
 
 
 Decoding = Generator[Feed, tuple[Pick, Tensor], Transcribed]
-"""Is sent each pick, with the queries that aligned it."""
+"""Decodes one window. It yields feeds, and is sent each pick with its alignment queries."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,12 @@ class Transcription:
     wants_words: bool
     wants_logprobs: bool
     priority: Priority
-    reservation: object  # held for the memory of its file
+    reservation: object  # keeps its file's bytes counted against the limit
 
     rank: int = 0  # see `Ranks`
     has_started: bool = False
-    keys: list[Tensor] = field(default_factory=list)  # of this window, if it wants words
+    # The alignment heads' keys, for word timestamps.
+    keys: list[Tensor] = field(default_factory=list)
 
     def decode_window(self) -> Decoding:
         """Starts once the window at the bookmark has been encoded."""
@@ -93,7 +94,10 @@ class Transcription:
     def _finish_window(
         self, picks: list[Pick], queries: list[Tensor], no_speech_prob: float
     ) -> Transcribed:
-        """A segment that the window cuts off is left to the next window, which begins with it."""
+        """Splits a window's tokens into segments, and moves the bookmark past them.
+
+        A segment that the window cuts off is left to the next window, which begins with it.
+        """
         ids, mark, decode = self.setting.ids, self.bookmark, self.setting.vocabulary.decode
         tokens = [pick.token for pick in picks if pick.token != ids.end]
         frames = min(self.setting.features.window_frames, mark.frames - mark.seek)

@@ -1,4 +1,4 @@
-"""Times the words of a window, by where the decoder's alignment heads look."""
+"""Finds word timestamps from the cross-attention weights of the decoder's alignment heads."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -27,7 +27,7 @@ def token_starts(queries: Tensor, keys: Tensor, frames: int) -> list[int]:
 
 
 def _warp(costs: np.ndarray) -> list[int]:
-    """Finds the cheapest path through [tokens, frames], and the frame where it enters each row."""
+    """Dynamic time warping over [tokens, frames]. Returns the frame at which each token starts."""
     rows, frames = costs.shape
     entering = np.zeros((rows, frames))  # the cost up to a cell, less the row's own sum before it
     above = np.full(frames + 1, np.inf)

@@ -1,1 +1,1 @@
-"""Everything about text: tokenizing, chat templates, grammars, stop strings and tool calls."""
+"""Tokenizing and detokenizing, stop strings, penalties, logprobs and grammars."""

@@ -37,7 +37,11 @@ _TOO_COMPLEX = (
 
 
 def json_options(*, strict: bool, optional_spaces: bool = False) -> dict[str, Any]:
-    """With free whitespace, a small model can write blank lines until it runs out of tokens."""
+    """Returns llguidance's options for JSON.
+
+    Whitespace is fixed, because a small model could otherwise write blank lines until it runs out
+    of tokens.
+    """
     space = " ?" if optional_spaces else " "
     layout = {"item_separator": f",{space}", "key_separator": f":{space}"}
     options = {"whitespace_flexible": False, "coerce_one_of": True, "lenient": not strict}

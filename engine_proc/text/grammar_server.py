@@ -90,7 +90,11 @@ class _Vocabulary:
 
 
 def _index(source: str, vocab_size: int, eos: int | list[int], as_text: set[int]) -> LLTokenizer:
-    """A grammar must see what a reader sees, but llguidance hides any token like `<this>`."""
+    """Builds llguidance's tokenizer, in which the tokens in `as_text` are ordinary text.
+
+    llguidance treats any token like `<this>` as special, but a grammar must match the same text
+    that the reply's parser sees.
+    """
     tokenizer = LLTokenizer(source, n_vocab=vocab_size, eos_token=eos, slices=[])
     return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, as_text)), eos_token=eos)
 

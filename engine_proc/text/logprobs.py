@@ -11,7 +11,10 @@ _TOKENS_PER_PIECE = 256
 
 
 def with_text(logprob: Logprob, text: str, withheld: int = 0) -> Logprob:
-    """A character of several tokens belongs to the last of them, and each keeps its own bytes."""
+    """Gives the chosen token the text that it added to the output.
+
+    A character that spans several tokens belongs to the last of them, but each keeps its own bytes.
+    """
     chosen, top = logprob.chosen, logprob.top
     if text != chosen.text:
         utf8 = chosen.utf8 if "\ufffd" in chosen.text else list(text.encode())

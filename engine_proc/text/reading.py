@@ -1,4 +1,4 @@
-"""What a chat model's text is split into. The readers themselves are in `engine_proc.chat`."""
+"""The interface of the parsers in `engine_proc.chat`, which find reasoning and tool calls."""
 
 from dataclasses import dataclass, field
 from typing import Protocol

@@ -106,7 +106,7 @@ def _agree(tokenizer: Any, text: str, first: _Window, second: _Window, low: int,
 
 
 def _tokenize_without_offsets(tokenizer: Any, text: str, limit: int) -> InPieces[list[int]]:
-    """A tokenizer in Python gives no offsets to join windows by, so it reads ever longer heads."""
+    """A slow tokenizer gives no offsets to join windows by, so this tries ever longer prefixes."""
     head = WINDOW
     while True:
         ids: list[int] = tokenizer.encode(text[:head], add_special_tokens=False, verbose=False)

@@ -14,7 +14,7 @@ from engine_proc.text.stream import Detokenizer, StopFilter
 
 @dataclass(slots=True)
 class ThinkingBudget:
-    """Makes the model write the end of its reasoning, once that has had so many tokens."""
+    """Forces the tokens that close the reasoning, once it has used up its budget of `tokens`."""
 
     tokens: int
     closing: list[int]

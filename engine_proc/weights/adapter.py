@@ -39,7 +39,10 @@ class Linear(NamedTuple):
 
 
 class Adapter:
-    """All its methods raise `Unsupported`. It never maps its file, which may be overwritten."""
+    """A LoRA adapter's files. All its methods raise `Unsupported`.
+
+    The weights are read and never mapped, because a trainer may overwrite the file.
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -85,7 +88,7 @@ class Adapter:
         return template
 
     def place_on(self, linears: Sequence[Linear]) -> dict[int, str]:
-        """Returns the module that changes each site, for an adapter that runs beside its base."""
+        """Returns the adapter's module for each layer that it changes, by index in `linears`."""
         for option in ("use_dora", "modules_to_save"):
             if self.options.get(option):
                 raise Unsupported(f"it has {option}: {self.options[option]}. {ONLY_MERGED}")
@@ -108,7 +111,7 @@ class Adapter:
         return dict(sorted(found.items()))
 
     def items(self, linears: Sequence[Linear], placed: dict[int, str]) -> int:
-        """Returns the size of what `write_adapter` makes of it."""
+        """Returns how many elements of the adapter pool it needs."""
         shapes = ((self._rank(module), *linears[site][1:]) for site, module in placed.items())
         return adapter_items(len(linears), shapes)
 
@@ -153,5 +156,5 @@ def _check(options: dict[str, Any]) -> None:
 
 
 def _plain_name(module: str) -> str:
-    """transformers has moved the layers of some models from one wrapper to another."""
+    """Drops the wrappers from a module's name, which differ between transformers versions."""
     return ".".join(part for part in module.split(".") if part not in _WRAPPERS)

@@ -17,9 +17,9 @@ _UNSTATED_CONTEXT = 2048
 
 
 class Checkpoint(ABC):
-    headers: Headers  # by transformers' names
+    headers: Headers  # keyed by transformers' names for the tensors
     stored_dtype: torch.dtype  # of its floats
-    has_dummy_biases = False  # zeros, for layers that have no bias
+    has_dummy_biases = False  # whether it stores zero biases for layers that have none
 
     def __init__(self, spec: ModelSpec, hollow: bool) -> None:
         self.spec = spec
@@ -37,7 +37,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def read_json(self, name: str) -> Any:
-        """Takes the name that the file has in a transformers folder. None if there is none."""
+        """Returns a JSON file by its name in a transformers folder, or None if it is absent."""
 
     @abstractmethod
     def read_tokenizer(self) -> Any: ...
@@ -51,6 +51,7 @@ class Checkpoint(ABC):
 
     @cached_property
     def stated(self) -> dict[str, Any]:
+        """The contents of config.json, without transformers' defaults."""
         stated: dict[str, Any] = self.read_json("config.json")
         return stated
 

@@ -40,7 +40,7 @@ class Damaged(Exception):
 
 
 class Entry:
-    """Its methods raise `Damaged` and `OSError`."""
+    """One model's packed weights on disk. Its methods raise `Damaged` and `OSError`."""
 
     def __init__(self, path: Path, key: str) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -56,7 +56,7 @@ class Entry:
             raise Damaged("it holds other weights")
 
     def mapped(self) -> HostRegion:
-        """The file itself, which is quick. It can still change, so `move` must follow."""
+        """Maps and verifies the file, which is quick. It may change, so `move` must follow."""
         region = HostRegion([(os.dup(self._descriptor), self.size)])
         region.map_read_only()
         _for_each_piece(region.take(self.size), lambda n, piece: self._check(n, piece.numpy().data))

@@ -131,9 +131,10 @@ def _lasting_name(name: str) -> tuple[str, ...]:
 
 
 def _matters(model: nn.Module, name: str) -> bool:
-    """A spare tensor in one of the model's layers, such as a scale, would change its answers.
+    """Whether an unexpected tensor would change the model's output.
 
-    Whole modules that the model lacks, such as a head for speculation, would not.
+    One inside an existing layer, such as a scale, would. A whole module that the model lacks, such
+    as a head for speculation, would not.
     """
     if name.endswith("._extra_state"):  # a training library's own notes
         return False

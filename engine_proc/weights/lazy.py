@@ -43,7 +43,7 @@ class Stored:
 
 
 class LazyWeight(Tensor):
-    """A use of its values, other than a move of whole rows, reads and dequantizes a copy."""
+    """A tensor without values. Any use but rearranging whole rows reads and dequantizes a copy."""
 
     parts: tuple[Stored, ...]
     rows: Tensor  # its shape, but with one input: each row's number, counted through all parts

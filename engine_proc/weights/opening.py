@@ -9,9 +9,10 @@ from engine_proc.weights.gguf.checkpoint import GgufCheckpoint
 def open_checkpoint(
     spec: ModelSpec, *, hollow: bool = False, headers: Headers | None = None
 ) -> Checkpoint:
-    """A `hollow` one has no values in its tensors. `headers` stand in for absent files.
+    """Opens a folder or a GGUF file. Raises `Unsupported`.
 
-    Raises `Unsupported`.
+    A `hollow` checkpoint gives its tensors on the meta device, for a dry run. `headers` stand in
+    for weight files that have not been downloaded.
     """
     if spec.snapshot.is_gguf:
         return GgufCheckpoint(spec, hollow, has_weights=headers is None)

@@ -197,7 +197,7 @@ class Packer:
                     matrix = self.pack(weight, layer.bias, is_vocabulary=len(weight) == vocab_size)
                     if layer.weight in tied:
                         tied[layer.weight] = matrix
-                    del layer.weight  # a converted weight is no mapping, and is freed here
+                    del layer.weight  # frees a weight that was copied, and not mapped from its file
                     setattr(parent, name, PackedLinear(self.kernels, matrix))
         for table in tables:
             weight = table.weight

@@ -20,7 +20,7 @@ _AUTO_ROUND = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
 
 @dataclass(frozen=True)
 class Scheme:
-    """What cannot be told from a layer's tensors."""
+    """The quantization settings that cannot be inferred from a layer's tensors."""
 
     method: Literal["gptq", "awq", "compressed-tensors", "fp8", "modelopt", "mxfp4"]
     sizes: tuple[int, ...] = ()  # of the groups and blocks that it names

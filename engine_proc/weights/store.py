@@ -22,7 +22,7 @@ Packed = TypeVar("Packed", Tensor, Matrix)
 
 
 class WeightStore:
-    """This one keeps nothing: its weights are in the engine's own memory."""
+    """The base store, which leaves the weights in the engine's private memory."""
 
     def keep(self, source: Tensor, pack: Callable[[], Packed]) -> Packed:
         """Returns what `pack` makes of `source`."""
@@ -33,6 +33,8 @@ class WeightStore:
 
 
 class RecordingStore(WeightStore):
+    """Packs weights into a new region, and lists them in a manifest."""
+
     def __init__(
         self, kernels: Kernels, region: Region, manifest: list[Any], on_sealed: Callable[[], None]
     ) -> None:
@@ -74,7 +76,7 @@ class RecordingStore(WeightStore):
 
 
 class ReplayingStore(WeightStore):
-    """It never calls `pack`, so the files' weights are not read."""
+    """Returns weights from a region by its manifest, without reading the checkpoint's tensors."""
 
     def __init__(self, region: Region, manifest: list[Any]) -> None:
         self._entries = iter(manifest)

@@ -13,7 +13,10 @@ Update = tuple[int, Tensor, Tensor]
 
 
 def adapter_items(sites: int, shapes: Iterable[tuple[int, int, int]]) -> int:
-    """Takes each update's rank, inputs and outputs. The result holds for every backend."""
+    """Returns the elements that an adapter needs on any backend.
+
+    `shapes` has each update's rank, inputs and outputs.
+    """
     return _header_items(sites) + sum(_update_items(*shape) for shape in shapes)
 
 

@@ -117,7 +117,7 @@ def aligned(items: int) -> int:
 class Site:
     """A linear layer that LoRA adapters may change, or up to three whose results are joined."""
 
-    number: int  # the layers that follow the first have the next numbers
+    number: int  # the first layer's index; joined layers have the following ones
     widths: tuple[int, ...]  # of their results
 
 
@@ -148,7 +148,7 @@ class Layer:
     mlp_norm: Norm
     gate_up: Sequence[Matrix]
     down: Matrix
-    sites: Sequence[Site] = ()  # of those four
+    sites: Sequence[Site] = ()  # for adapters: those of `qkv`, `out`, `gate_up` and `down`
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,7 +44,7 @@ Raises `NotCapturable`.
 """
 
 _SLICE = 1 << 22
-"""The most elements in a temporary. These kernels replace failed ones, in the same memory."""
+"""The most elements in a temporary, so that these kernels fit as a fallback for failed ones."""
 
 _DECODING_COST = 4  # copies of a slice of weights that are alive while it is dequantized
 _PACKED_TOGETHER = 32  # rows. Slices are packed in multiples of this, which fill any panel.
@@ -229,7 +229,7 @@ class Kernels:
         return torch.cat(results, dim=1) if results[1:] else results[0]
 
     def lay_out_up(self, up: Tensor) -> Tensor:
-        """Takes an update's `up` [outputs, rank] on the host. The outputs may be padded."""
+        """Returns a LoRA `up` matrix [outputs, rank] in this backend's layout, which may pad it."""
         return up.T
 
     def add_low_rank(self, x: Tensor, out: Tensor, site: Site, paging: Paging) -> Tensor:

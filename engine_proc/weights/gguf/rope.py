@@ -10,7 +10,7 @@ from engine_proc.weights.errors import Unsupported
 from engine_proc.weights.gguf.file import GgufFile
 
 DIVIDED_ROPE = "divided"
-"""Each frequency has a divisor. A file keeps only these of Llama 3's scaling, not its settings."""
+"""A RoPE type with a divisor for each frequency, which is how GGUF stores Llama 3's scaling."""
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attn_factor": "attention_factor"}

@@ -85,7 +85,11 @@ class Tensors:
                 self._file.split(name, {part: wanted[part][0] for part in parts})
 
     def _matters(self, name: str) -> bool:
-        """Layers for speculation come last. A layer that shares a cache needs no keys."""
+        """Whether the model would be wrong without this tensor of the file.
+
+        It does not need the speculation layers that follow its own, or the key and value weights of
+        a layer that shares another's cache.
+        """
         layers = self._config.num_hidden_layers
         if match := re.fullmatch(r"blk\.(\d+)\.(.*)", name):
             shared = getattr(self._config, "num_kv_shared_layers", 0)

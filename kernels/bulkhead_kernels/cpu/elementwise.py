@@ -124,7 +124,7 @@ def _activate(op: Any, x: Any, out: Any) -> None:
 
 @native
 def _by_library(code: int, x: Any) -> Any:
-    """The functions that models apply to only a few values for each token."""
+    """Uses the scalar math library, since models apply these to only a few values per token."""
     if code == SOFTPLUS:
         return x if x > _SOFTPLUS_LINEAR else np.log1p(np.exp(x))
     if code == EXP:

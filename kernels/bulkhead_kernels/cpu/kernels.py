@@ -102,7 +102,7 @@ class CpuKernels(Kernels):
         return taken.view(dtype).view(size)
 
     def _own_zeros(self, count: int, dtype: torch.dtype) -> Tensor:
-        """They take no memory until they are written."""
+        """Returns zeros that take no memory until they are written."""
         pages = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)
@@ -127,7 +127,7 @@ class CpuKernels(Kernels):
         return out
 
     def joined_linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
-        """Each layer's last panel may run over, into the columns that the next then writes."""
+        """Writes the results left to right, since a layer's last panel may spill into the next."""
         stops = [*accumulate(matrix.outputs for matrix in matrices)]
         out = self.new_rows(len(x), stops[-1] + -matrices[-1].outputs % PANEL)
         for matrix, stop in zip(matrices, stops, strict=True):
@@ -337,7 +337,10 @@ def block_sizes(shape: Attention, block: int) -> list[Size]:
 
 
 def _narrowed(weight: Tensor) -> Tensor:
-    """Many float32 checkpoints, such as Whisper's, hold 16-bit values, which are faster to read."""
+    """Converts float32 weights to 16 bits, which are faster to read, if that loses nothing.
+
+    Many float32 checkpoints, such as Whisper's, hold only 16-bit values.
+    """
     for dtype in (torch.bfloat16, torch.float16):
         if all(rows.to(dtype).float().equal(rows) for rows in weight.split(_CHECKED_ROWS, dim=-2)):
             return weight.to(dtype)

@@ -48,7 +48,7 @@ def add_low_rank(op: Any, step: Any, part: int, parts: int) -> None:
 def _shrinker(read: Callable[[int, int], Any], item: int) -> Callable[..., None]:
     @native
     def shrink(x: int, stride: int, rows: int, down: int, rank: int, inputs: int, low: int) -> None:
-        """Two rows meet four ranks at a time. Past the end, the last row or rank is repeated."""
+        """Multiplies by `down`, two rows by four ranks at a time. Edges repeat the last one."""
         for r in range(0, rank, 4):
             w0, w1 = down + r * inputs * item, down + min(r + 1, rank - 1) * inputs * item
             w2 = down + min(r + 2, rank - 1) * inputs * item

@@ -18,7 +18,8 @@ def _find(
     count, start = tl.load(run + 1), tl.load(run + 2).to(tl.int64) * ALIGNMENT
     header = words + start * memory.dtype.element_ty.primitive_bitwidth // 32
     header += 2 * (site + tl.program_id(1))
-    offset = tl.load(header + 1, count > 0, 0) // ALIGNMENT * ALIGNMENT  # tells the compiler so
+    # A no-op that tells the compiler that the offset is aligned.
+    offset = tl.load(header + 1, count > 0, 0) // ALIGNMENT * ALIGNMENT
     return tl.load(run).to(tl.int64), count, tl.load(header, count > 0, 0), memory + start + offset
 
 
