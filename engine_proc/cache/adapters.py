@@ -49,7 +49,7 @@ class AdapterPool:
         self.capacity = len(memory)
         self._memory = memory
         self._residents: dict[Hashable, _Resident] = {}  # least recently used first
-        self._line: list[object] = []  # a token for each request that waits to load
+        self._queue: list[object] = []  # a token for each request that waits to load
         self._is_full = False  # whether the first of those is waiting for room
 
     def find(self, key: Hashable) -> InPieces[AdapterLease | None]:
@@ -70,9 +70,9 @@ class AdapterPool:
 
         `fill` writes the adapter into a host tensor of `items` elements.
         """
-        self._line.append(turn := object())
+        self._queue.append(turn := object())
         try:
-            while self._line[0] is not turn:
+            while self._queue[0] is not turn:
                 time.sleep(POLL_SECONDS)
                 yield
             if lease := self._lease(key):
@@ -90,8 +90,8 @@ class AdapterPool:
             )
             return AdapterLease(self._memory, resident)
         finally:
-            self._is_full &= self._line[0] is not turn
-            self._line.remove(turn)
+            self._is_full &= self._queue[0] is not turn
+            self._queue.remove(turn)
 
     def _lease(self, key: Hashable) -> AdapterLease | None:
         if key not in self._residents:

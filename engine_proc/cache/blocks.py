@@ -49,7 +49,7 @@ class BlockPool:
             del self._block_of[self._digest_of.pop(block)]
         self._users[block] = 1
         if self.index:
-            self.index.strike(block)
+            self.index.invalidate(block)
             self.index.mark(block, in_use=True)
         return block
 
@@ -82,7 +82,7 @@ class BlockPool:
         if (block := self._block_of.pop(digest, None)) is not None:
             del self._digest_of[block]
             if self.index:
-                self.index.strike(block)
+                self.index.invalidate(block)
             if block in self._idle:
                 del self._idle[block]
                 self._empty.append(block)

@@ -84,7 +84,7 @@ class BlockIndex:
                 row = (low, high, tokens, total ^ low ^ high ^ tokens)
                 self._table[block, :_IDLE_SINCE] = row
 
-    def strike(self, block: int) -> None:
+    def invalidate(self, block: int) -> None:
         """Forgets what a block holds, because that is about to change."""
         self._cells[block * len(_FIELDS) + _TOKENS] = 0
         self.unverified.discard(block)

@@ -217,7 +217,7 @@ class CacheManager:
                 self._slots.publish(sequence.slot, digest)
                 sequence.source_slot, sequence.slot = sequence.slot, self._slots.take()
         if self._slots.index:  # without a snapshot, the next step overwrites what was entered
-            self._slots.index.strike(sequence.slot)
+            self._slots.index.invalidate(sequence.slot)
 
     def _extend_windows(self, sequence: Sequence, stop: int) -> int:
         for (_, pool), table in zip(self._windows, sequence.window_blocks, strict=True):

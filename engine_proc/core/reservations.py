@@ -24,24 +24,24 @@ class Reservations:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._held: WeakSet[Reservation] = WeakSet()
-        self._line: list[Reservation] = []
+        self._queue: list[Reservation] = []
 
     def reserve(self, size: int) -> InPieces[Reservation]:
         """Waits in a queue until `size` bytes are free. A request above the limit runs alone."""
         reservation = Reservation(size)
         if size <= _SMALL_BYTES:
             return reservation
-        self._line.append(reservation)
+        self._queue.append(reservation)
         collected_at = time.monotonic()
         try:
-            while self._line[0] is not reservation or not self._has_room(size):
-                if self._line[0] is reservation and time.monotonic() > collected_at + _GC_SECONDS:
+            while self._queue[0] is not reservation or not self._has_room(size):
+                if self._queue[0] is reservation and time.monotonic() > collected_at + _GC_SECONDS:
                     gc.collect()  # a traceback's reference cycle may hold a request that has ended
                     collected_at = time.monotonic()
                 time.sleep(POLL_SECONDS)
                 yield
         finally:
-            self._line.remove(reservation)
+            self._queue.remove(reservation)
         self._held.add(reservation)
         return reservation
 

@@ -26,6 +26,7 @@ from engine_proc.pooling.intake import PoolingIntake
 from engine_proc.pooling.unpadded import UnpaddedLayers
 from engine_proc.protocol import Load, Ready
 from engine_proc.runners.graphs import require_library_code
+from engine_proc.runners.traced import untraced_note
 from engine_proc.text.vocabulary import Vocabulary
 from engine_proc.weights.checkpoint import Checkpoint
 from engine_proc.weights.errors import Unsupported
@@ -89,7 +90,7 @@ def load_pooling(
         try:
             encoder.unpadded.trace()
         except NotTraceable as reason:
-            notes.append(f"its layers run through Python, which is slower, because of {reason}")
+            notes.append(untraced_note(reason))
     engine = PoolingEngine(pooler.encoder, pooler.head, kernels, spec.max_num_batched_tokens)
     if check.applies:
         with check.comparing_kernels():

@@ -15,6 +15,7 @@ from engine_proc.families.loading import load_model
 from engine_proc.loading.estimate import Sizes
 from engine_proc.loading.self_check import SelfCheck
 from engine_proc.protocol import Load, Ready, Submit, Transcribe, Transcribed
+from engine_proc.runners.traced import untraced_note
 from engine_proc.silence import silent_wav
 from engine_proc.speech.engine import SpeechEngine
 from engine_proc.speech.features import Features
@@ -77,7 +78,7 @@ def load_speech(
     try:
         model.trace()
     except NotTraceable as reason:
-        notes.append(f"its layers run through Python, which is slower, because of {reason}")
+        notes.append(untraced_note(reason))
     engine = SpeechEngine(model, Picker(setting.ids, packer.kernels, model.vocab_size), slots)
     engine.tune(command.tune)
     intake = SpeechIntake(setting)

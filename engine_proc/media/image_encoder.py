@@ -17,7 +17,7 @@ from engine_proc.cache.sequence import Tile
 from engine_proc.families.base import Inputs, family_of
 from engine_proc.layers.state import LayerStates, PagedKV
 from engine_proc.media.decoding import decode_image
-from engine_proc.media.recent import Recent
+from engine_proc.media.lru import LruCache
 from engine_proc.media.tower import Tower
 from engine_proc.protocol import RequestError
 from engine_proc.text.pieces import InPieces, finish
@@ -69,8 +69,8 @@ class ImageEncoder:
         self._rope_index = getattr(model.base_model, "get_rope_index", None)
         self._pixels = lru_cache(maxsize=2)(self._process)
         self._device = kernels.device
-        self._layouts = Recent[bytes, _Layout](_KEPT_LAYOUT_BYTES)  # only the intake uses these
-        self._features = Recent[tuple[bytes, int], Tensor](_KEPT_FEATURE_BYTES[self._device.type])
+        self._layouts = LruCache[bytes, _Layout](_KEPT_LAYOUT_BYTES)  # only the intake uses these
+        self._features = LruCache[tuple[bytes, int], Tensor](_KEPT_FEATURE_BYTES[self._device.type])
         self.image_token: int = checkpoint.config.image_token_id
         self.chat_template: Any = processor.chat_template
         self.most_images = math.inf  # in a request

@@ -30,8 +30,8 @@ class Keeper:
     describes the others.
     """
 
-    def __init__(self, line: socket.socket) -> None:
-        self._line = line
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
 
     def get(self, kind: RegionKind) -> Kept | None:
         """Returns the kept region, if any. Waits while another replica packs the same weights."""
@@ -61,11 +61,11 @@ class Keeper:
         self._ask(RegionAction.PUT, RegionKind.WEIGHTS)
 
     def close(self) -> None:
-        self._line.close()
+        self._socket.close()
 
     def _ask(self, action: RegionAction, kind: RegionKind, *sent: int) -> tuple[bytes, list[int]]:
-        socket.send_fds(self._line, [bytes([action, kind])], sent)
-        answer, descriptors, _, _ = socket.recv_fds(self._line, 1, MAX_DESCRIPTORS)
+        socket.send_fds(self._socket, [bytes([action, kind])], sent)
+        answer, descriptors, _, _ = socket.recv_fds(self._socket, 1, MAX_DESCRIPTORS)
         if not answer:
             raise ConnectionError("the router has closed the socket for regions")
         for descriptor in descriptors:

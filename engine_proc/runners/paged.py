@@ -25,7 +25,7 @@ from engine_proc.layers.state import LayerStates, PagedKV
 from engine_proc.layers.step import STEP, NotBatchable, Step
 from engine_proc.runners.batching import BatchingRunner
 from engine_proc.runners.graphs import require_library_code
-from engine_proc.runners.traced import TracedLayers
+from engine_proc.runners.traced import TracedLayers, untraced_note
 from engine_proc.weights.checkpoint import Checkpoint
 from engine_proc.weights.hf_loader import decoder_of
 from engine_proc.weights.packing import Packer
@@ -124,9 +124,7 @@ class PagedRunner(BatchingRunner):
                 raise NotTraceable(_HOST_WORK)
             self._layers.trace(partial(self._dummy_run, for_trace=True))
         except NotTraceable as reason:
-            self.notes.append(
-                f"its layers run through Python, which is slower, because of {reason}"
-            )
+            self.notes.append(untraced_note(reason))
 
     def _dummy_run(self, tokens: int, first_id: int = 0, *, for_trace: bool = False) -> Tensor:
         """Returns the last logits of dummy prompts of three tokens, which fit in any block."""

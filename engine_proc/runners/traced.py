@@ -118,6 +118,11 @@ class TracedLayers:
         return hidden if self._nones is None else (hidden, *self._nones)
 
 
+def untraced_note(reason: NotTraceable) -> str:
+    """Returns the note, for the log and the status, about a model that could not be traced."""
+    return f"its layers run through Python, which is slower, because of {reason}"
+
+
 def has_own_code(model: Any) -> bool:
     """A checkpoint's own code may do anything at any step, so it is neither traced nor captured."""
     homes = {type(module).__module__.partition(".")[0] for module in model.modules()}

@@ -92,7 +92,7 @@ class Windows:
         self._held: Tensor | None = None
         self._first = start.seek  # the frame that `_held` begins with
 
-    def wind(self) -> InPieces[None]:
+    def skip_to_start(self) -> InPieces[None]:
         """Decodes and discards the audio before the bookmark."""
         while self._held is None or not self._held.numel():
             self._held = next(self._blocks)

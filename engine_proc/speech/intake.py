@@ -45,7 +45,7 @@ class SpeechIntake:
             bookmark = yield from features.survey(samples(file, features.rate))
             bookmark = replace(bookmark, language=language)
         windows = Windows(features, samples(file, features.rate), bookmark)
-        yield from windows.wind()
+        yield from windows.skip_to_start()
         is_long = bookmark.frames > features.window_frames  # only timestamps can join windows
         transcription = Transcription(
             *(submit.ticket, setting, windows, bookmark, request.task, prompt),

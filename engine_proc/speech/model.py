@@ -63,7 +63,7 @@ class Whisper:
     def allocate(self, slots: int) -> None:
         kernels, shapes = self.kernels, [self._shape] * len(self._aligned)
         arange = partial(torch.arange, dtype=torch.int32, device=kernels.device)
-        self._own, self._heard = (
+        self._self_caches, self._cross_caches = (
             kernels.new_caches(slots * count, shapes, table)
             for table, count in enumerate(self._blocks)
         )
@@ -91,7 +91,7 @@ class Whisper:
         # The cross-attention caches use the second block table.
         paging = replace(paging, tables=paging.tables * 2)
         for layer, cache, heads in zip(
-            self._decoder.layers, self._heard, self._aligned, strict=True
+            self._decoder.layers, self._cross_caches, self._aligned, strict=True
         ):
             yield
             key, value = layer.encoder_attn.k_proj(hidden), layer.encoder_attn.v_proj(hidden)
@@ -171,15 +171,17 @@ class Whisper:
             return self.kernels.attention(query, self._shape, cache, paging)
 
         queries = []
-        layers = zip(self._decoder.layers, self._own, self._heard, self._aligned, strict=True)
-        for layer, own, heard, heads in layers:
+        layers = zip(
+            self._decoder.layers, self._self_caches, self._cross_caches, self._aligned, strict=True
+        )
+        for layer, own, cross, heads in layers:
             attention, normed = layer.self_attn, layer.self_attn_layer_norm(x)
             key, value = attention.k_proj(normed), attention.v_proj(normed)
             self.kernels.write_cache(key, value, self._shape, own, paging)
             x = x + attention.out_proj(attend(attention.q_proj(normed), own))
             query = layer.encoder_attn.q_proj(layer.encoder_attn_layer_norm(x))
             queries += self._of_heads(query, heads)
-            x = x + layer.encoder_attn.out_proj(attend(query, heard))
+            x = x + layer.encoder_attn.out_proj(attend(query, cross))
             x = x + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(x))))
         return [self._decoder.layer_norm(x), *queries]
 
@@ -187,9 +189,9 @@ class Whisper:
         """Each row attends as a sequence of its own, after all rows have written their keys."""
         rows, tokens_each = len(slots), self._blocks[0] * self.kernels.block_size
         places = torch.where(slots < 0, -1, slots * tokens_each + positions)
-        own, heard = (table[slots] for table in self._tables)
+        own, cross = (table[slots] for table in self._tables)
         frames = torch.full_like(positions, self._frames)
-        tables = BlockTable(places, own), BlockTable(places, heard, frames)
+        tables = BlockTable(places, own), BlockTable(places, cross, frames)
         starts, counts = self._starts[: rows + 1], self._counts[rows, :2]
         return Paging(positions, starts, positions + 1, tables, counts, (rows, 0))
 

@@ -67,12 +67,12 @@ class Transcription:
         ids, seek = self.setting.ids, self.bookmark.seek
         opening, asks_language = [ids.start], Rule(Allowed.LANGUAGE, 0, 0)
         if self.bookmark.language is None or not self.prompt:
-            heard, _ = yield Feed(0, opening, asks_language)
-        code = self.bookmark.language or ids.code_of(heard.token) or "en"
+            detected, _ = yield Feed(0, opening, asks_language)
+        code = self.bookmark.language or ids.code_of(detected.token) or "en"
         self.bookmark = replace(self.bookmark, language=code, language_name=language_name(code))
         if self.prompt:
             opening = [ids.previous, *self.prompt, ids.start]
-            heard, _ = yield Feed(0, opening, asks_language)
+            detected, _ = yield Feed(0, opening, asks_language)
         fed = [ids.languages[code], ids.tasks[self.task]] if ids.languages else []
         fed += [] if self.is_timed else [ids.no_timestamps]
         position, picks, tokens, queries = len(opening), list[Pick](), list[int](), list[Tensor]()
@@ -89,7 +89,7 @@ class Transcription:
             tokens.append(pick.token)
             if self.wants_words:
                 queries.append(query.clone())
-        return self._finish_window(picks, queries, heard.no_speech)
+        return self._finish_window(picks, queries, detected.no_speech)
 
     def _finish_window(
         self, picks: list[Pick], queries: list[Tensor], no_speech_prob: float

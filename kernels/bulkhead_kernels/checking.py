@@ -40,7 +40,6 @@ class KernelCheck:
     ) -> None:
         """`attempt(name)` is a context around each run of a kernel that has not yet passed."""
         self.replaced: dict[str, str] = {}  # the reason, by kernel
-        self.compared: set[str] = set()
         self._kernels = kernels
         self._attempt = attempt
         self._proven: set[object] = set()
@@ -77,7 +76,6 @@ class KernelCheck:
                 lines = str(error).strip().splitlines() or [""]
                 self.replace(name, f"does not run ({type(error).__name__}: {lines[-1][:200]})")
                 return expected
-        self.compared.add(name)
         own = _writable(got, *own_args, *own_keywords.values())
         for ours, theirs in zip(own, _writable(expected, *arguments), strict=True):
             if problem := disagreement(ours, theirs, self._kernels.activation_dtype):

@@ -99,7 +99,7 @@ def test_windows_equal_transformers_features_of_the_whole_recording(count):
     start = finish(features.survey(pieces))
     assert start.frames == count // 160
     for first in {0, start.frames // 2}:
-        finish((windows := Windows(features, pieces, replace(start, seek=first))).wind())
+        finish((windows := Windows(features, pieces, replace(start, seek=first))).skip_to_start())
         for seek in range(first, max(1, start.frames), 1700):
             part = expected[:, seek : seek + 3000]
             padded = torch.nn.functional.pad(part, (0, 3000 - part.shape[1]))

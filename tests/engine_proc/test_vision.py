@@ -7,7 +7,7 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from engine_proc.media.decoding import decode_image
-from engine_proc.media.recent import Recent
+from engine_proc.media.lru import LruCache
 from engine_proc.media.tower import Tower
 from engine_proc.protocol import Conversation, Generate, RequestError, Sampling
 from tests.support.engine import LocalModel
@@ -80,7 +80,7 @@ def test_an_image_that_comes_again_after_other_text_is_not_encoded_again(
 
 
 def test_the_least_recently_used_features_make_room():
-    recent = Recent(25_000)
+    recent = LruCache(25_000)
     for key in "ab":
         recent.put(key, key.upper(), 10_000)
     recent.get("a")

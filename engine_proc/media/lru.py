@@ -9,7 +9,7 @@ Value = TypeVar("Value")
 _ENTRY_BYTES = 1024  # of Python's own objects
 
 
-class Recent(Generic[Key, Value]):
+class LruCache(Generic[Key, Value]):
     def __init__(self, limit: int) -> None:
         self._limit = self._free = limit
         self._entries: OrderedDict[Key, tuple[Value, int]] = OrderedDict()
