@@ -20,7 +20,7 @@ from engine_proc.media.decoding import decode_image
 from engine_proc.media.lru import LruCache
 from engine_proc.media.tower import Tower
 from engine_proc.protocol import RequestError
-from engine_proc.text.pieces import InPieces, finish
+from engine_proc.text.pieces import InPieces
 from engine_proc.text.tokenizing import tokenize
 from engine_proc.weights.checkpoint import Checkpoint
 from gpu_share.sizes import MIB
@@ -148,8 +148,7 @@ class ImageEncoder:
         most = min(self._most_pixels, self._tower.most_patches * self._tower.patch_pixels)
         file, side = io.BytesIO(), int(0.97 * math.sqrt(most)) or 2048
         Image.new("RGB", (side, side), "grey").save(file, "JPEG")
-        prompt = finish(self.tokenize(self._marker, [file.getvalue()], None, 1 << 20, lambda: None))
-        prompt.tiles[0].encode()
+        self._tower.encode(self._family.tiles(self._pixels(file.getvalue()))[0], lambda: None)
 
     def _layout(self, image: bytes, digest: bytes) -> _Layout:
         if known := self._layouts.get(digest):
