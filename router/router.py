@@ -1,8 +1,10 @@
 """The models of one config file, for use from Python. The HTTP server is built on this."""
 
 import logging
+import math
 import os
 import secrets
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -37,6 +39,7 @@ from router.status import (
     model_status,
 )
 from router.telemetry.crashes import CrashLog
+from router.telemetry.history import SAMPLE_SECONDS, History, Sample
 from router.telemetry.logs import configure_logging
 from router.telemetry.timeline import Happening, Timeline
 from router.telemetry.tracing import open_tracing
@@ -52,6 +55,7 @@ class Router(Inference):
         self._fleet = fleet
         self._watcher = watcher
         self._tasks = tasks
+        self._history = History(anyio.current_time())
 
     @classmethod
     @asynccontextmanager
@@ -89,6 +93,7 @@ class Router(Inference):
                 trace,
             )
             router = cls(Fleet(path, config, services, background), watcher, background)
+            background.keep_running(router._keep_history)
             if watch:
                 background.keep_running(partial(watcher.run, router._after_edit))
             try:
@@ -164,6 +169,10 @@ class Router(Inference):
         """The latest crashes and changes, oldest first."""
         return list(self._fleet.services.timeline.happenings)
 
+    def history(self, after: float = -math.inf) -> dict[str, list[Sample]]:
+        """Each model's samples of the last hour, or only those whose clock is past `after`."""
+        return self._history.after(after)
+
     async def started(self) -> None:
         """Waits until each model is ready, or has failed, or is waiting to be asked for."""
         await self._fleet.started()
@@ -189,6 +198,14 @@ class Router(Inference):
     async def drain(self) -> None:
         """Refuses new requests, lets open ones finish, and stops every engine."""
         await self._fleet.close()
+
+    async def _keep_history(self) -> None:
+        while True:
+            await anyio.sleep(SAMPLE_SECONDS)
+            memory: Counter[str] = Counter()
+            for share in (share for device in self.devices() for share in device.shares):
+                memory[share.model] += share.used_bytes
+            self._history.sample(anyio.current_time(), self.tallies(), memory)
 
     def _after_edit(self) -> None:
         if self.config.watch:

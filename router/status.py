@@ -9,6 +9,7 @@ from engine_proc.protocol import EngineSpec
 from gpu_share.devices import Device
 from gpu_share.footprint import Kind
 from gpu_share.ledger import Ledger
+from router.planning.spec import ReplicaSpec
 from router.policy.replica import Replica
 from router.policy.state import Action, ModelState, State
 
@@ -45,9 +46,14 @@ class ModelStatus:
     last_error: str | None
     engines: list[EngineStatus]
     aliases: list[str]
-    kind: Kind | None  # known while it has an engine
+    kind: Kind | None  # known once its files have been checked, or its command has run
     draining: bool = False  # it finishes its open requests, and holds or refuses new ones
     adapters: list[str] = field(default_factory=list)
+    checkpoint: str = ""  # the `model` of its entry
+    is_command: bool = False
+    takes_images: bool | None = None  # known once our own engine has loaded it
+    stays_unloaded: bool = False  # it was unloaded by hand, and no request loads it
+    problem: str | None = None  # `last_error`, for as long as its cause lasts
 
     @property
     def names(self) -> list[str]:
@@ -128,6 +134,7 @@ def model_status(model: ModelState) -> ModelStatus:
     engines = [_engine_status(model, replica) for replica in replicas if replica.engine]
     running = sum(engine.running for engine in engines)
     taken = sum(len(replica.backlog) + len(replica.running) for replica in replicas)
+    specs = [replica.spec for replica in replicas] + (model.target.specs if model.target else [])
     return ModelStatus(
         name=model.name,
         state=model.state,
@@ -138,9 +145,14 @@ def model_status(model: ModelState) -> ModelStatus:
         last_error=_last_error(model),
         engines=engines,
         aliases=model.settings.aliases,
-        kind=_kind(replicas[0]) if replicas else None,
+        kind=_kind(specs[0]) if specs else None,
         draining=model.is_draining,
         adapters=list(model.settings.adapters),
+        checkpoint=model.settings.model,
+        is_command=model.relays,
+        takes_images=_takes_images(specs[0]) if specs else None,
+        stays_unloaded=model.stay_unloaded and not model.settings.on_demand,
+        problem=_last_error(model) if _has_problem(model) else None,
     )
 
 
@@ -150,11 +162,20 @@ def _last_error(model: ModelState) -> str | None:
     return model.last_error
 
 
-def _kind(replica: Replica) -> Kind | None:
-    spec, ready = replica.spec.engine, replica.spec.ready
-    if isinstance(spec, EngineSpec):
-        return spec.kind
-    return ready.kind if ready else None
+def _has_problem(model: ModelState) -> bool:
+    if model.refusal or model.phase == "failed" or model.target is None:
+        return True
+    return bool(model.target.failures()) or any(each.is_recovering for each in model.replicas)
+
+
+def _kind(spec: ReplicaSpec) -> Kind | None:
+    if isinstance(spec.engine, EngineSpec):
+        return spec.engine.kind
+    return spec.ready.kind if spec.ready else None
+
+
+def _takes_images(spec: ReplicaSpec) -> bool | None:
+    return spec.ready.takes_images if spec.ready and not spec.is_command else None
 
 
 def _engine_status(model: ModelState, replica: Replica) -> EngineStatus:

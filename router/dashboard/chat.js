@@ -1,85 +1,140 @@
-// A small chat. It calls /v1 as any client does, so it needs an API key if clients do.
+// The chat box's turns. What is on screen is what the next request holds.
 
-import { call } from "./api.js";
-import { byId, make, setText, showList } from "./dom.js";
+import { attached, setAttached } from "./attachments.js";
+import { asMessage, complete, emptyAnswer, hasBegun } from "./completion.js";
+import { byId, fill, setText } from "./dom.js";
+import { duration, plural } from "./format.js";
+import { stateOf } from "./models.js";
+import { chosen, obstacle, offerModels } from "./picker.js";
+import { requestFor } from "./settings.js";
+import { addAnswer, addQuestion, addResult, clearTranscript, showAnswer } from "./transcript.js";
 
-const MAX_TOKENS = 512;
-const log = byId("conversation");
+const form = byId("chat");
+const box = byId("message");
 let messages = [];
-let answering = null; // the AbortController of the answer that is being written
+let answering = null; // while an answer is written: its AbortController, and how to redraw it
+let isQueued = false; // the next message was sent during that answer
+let isLive = false;
 
-function add(role, text) {
-  const line = log.appendChild(make("p", role, text));
-  log.scrollTop = log.scrollHeight;
-  return line;
+// The first tool call of the last answer that has no result yet.
+function openCall() {
+  const last = messages.findLastIndex((message) => message.role === "assistant");
+  return messages[last]?.tool_calls?.[messages.length - last - 1];
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const lines = (rest + part.value).split("\n");
-    rest = lines.pop();
-    yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice(6)));
-  }
+function whyNot() {
+  const offer = chosen();
+  if (!isLive) return "The router takes no requests now.";
+  if (!offer) return "No model here can chat.";
+  if (attached().length && offer.model.takes_images === false) return `${offer.name} takes no images.`;
+  return obstacle(offer);
 }
 
-async function answer(asked, line, signal) {
-  const request = { model: byId("chat-model").value, messages: asked, max_tokens: MAX_TOKENS, stream: true };
-  const options = { method: "POST", body: JSON.stringify(request), signal };
-  let content = "";
-  for await (const event of events(await call("v1/chat/completions", byId("api-key").value.trim(), options))) {
-    if (event.error) throw new Error(event.error.message);
-    content += event.choices[0]?.delta?.content ?? "";
-    line.textContent = content || "…";
-    log.scrollTop = log.scrollHeight;
-  }
-  return { role: "assistant", content };
+function showControls() {
+  const call = openCall();
+  setText(byId("hint"), whyNot() || (isQueued ? "This message goes when the answer has ended." : ""));
+  box.placeholder = call ? `The result of ${call.function.name}` : "Say something";
+  byId("send").ariaDisabled = String(Boolean(whyNot()));
+  byId("stop").ariaDisabled = String(!answering);
+  byId("attach").hidden = chosen()?.model.takes_images === false;
+  byId("conversation").ariaBusy = String(Boolean(answering));
 }
 
-async function send(content) {
-  const asked = [...messages, { role: "user", content }];
-  add("user", content);
-  const line = add("assistant", "…");
-  answering = new AbortController();
-  setText(byId("send"), "Stop");
-  log.ariaBusy = "true";
+function waitingNote(model) {
+  const state = chosen()?.name === model ? stateOf(chosen().model) : "ready";
+  return state === "ready" ? "…" : `Waiting for ${model}, which is ${state}…`;
+}
+
+function closingNote(model, answer, seconds) {
+  const ending = { null: "stopped", length: "reached its token limit" }[answer.finishReason];
+  const tokens = answer.usage && `${plural(answer.usage.completion_tokens, "token")} in ${duration(seconds)}`;
+  return [model, tokens, ending].filter(Boolean).join(" · ");
+}
+
+// `takeBack` undoes the last turn, for a request that fails before any of its answer has come.
+async function ask(model, takeBack) {
+  const [own, answer, turn, began] = [messages, emptyAnswer(), addAnswer(), performance.now()];
+  const controller = new AbortController();
+  const redraw = () => showAnswer(turn, answer, hasBegun(answer) ? "" : waitingNote(model));
+  let failure = null;
+  answering = { controller, redraw };
+  redraw();
+  showControls();
   try {
-    messages = [...asked, await answer(asked, line, answering.signal)];
+    await complete(requestFor(model, own), byId("api-key").value.trim(), controller.signal, answer, redraw);
   } catch (error) {
-    if (line.textContent === "…") line.remove();
-    if (error.name !== "AbortError") {
-      add("error", error.message);
-      byId("message").value ||= content;
-    }
-    if (error.status === 401) {
-      byId("api-key-row").hidden = false;
-      byId("api-key").focus();
-    }
+    if (!controller.signal.aborted) failure = error;
   }
-  answering = null;
-  setText(byId("send"), "Send");
-  log.ariaBusy = "false";
+  if (failure && !hasBegun(answer)) {
+    turn.remove();
+    takeBack();
+  } else {
+    own.push(asMessage(answer)); // not to `messages`, which is another list after Clear
+    showAnswer(turn, answer, closingNote(model, answer, (performance.now() - began) / 1000));
+  }
+  fill(form, { error: failure?.message });
+  if (failure?.status === 401) byId("api-key").select();
+  const goesOn = isQueued && !failure && !openCall();
+  [answering, isQueued] = [null, false];
+  showControls();
+  if (goesOn) form.requestSubmit();
 }
 
-export function offerModels(models) {
-  const names = models.filter((model) => (model.kind ?? "generate") === "generate").map((model) => model.name);
-  showList(byId("chat-model"), names, String, (name) => new Option(name, name));
+function send(text) {
+  const call = openCall();
+  const images = call ? [] : attached();
+  const parts = [...images.map(({ url }) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const turn = call ? addResult(call.function.name, text) : addQuestion(text, images);
+  messages.push(call ? { role: "tool", tool_call_id: call.id, content: text } : { role: "user", content: images.length ? parts : text });
+  box.value = "";
+  fill(form, { error: "" });
+  setAttached(attached().filter((image) => !images.includes(image)));
+  if (openCall()) return;
+  ask(chosen().name, () => {
+    messages.pop();
+    turn.remove();
+    box.value = [text, box.value].filter(Boolean).join("\n");
+    setAttached([...images, ...attached()]);
+  });
 }
 
-byId("chat").addEventListener("submit", (event) => {
+// `overview` is null while the router does not answer.
+export function updateChat(overview) {
+  const wasLive = isLive;
+  isLive = Boolean(overview) && !overview.draining;
+  if (isLive && !wasLive) fill(form, { error: "" });
+  if (overview) {
+    offerModels(overview.models);
+    byId("api-key").required = overview.needs_api_key;
+    byId("api-key-row").hidden = !overview.needs_api_key;
+  }
+  answering?.redraw();
+  showControls();
+}
+
+form.addEventListener("submit", (event) => {
   event.preventDefault();
-  const content = byId("message").value.trim();
-  if (answering) {
-    answering.abort();
-  } else if (content) {
-    byId("message").value = "";
-    send(content);
-  }
+  const text = box.value.trim();
+  if (whyNot() || !(text || attached().length)) return;
+  if (answering) isQueued = true;
+  else send(text);
+  showControls();
+});
+
+form.addEventListener("change", showControls);
+byId("chat-model").addEventListener("change", () => fill(form, { error: "" }));
+byId("stop").addEventListener("click", () => answering?.controller.abort());
+
+box.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  form.requestSubmit();
 });
 
 byId("clear").addEventListener("click", () => {
-  answering?.abort();
-  messages = [];
-  log.replaceChildren();
+  answering?.controller.abort();
+  [messages, isQueued] = [[], false];
+  clearTranscript();
+  fill(form, { error: "" });
+  showControls();
 });

@@ -1,13 +1,10 @@
 // Each device as a bar: a pale part for each share, filled as far as it is used.
 
 import { byId, fromTemplate, make, setText, showList } from "./dom.js";
+import { size } from "./format.js";
 
 const title = (device) => (device.node ? `${device.node}/${device.name}` : device.name);
 const total = (shares) => shares.reduce((sum, share) => sum + share.reserved_bytes, 0);
-
-function size(bytes) {
-  return bytes < 2 ** 30 ? `${Math.round(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
-}
 
 // Models that take turns hold nothing while they sleep, and are drawn only where they would fit.
 function drawn(device) {
@@ -22,14 +19,10 @@ function drawn(device) {
 function describe(share) {
   const reserved = size(share.reserved_bytes);
   if (!share.loaded) return `${reserved}, ${share.on_demand ? "on demand" : "not loaded"}`;
-  const used = share.used_bytes ? `${size(share.used_bytes)} of ${reserved}` : reserved;
-  if (!share.sharing_engines) return used;
-  return `${used}, with ${size(share.shared_weights_bytes)} of weights shared by ${share.sharing_engines} engines`;
+  return share.used_bytes ? `${size(share.used_bytes)} of ${reserved}` : reserved;
 }
 
-export function showDevices(devices, models) {
-  const hues = new Map(models.map((model, index) => [model.name, (210 + index * 137.5) % 360]));
-
+export function showDevices(devices, hues) {
   function update(element, device) {
     const { holding, shares } = drawn(device);
     const summary = `${size(total(holding))} of ${size(device.memory_bytes)} reserved`;

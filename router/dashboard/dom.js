@@ -16,6 +16,15 @@ export function setText(element, text) {
   if (element.textContent !== String(text)) element.textContent = text;
 }
 
+// Sets the text of the element with each class, and hides those that get none.
+export function fill(parent, texts) {
+  for (const [name, text] of Object.entries(texts)) {
+    const element = parent.querySelector(`.${name}`);
+    setText(element, text ?? "");
+    element.hidden = !element.textContent;
+  }
+}
+
 const shown = new WeakMap();
 
 // Makes `parent` hold an element for each item. Those that stay are not moved, and keep the focus.

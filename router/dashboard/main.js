@@ -1,64 +1,59 @@
-// Signs in, and redraws the page once a second.
+// Asks the router how it is once a second, and redraws the page.
 
+import { clearStaleOutcome } from "./actions.js";
 import { admin } from "./api.js";
-import { offerModels } from "./chat.js";
+import { updateChat } from "./chat.js";
+import { isLost, showLive, showTrouble } from "./connection.js";
+import { updateStory } from "./crash.js";
 import { showDevices } from "./devices.js";
-import { byId, setText } from "./dom.js";
-import { showModels } from "./models.js";
+import { byId } from "./dom.js";
+import { updateHistory } from "./history.js";
+import { showKeys } from "./keys.js";
+import { showModels, showModelsUnknown } from "./models.js";
 import { showTimeline } from "./timeline.js";
 
+// No model is drawn in red, which marks crashes.
+const HUES = [212, 160, 275, 36, 190, 95, 310, 240];
+const PATIENCE_MS = 5000;
 const root = document.documentElement;
-
-function say(text, isError) {
-  setText(byId("connection"), text);
-  byId("connection").classList.toggle("error", isError);
-}
-
-function showSignIn(needed) {
-  const appears = needed && byId("sign-in").hidden;
-  byId("sign-in").hidden = !needed;
-  document.querySelector("main").hidden = byId("reload-file").hidden = needed;
-  if (appears) byId("admin-key").focus();
-}
+let wake = () => {};
 
 async function refresh() {
   let overview;
   try {
-    overview = await admin("overview", { signal: AbortSignal.timeout(5000) });
+    overview = await admin("overview", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    await updateHistory(overview, AbortSignal.timeout(PATIENCE_MS));
   } catch (error) {
-    if (error.status === 401) {
-      const tried = sessionStorage.getItem("adminKey") !== null;
-      showSignIn(true);
-      say(tried ? "That is not an admin key." : "Enter an admin key.", tried);
-    } else {
-      say(error.status ? error.message : "The router does not answer. Trying again…", true);
-    }
+    showTrouble(error);
+    if (isLost()) showModelsUnknown();
+    updateChat(null);
     return;
   }
-  showSignIn(false);
-  say("Live", false);
-  byId("config-error").hidden = !overview.config_error;
-  setText(byId("config-error").querySelector("pre"), overview.config_error ?? "");
-  showDevices(overview.devices, overview.models);
-  showModels(overview.models, overview.clock);
+  const hues = new Map(overview.models.map((model, index) => [model.name, HUES[index % HUES.length]]));
+  showLive(overview);
+  clearStaleOutcome(overview);
+  showDevices(overview.devices, hues);
+  showModels(overview, hues);
+  showKeys(overview.keys);
   showTimeline(overview.timeline);
-  offerModels(overview.models);
+  updateChat(overview);
+  updateStory(overview);
 }
 
+// One refresh runs at a time, so an old answer never replaces a newer one.
 async function keepRefreshing() {
-  try {
-    if (!document.hidden) await refresh();
-  } finally {
-    setTimeout(keepRefreshing, 1000);
+  for (;;) {
+    const isDue = new Promise((resolve) => {
+      wake = resolve;
+      setTimeout(resolve, 1000);
+    });
+    if (!document.hidden) await refresh().catch(reportError);
+    await isDue;
   }
 }
 
-byId("sign-in").addEventListener("submit", (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("adminKey", byId("admin-key").value.trim());
-  byId("admin-key").value = "";
-  refresh();
-});
+// Any part of the page can dispatch "stale" to have it redrawn at once.
+for (const name of ["stale", "visibilitychange"]) document.addEventListener(name, () => wake());
 
 byId("theme").addEventListener("click", () => {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";

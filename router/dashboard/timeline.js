@@ -1,64 +1,22 @@
-// Crashes and changes, newest first. A crash opens its report.
+// Crashes and changes, newest first. A crash opens its story.
 
-import { admin } from "./api.js";
-import { byId, make, showList } from "./dom.js";
+import { openStory } from "./crash.js";
+import { byId, fill, fromTemplate, showList } from "./dom.js";
+import { moment } from "./format.js";
 
-function when(text) {
-  const date = new Date(text);
-  const today = date.toDateString() === new Date().toDateString();
-  const time = make("time", "", today ? date.toLocaleTimeString() : date.toLocaleString());
-  time.dateTime = text;
-  return time;
-}
-
-function newItem({ time, model, kind, text, report }) {
-  const word = make("span", "kind", kind);
-  word.dataset.word = kind;
-  const item = make("li", "", when(time), word, make("span", "", make("strong", "", model), " ", text));
-  if (report) {
-    const button = item.appendChild(make("button", "", "Report"));
-    button.ariaLabel = `Report of the crash of ${model}`;
-    button.addEventListener("click", () => openReport(report));
-  }
+function newItem({ time, model, kind, text, report, count }) {
+  const item = fromTemplate("happening");
+  const button = item.querySelector("button");
+  fill(item, { kind, model, text, repeats: count > 1 ? `${count} times` : "" });
+  item.querySelector(".kind").dataset.word = kind;
+  item.querySelector("time").dateTime = time;
+  button.ariaLabel = `Report of the crash of ${model}`;
+  button.addEventListener("click", () => openStory(report));
+  if (!report) button.remove();
   return item;
 }
 
-function heldLine(held) {
-  const sizes = `${held.prompt_tokens ?? "?"} prompt tokens, ${held.generated_tokens} generated`;
-  const prompt = held.prompt === null ? "" : `\n  ${JSON.stringify(held.prompt)}`;
-  return `${held.request_id ?? held.id}: ${sizes}, strikes: ${held.strikes}${prompt}`;
-}
-
-function describe(report) {
-  const node = report.node ? `, on ${report.node}` : "";
-  const facts = {
-    Model: `${report.model} (generation ${report.generation}, pid ${report.pid}${node})`,
-    Time: new Date(report.time).toLocaleString(),
-    Cause: report.cause,
-    Verdict: report.verdict,
-    Report: report.id,
-  };
-  const texts = {
-    "Requests that it held": report.requests.map(heldLine).join("\n"),
-    Stacks: report.stacks,
-    "End of its output": report.output,
-  };
-  return [
-    make("dl", "", ...Object.entries(facts).flatMap(([term, fact]) => [make("dt", "", term), make("dd", "", fact)])),
-    ...Object.entries(texts).flatMap(([title, text]) => (text.trim() ? [make("h3", "", title), make("pre", "", text)] : [])),
-  ];
-}
-
-async function openReport(id) {
-  const parts = await admin(`crashes/${encodeURIComponent(id)}`).then(describe, (error) => [
-    make("p", "error", error.message),
-  ]);
-  byId("report-body").replaceChildren(...parts);
-  byId("report").showModal();
-}
-
 export function showTimeline(happenings) {
-  showList(byId("timeline"), happenings.toReversed(), JSON.stringify, newItem);
+  // The time is written again, because it gains its date at midnight.
+  showList(byId("timeline"), happenings.toReversed(), JSON.stringify, newItem, (item, { time }) => fill(item, { when: moment(time) }));
 }
-
-byId("close-report").addEventListener("click", () => byId("report").close());

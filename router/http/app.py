@@ -6,7 +6,16 @@ import anyio
 from aiohttp import web
 from anyio.abc import TaskStatus
 
-from router.http import admin, audio, catalog, completions, monitoring, pooling, tokenizer
+from router.http import (
+    admin,
+    audio,
+    catalog,
+    completions,
+    dashboard,
+    monitoring,
+    pooling,
+    tokenizer,
+)
 from router.http.access import QUOTAS, check_access
 from router.http.bodies import BUDGET, read_body
 from router.http.connections import Connections, track_connection
@@ -41,6 +50,7 @@ async def serve_http(
         catalog,
         admin,
         monitoring,
+        dashboard,
     ):
         app.add_routes(module.routes)
     # Cancelling the handler of a client that has left is what stops its generation.

@@ -34,6 +34,8 @@ class Incident:
     verdict: str = "pending"
     convicted: list[str] = field(default_factory=list)
     node: str | None = None
+    down_since: float | None = None  # while its replica waits for the next engine
+    recovery_seconds: float | None = None  # if that engine has become ready
 
 
 def diagnose(first: Fault | None, gone: Gone) -> Fault:

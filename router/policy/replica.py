@@ -106,6 +106,7 @@ class Replica:
         self._policy = RestartPolicy(spec.starts)
         self._blame = Blame()
         self._inquiry: list[Incident] = []
+        self._outage: list[Incident] = []  # since it last had a ready engine
         self._sessions = 0
         self._start_at = 0.0
         self._spare_at = math.inf
@@ -114,6 +115,10 @@ class Replica:
     @property
     def is_ready(self) -> bool:
         return self.engine is not None and self.engine.is_ready
+
+    @property
+    def is_recovering(self) -> bool:
+        return bool(self._outage)
 
     @property
     def is_retired(self) -> bool:
@@ -187,6 +192,7 @@ class Replica:
             self._take_back(self.engine, now)
             self.engine.kill(None, now)
         self._close_inquiry("unresolved: the model stopped before all suspects were replayed")
+        self._end_outage(None)
 
     def advance(self, now: float) -> None:
         """Starts an engine if one is due, and gives it the backlog."""
@@ -374,6 +380,7 @@ class Replica:
         if self.spec.down_since is not None:
             self._owner.stats.recovery.observe(now - self.spec.down_since)
             self.spec.down_since = None
+        self._end_outage(now)
         self.has_been_ready = True
         self.spec.ready = self.spec.ready or ready
         self._policy.after_start()
@@ -399,7 +406,8 @@ class Replica:
         fault, loading = diagnose(engine.fault, gone), engine.watchdog is None
         held = self._take_back(engine, now)
         incident = Incident(fault, gone, engine.handle.pid, self.spec.number, loading, held)
-        incident.node = self.spec.engine.device.node
+        incident.node, incident.down_since = self.spec.engine.device.node, engine.killed_at or now
+        self._outage.append(incident)
         self._owner.last_error = (
             f"the engine {'did not start' if loading else 'died'}: {fault.cause}"
         )
@@ -432,6 +440,14 @@ class Replica:
             self.stop(now, Failure(self._owner.last_error))
         else:
             self._start_at = now + delay
+
+    def _end_outage(self, ready_at: float | None) -> None:
+        """`ready_at` is None if the replica has ended without another engine."""
+        for incident in self._outage:
+            if ready_at is not None and incident.down_since is not None:
+                incident.recovery_seconds = ready_at - incident.down_since
+            incident.down_since = None
+        self._outage = []
 
     def _rules_out_part(self, engine: EngineSession, fault: Fault) -> bool:
         """Notes that the kernel or other part that the engine was trying has brought it down."""

@@ -1,6 +1,6 @@
 """Crash reports: their format, and the folder that keeps the latest of them."""
 
-import math
+import asyncio
 import os
 import secrets
 from contextlib import suppress
@@ -19,10 +19,12 @@ from engine_proc.protocol import Generate, Transcribe
 from router.config.schema import ModelConfig
 from router.policy.fault import Incident, Kind
 from router.policy.record import RequestRecord
+from router.telemetry.aftermath import Aftermath, Outcome
 from router.telemetry.timeline import Timeline
 
 KEPT_REPORTS = 100
 _RECORDED_PROMPT_BYTES = 64 * 1024
+_FOLLOW_SECONDS = 0.5
 
 log = structlog.get_logger()
 
@@ -35,6 +37,11 @@ class HeldRequest(BaseModel):
     strikes: int
     prompt: Any = None  # only with `record_prompts`
     request_id: str | None = None
+    key: str | None = None  # the name of its API key
+    outcome: Outcome | None = None  # None in a report from an older version
+    waited_seconds: float | None = None  # from the engine's last word until it went on or ended
+    final_tokens: int | None = None  # generated in all, once it has ended
+    error_status: int | None = None
 
 
 class CrashReport(BaseModel):
@@ -54,6 +61,7 @@ class CrashReport(BaseModel):
     requests: list[HeldRequest]
     stacks: str
     output: str
+    recovery_seconds: float | None = None  # until the replica's next engine was ready
 
 
 def reports_dir(state_dir: Path) -> Path:
@@ -66,25 +74,35 @@ def report_paths(state_dir: Path) -> list[Path]:
 
 
 class CrashLog:
-    """Writes in a thread, so that a slow or full disk delays no restart."""
+    """Writes in a thread, so that a slow or full disk delays no restart.
+
+    A report is written at once, and again whenever more is known of what followed the crash.
+    """
 
     def __init__(self, state_dir: Path, timeline: Timeline | None = None) -> None:
         self._state_dir = state_dir
         self._timeline = timeline or Timeline()
-        self._reports: WeakKeyDictionary[Incident, CrashReport] = WeakKeyDictionary()
-        self._post, self._unwritten = anyio.create_memory_object_stream[CrashReport](math.inf)
+        self._ids: WeakKeyDictionary[Incident, str] = WeakKeyDictionary()
+        self._followed: dict[str, tuple[CrashReport, Aftermath]] = {}  # by id, oldest first
+        self._unwritten: dict[str, CrashReport] = {}  # only the latest version of each
+        self._has_news = asyncio.Event()
 
     def record(self, model: str, settings: ModelConfig, incident: Incident) -> None:
         """Writes a report. A second call for the same incident brings its verdict up to date."""
-        if report := self._reports.get(incident):
-            verdict = {"verdict": incident.verdict, "convicted": incident.convicted}
-            report = report.model_copy(update=verdict)
-            log.warning("verdict", model=model, report=report.id, verdict=report.verdict)
-        else:
-            report = self._reports[incident] = _report(model, settings, incident)
+        if (id := self._ids.get(incident)) is None:
+            report = _report(model, settings, incident)
             log.error("engine fault", model=model, cause=report.cause, report=report.id)
+            self._ids[incident] = report.id
             self._note(report)
-        self._post.send_nowait(report)
+            self._revise(report, Aftermath(incident))
+            if len(self._followed) > KEPT_REPORTS:
+                del self._followed[next(iter(self._followed))]
+        elif id in self._followed:
+            log.warning("verdict", model=model, report=id, verdict=incident.verdict)
+            report, aftermath = self._followed[id]
+            verdict = {"verdict": incident.verdict, "convicted": incident.convicted}
+            self._revise(report.model_copy(update=verdict), aftermath)
+        self._has_news.set()
 
     def recall(self) -> None:
         """Puts the reports of earlier runs on the timeline."""
@@ -94,17 +112,40 @@ class CrashLog:
                     self._note(CrashReport.model_validate_json(path.read_bytes()))
 
     async def run(self) -> None:
-        with self._post, self._unwritten:
-            try:
-                async for report in self._unwritten:
+        try:
+            while True:
+                with anyio.move_on_after(_FOLLOW_SECONDS if self._followed else None):
+                    await self._has_news.wait()
+                self._has_news.clear()
+                self._follow()
+                for id in list(self._unwritten):
                     with anyio.CancelScope(shield=True):
-                        await anyio.to_thread.run_sync(self._write, report)
-            finally:
-                for _ in range(self._unwritten.statistics().current_buffer_used):
-                    self._write(self._unwritten.receive_nowait())
+                        await anyio.to_thread.run_sync(self._write, self._unwritten.pop(id))
+        finally:
+            self._follow()
+            for report in self._unwritten.values():
+                self._write(report)
+
+    def _follow(self) -> None:
+        now = asyncio.get_running_loop().time()
+        for report, aftermath in list(self._followed.values()):
+            if aftermath.update(now):
+                self._revise(report, aftermath)
+            if aftermath.is_over:
+                del self._followed[report.id]
+
+    def _revise(self, report: CrashReport, aftermath: Aftermath) -> None:
+        """Makes a new version, because a thread may be writing the last one."""
+        pairs = zip(report.requests, aftermath.fates, strict=True)
+        requests = [held.model_copy(update=vars(fate)) for held, fate in pairs]
+        news = {"requests": requests, "recovery_seconds": aftermath.recovery_seconds}
+        report = report.model_copy(update=news)
+        self._unwritten[report.id], self._followed[report.id] = report, (report, aftermath)
 
     def _note(self, report: CrashReport) -> None:
-        self._timeline.add(report.model, "crashed", report.cause, report.id, report.time)
+        self._timeline.add(
+            report.model, "crashed", report.cause, report.id, report.time, report.while_loading
+        )
 
     def _write(self, report: CrashReport) -> None:
         folder = reports_dir(self._state_dir)
@@ -157,4 +198,5 @@ def _held(record: RequestRecord, with_prompt: bool) -> HeldRequest:
         strikes=record.strikes,
         prompt=prompt,
         request_id=record.request_id,
+        key=record.group.caller.key or None,
     )

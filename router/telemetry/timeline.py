@@ -1,10 +1,11 @@
 """What has happened to the models lately: crashes, reloads, loads and failures."""
 
-from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-_KEPT = 200
+KEPT = 100
+"""So many crashes are kept, and as many other happenings, so that neither pushes out the other."""
+
 _LONGEST_TEXT = 500
 
 
@@ -15,11 +16,17 @@ class Happening:
     kind: str  # "crashed", "failed", or the action of a change
     text: str
     report: str | None  # the id of a crash report
+    while_loading: bool = False  # it is the crash of an engine that never became ready
+    count: int = 1  # of the failed starts that it stands for; the other fields are of the last
+
+    @property
+    def is_failed_start(self) -> bool:
+        return self.while_loading or self.kind == "failed"
 
 
 class Timeline:
     def __init__(self) -> None:
-        self.happenings: deque[Happening] = deque(maxlen=_KEPT)  # oldest first
+        self.happenings: list[Happening] = []  # oldest first
 
     def add(
         self,
@@ -28,6 +35,24 @@ class Timeline:
         text: str = "",
         report: str | None = None,
         time: datetime | None = None,
+        while_loading: bool = False,
     ) -> None:
-        happening = Happening(time or datetime.now(UTC), model, kind, text[:_LONGEST_TEXT], report)
-        self.happenings.append(happening)
+        """A model that cannot start is tried every minute, so its repeats share one line."""
+        time = time or datetime.now(UTC)
+        new = Happening(time, model, kind, text[:_LONGEST_TEXT], report, while_loading)
+        if new.is_failed_start and (earlier := self._repeated_by(new)):
+            self.happenings.remove(earlier)
+            new = replace(new, count=earlier.count + 1)
+        self.happenings.append(new)
+        alike = [each for each in self.happenings if bool(each.report) == bool(report)]
+        if len(alike) > KEPT:
+            self.happenings.remove(alike[0])
+
+    def _repeated_by(self, new: Happening) -> Happening | None:
+        """Finds the line of the same kind, if the model has done nothing but fail since."""
+        for earlier in (each for each in reversed(self.happenings) if each.model == new.model):
+            if not earlier.is_failed_start:
+                break
+            if earlier.kind == new.kind:
+                return earlier
+        return None

@@ -99,7 +99,7 @@ def test_a_request_id_is_in_the_answer_both_logs_and_the_crash_report(server, fa
     ask("trace-8")
     (report,) = server.reports("m")
     assert report["requests"][0]["request_id"] == "trace-8"
-    assert server.get(f"/admin/crashes/{report['id']}").json == report
+    wait_for(lambda: [server.get(f"/admin/crashes/{report['id']}").json] == server.reports("m"))
     assert server.get("/admin/crashes/..%2F..%2Fmodels").status == 404
 
 
