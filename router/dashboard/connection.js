@@ -17,9 +17,9 @@ function show(connection, word, notice = "") {
   setText(byId("notice"), notice);
   byId("notice").hidden = !notice;
   byId("sign-in").hidden = !needsKey;
-  document.querySelector("main").hidden = byId("reload-file").hidden = !heardAt;
+  document.querySelector("main").hidden = !heardAt;
   byId("sign-out").hidden = !heardAt || !sessionStorage.getItem("adminKey");
-  byId("reload-file").ariaDisabled = String(connection !== "live");
+  byId("reload-file").hidden = connection !== "live";
   if (asksAnew) {
     byId("report").close();
     byId("outcome").hidden = true;

@@ -4,15 +4,14 @@ import { drawChart, newChart } from "./chart.js";
 import { duration, size, whole } from "./format.js";
 import { HOUR, samplesOf } from "./history.js";
 
-const SPANS = [300, 900, 1800, HOUR];
 const RATE_SECONDS = 3;
 const MEAN_SECONDS = 60;
 const recent = new WeakMap(); // by element: the model's totals at each refresh of the last minute
 
 // A router that has just started would otherwise draw everything in the last few pixels.
 export function chartSpan({ time, started }) {
-  const uptime = (new Date(time) - new Date(started)) / 1000;
-  return SPANS.find((span) => uptime <= span) ?? HOUR;
+  const minutes = Math.ceil((new Date(time) - new Date(started)) / 60_000);
+  return Math.min(HOUR, 60 * Math.max(2, minutes));
 }
 
 function remember(element, model, clock) {

@@ -1,14 +1,14 @@
 // What each named API key has used since the router started.
 
 import { byId, fill, fromTemplate, showList } from "./dom.js";
-import { whole } from "./format.js";
+import { plural, whole } from "./format.js";
 
 function limits(key) {
   return [
     key.priority && key.priority !== "normal" && `${key.priority} priority`,
     key.models && `only ${key.models.join(", ") || "no model"}`,
     key.max_concurrent && `${whole(key.max_concurrent)} at a time`,
-    key.tokens_per_minute && `${whole(key.tokens_per_minute)} tokens a minute`,
+    key.tokens_per_minute && `${plural(key.tokens_per_minute, "token")} a minute`,
   ].filter(Boolean).join(" · ");
 }
 

@@ -51,7 +51,7 @@ class Timeline:
     def _repeated_by(self, new: Happening) -> Happening | None:
         """Finds the line of the same kind, if the model has done nothing but fail since."""
         for earlier in (each for each in reversed(self.happenings) if each.model == new.model):
-            if not earlier.is_failed_start:
+            if not (earlier.is_failed_start or earlier.kind == "refused"):
                 break
             if earlier.kind == new.kind:
                 return earlier

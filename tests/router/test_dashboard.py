@@ -1,94 +1,134 @@
-"""The dashboard in real Chromium, which must be on PATH."""
+"""What the dashboard shows in a real browser, and whether that is true."""
 
-import shutil
+import re
+import signal
+import sys
+from datetime import datetime, timedelta
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+import transformers
+from playwright.sync_api import expect
 
-from tests.support.models import make_reciter
+from tests.support import declared_cluster
+from tests.support.adapters import make_adapter
+from tests.support.dashboard import (
+    MARKUP,
+    NAME,
+    PHONE,
+    button,
+    card,
+    command,
+    open_last_crash,
+    press,
+    too_wide,
+    visit,
+)
+from tests.support.server import Server, completion, wait_for
 
-MARKUP = "<img src=x onerror=alert(1)>"
-PRECEDING = 2  # the DOM's bit for it
-NAME = f"a/{MARKUP}"
+pytestmark = pytest.mark.xdist_group("dashboard")
 
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    if not program:
-        pytest.skip("Chromium is not installed")
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
-
-
-@pytest.fixture
-def page(browser, server):
-    """Fails the test if a script fails, the page calls another host, or text became markup."""
-    with browser.new_context(color_scheme="light") as context:
-        page, trouble, url = context.new_page(), [], server.url
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("request", lambda r: r.url.startswith(url) or trouble.append(r.url))
-        yield page
-        assert (trouble, page.locator("img").count()) == ([], 0)
-
-
-def tab_to(page, target):
-    for _ in range(page.locator("button").count() + 10):  # each earlier crash has left a button
-        place = target.evaluate("e => document.activeElement.compareDocumentPosition(e)")
-        if not place:
-            return
-        page.keyboard.press("Shift+Tab" if place & PRECEDING else "Tab")
-    raise AssertionError("the keyboard does not reach it")
+TIME = r"[\d.]+ m?s"
+FOREVER = 1_000_000  # tokens, which a command streams at 100 a second
+KEYS = {
+    "admin_keys": ["root-secret"],
+    "api_keys": ["plain-secret", {"name": MARKUP, "key": "own-secret", "tokens_per_minute": 1}],
+}
 
 
-def press(page, name):
-    tab_to(page, page.get_by_role("button", name=name, exact=True))
-    page.keyboard.press("Enter")
+def sign_in(page, key):
+    expect(page.get_by_label("Admin key")).to_be_focused()
+    page.keyboard.type(f"{key}\n")
 
 
-def test_it_shows_live_figures_and_a_crash_opens_its_report(page, server, faulty):
-    server.use(**{NAME: faulty.entry(memory_fraction=0.25, max_num_seqs=1)})
-    page.goto(server.url)
-    expect(page.locator("#models .name")).to_have_text(NAME)
+# Models
+
+
+def test_figures_are_live_and_a_crash_reads_as_a_story(page, server, faulty):
+    server.use(**{NAME: faulty.entry(memory_fraction=0.25, max_num_seqs=1, aliases=["alias"])})
+    streams = [server.stream(NAME, max_tokens=8000).started()]
+    streams += [server.stream(NAME, max_tokens=8000) for _ in range(2)]
+    pid = server.pid(NAME)
+    visit(page, server)
+    model = card(page, NAME)
+    expect(model.locator("dd:visible")).to_contain_text([str(faulty.folder), "alias", f"pid {pid}"])
     bar, share = (page.locator(each).bounding_box()["width"] for each in (".bar", ".share"))
     assert share == pytest.approx(bar / 4, abs=1)
     assert 0 < page.locator(".share > div").bounding_box()["width"] < share
+    expect(model.locator(".waiting")).to_have_text("2 waiting")
+    expect(model.locator(".throughput .now")).to_have_text(re.compile(r"^[1-9]"))
+    expect(model.locator(".latency .now")).to_have_text(re.compile(TIME))
 
-    streams = [server.stream(NAME, max_tokens=8000) for _ in range(3)]
-    expect(page.locator(".waiting")).to_have_text("2")
-    expect(page.locator(".rate")).not_to_have_text("0")
-    expect(page.locator(".first-token")).to_contain_text("s")
     faulty.plan(delay=0.005, stage="decode", form="exception", times=1)
-    expect(page.locator(".restarts")).to_have_text("1")
+    model.locator(".throughput .crash-mark").last.click()
+    story = page.get_by_role("dialog")
+    expect(story.locator(".died")).to_contain_text(re.compile(rf"pid {pid}\b.*held 1 request\."))
+    expect(story.locator(".cause")).to_contain_text("AssertionError: the planned fault")
+    expect(story.locator(".output")).to_contain_text("about to fail")
+    expect(story.locator(".wait")).to_have_text(re.compile(f"ready after {TIME}.*was {TIME}"))
+    expect(story.locator(".fate")).to_have_text(re.compile(f"went on after {TIME}, and is still"))
     for stream in streams:
         stream.leave()
-    press(page, f"Report of the crash of {NAME}")
-    expect(page.get_by_role("dialog")).to_contain_text("AssertionError: the planned fault")
-    expect(page.get_by_role("dialog")).to_contain_text("about to fail")
+    expect(story.locator(".fate")).to_contain_text("until its client left")
     page.keyboard.press("Escape")
-    expect(page.get_by_role("dialog")).to_be_hidden()
+    expect(story).to_be_hidden()
+    expect(model.locator(".restarts")).to_have_text("1 restart")
+    expect(model.locator(".error")).to_be_hidden()  # the engine is back
+
+    page.mouse.move(0, 0)
+    expect(model.locator(".throughput .scale")).to_have_text(re.compile(r"peak \d"))
+    expect(model.locator(".memory .scale")).to_have_text("share 2.5 GiB")
+    for chart in ("throughput", "latency", "memory"):
+        expect(model.locator(f".{chart} .line")).to_have_attribute("d", re.compile(r"^M[\d. LM]+$"))
+    model.locator(".memory .plot").hover(position={"x": 5, "y": 5})
+    expect(model.locator(".memory .title")).to_have_text(re.compile(r"\d:\d\d:\d\d"))
 
 
-def test_the_keyboard_alone_drives_the_buttons_the_chat_and_the_theme(page, server, tmp_path):
-    server.use(**{NAME: make_reciter(tmp_path, ["<b>", MARKUP])})
-    page.goto(server.url)
-    expect(page.locator(".state")).to_have_text("ready")
+@pytest.mark.slow
+def test_a_story_names_the_culprit_and_says_that_the_bystander_finished(page, server, faulty):
+    server.use(m=faulty.entry(record_prompts=True))
+    faulty.plan(delay=0.02, stage="prefill", form="segfault", poison=True)
+    bystander = server.stream("m", max_tokens=150).started()
+    poison = completion("m", f"{MARKUP}<poison>")
+    assert server.post("/v1/completions", poison, headers={"X-Request-Id": "bad"}).status == 422
+    assert bystander.text()
+    visit(page, server)
+    button(page, "Report of the crash of m").nth(1).click()  # the last crash is that of the replay
+    story = page.get_by_role("dialog")
+    expect(story.locator(".verdict")).to_contain_text("crashes the engine: request bad.")
+    expect(story.locator(".kind")).to_have_text(["finished", "convicted"])
+    expect(story.locator(".fate")).to_contain_text(["finished with 150 tokens", "status 422"])
+    expect(story.locator(".prompt").last).to_contain_text(MARKUP)
+
+
+@pytest.mark.slow
+def test_adapters_shared_weights_and_warnings_show_under_their_model(page, server, tiny, tmp_path):
+    make_adapter(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tiny))
+    server.use(
+        m={"model": tiny, "replicas": 2, "adapters": {NAME: tmp_path}},
+        greedy=command("--worker", memory_fraction=0.01),
+    )
+    visit(page, server)
+    expect(card(page, "m").locator(".adapters")).to_have_text(NAME)
+    expect(card(page, "m").locator(".engines span")).to_have_count(2)
+    expect(card(page, "m").locator(".weights")).to_contain_text("shared by 2 engines")
+    expect(card(page, "greedy").locator(".warning")).to_contain_text("past its share")
+    page.get_by_role("combobox", name="Model").select_option(label=f"{NAME} (adapter of m)")
+    page.get_by_label("Message").fill("Hi")
+    with page.expect_request("**/chat/completions") as sent:
+        page.keyboard.press("Enter")
+    assert (sent.value.post_data_json["model"], sent.value.response().status) == (NAME, 200)
+
+
+@pytest.mark.slow
+def test_the_keyboard_alone_drives_the_buttons_and_the_theme(page, server):
+    server.use(**{NAME: command()})
+    visit(page, server)
     for verb, state in (("Unload", "unloaded"), ("Load", "ready")):
         press(page, f"{verb} {NAME}")
         expect(page.locator(".state")).to_have_text(state)
     press(page, f"Reload {NAME}")
     expect(page.locator("#timeline li").first).to_contain_text("reloaded")
-    expect(page.get_by_role("button", name=f"Reload {NAME}")).to_be_focused()
-
-    tab_to(page, page.get_by_label("Message"))
-    page.keyboard.type(f"{MARKUP}\n")
-    expect(page.locator("#conversation p")).to_have_text([MARKUP, f"<b>{MARKUP}"])
-
-    server.write({NAME: f"./{MARKUP}"})
-    press(page, "Reload the file")
-    for place in ("#outcome", "#models .error"):
-        expect(page.locator(place)).to_contain_text(f"{MARKUP} does not exist")
+    expect(button(page, f"Reload {NAME}")).to_be_focused()
 
     expect(page.locator("body")).to_have_css("background-color", "rgb(244, 245, 247)")
     page.emulate_media(color_scheme="dark")
@@ -97,42 +137,221 @@ def test_the_keyboard_alone_drives_the_buttons_the_chat_and_the_theme(page, serv
     expect(page.locator("body")).to_have_css("background-color", "rgb(244, 245, 247)")
 
 
-def test_with_keys_it_asks_for_each_and_shows_neither(page, server, tmp_path):
-    server.use(m=make_reciter(tmp_path, ["Hello"]))
-    with server.keyed(api_keys=["user-secret"], admin_keys=["root-secret"]):
-        page.goto(server.url)
-        expect(page.get_by_label("Admin key")).to_be_focused()
-        page.keyboard.type("user-secret\n")
-        expect(page.locator("#connection")).to_have_text("That is not an admin key.")
+def test_a_model_that_is_unloaded_shows_as_draining_and_then_cannot_be_reloaded(page, server):
+    server.use(m=command(queue_timeout=0.1))
+    stream = server.stream("m", max_tokens=FOREVER).started()
+    visit(page, server)
+    button(page, "Unload m").click()
+    expect(page.locator(".state")).to_have_text("draining")
+    assert "which is draining" in server.complete("m").message
+    stream.leave()
+    expect(page.locator(".state")).to_have_text("unloaded")
+    expect(button(page, "Reload m")).to_be_disabled()
+    expect(button(page, "Load m")).to_be_enabled()
+
+
+@pytest.mark.slow
+def test_a_failed_models_tries_share_two_lines_of_the_timeline(page, server):
+    server.use()
+    assert server.apply({"hopeless": command("--bad-flag")}).status == 422
+    visit(page, server)
+    expect(page.locator(".state")).to_have_text("failed")
+    expect(card(page, "hopeless").locator(".error")).to_contain_text("exited with code 1")
+    lines = page.locator("#timeline li", has_text="hopeless")
+    expect(lines.locator(".repeats:visible")).to_have_text(["5 times"])
+    button(page, "Load hopeless").click()
+    expect(lines.locator(".repeats:visible")).to_have_text(["2 times", "10 times"])
+    kinds = lines.locator(".kind").all_text_contents()
+    assert (kinds.count("crashed"), kinds.count("failed")) == (1, 1)
+    expect(open_last_crash(page, "hopeless").locator(".died")).to_contain_text("it was loading")
+
+
+def test_all_of_it_fits_a_phone_and_so_does_yesterdays_crash(page, server):
+    name = "an-organisation/" + "a-long-name" * 4
+    server.use(**{name: command(aliases=["x" * 70])})
+    server.signal(name)
+    page.set_viewport_size(PHONE)
+    page.clock.set_fixed_time(datetime.now() + timedelta(days=1))
+    visit(page, server)
+    button(page, f"Unload {name}").scroll_into_view_if_needed()
+    expect(card(page, name).locator(".name")).to_be_in_viewport(ratio=1)
+    expect(button(page, f"Unload {name}")).to_be_in_viewport(ratio=1)
+    crash = page.locator("#timeline li", has_text="SIGKILL").first
+    expect(crash.locator("time")).to_contain_text(",")  # which follows its date
+    assert crash.locator(".text").bounding_box()["height"] < 30
+    page.get_by_text("Settings").click()
+    assert too_wide(page) == []
+    open_last_crash(page, name)
+    assert too_wide(page) == []
+
+
+# The file
+
+
+def test_a_broken_file_shows_when_it_is_saved_and_goes_when_it_is_fixed(page, server, monkeypatch):
+    monkeypatch.setitem(server.settings, "watch", True)
+    server.use()
+    page.set_viewport_size(PHONE)
+    visit(page, server)
+    server.path.write_text(f"{MARKUP}: 1\nmodels: {{}}")
+    expect(page.get_by_role("alert")).to_contain_text(f"unknown key '{MARKUP}'")
+    page.get_by_text("Settings").scroll_into_view_if_needed()
+    expect(page.get_by_text("File refused")).to_be_in_viewport()
+    monkeypatch.undo()
+    server.write({})
+    expect(page.get_by_role("alert")).to_be_hidden()
+    expect(page.get_by_text("File refused")).to_be_hidden()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broken", [{MARKUP: 1}, {"model": f"./{MARKUP}"}], ids=["file", "edit"])
+def test_the_error_of_a_refused_reload_goes_when_the_file_is_put_back(page, server, broken):
+    server.use(m=command())
+    visit(page, server)
+    server.write({"m": broken})
+    button(page, "Reload the file").click()
+    for place in ("#outcome", "#config-error"):
+        expect(page.locator(place)).to_contain_text(MARKUP)
+    assert server.apply({"m": command()}).status == 200
+    expect(page.locator("#config-error")).to_be_hidden()
+    assert page.locator(".error:visible").all_text_contents() == []
+
+
+# The router
+
+
+def test_a_router_that_stops_is_plain_to_see_and_no_error_outlasts_its_return(page, tmp_path):
+    page.set_viewport_size(PHONE)
+    with Server(tmp_path, {"m": command()}) as server:
+        stream = server.stream("m", max_tokens=FOREVER).started()
+        visit(page, server)
+        page.get_by_text("Settings").scroll_into_view_if_needed()
+        assert page.evaluate("scrollY") > 0
+        server.process.send_signal(signal.SIGTERM)
+        expect(page.locator(".state")).to_have_text("draining")
+        expect(page.get_by_text("The router is stopping")).to_be_in_viewport()
+        stream.leave()
+        expect(page.get_by_text("The router does not answer")).to_be_in_viewport()
+        expect(page.locator(".state")).to_have_text("unknown")
+        for name in ("Reload m", "Load m", "Unload m", "Send"):
+            expect(button(page, name)).to_be_disabled()
+        expect(button(page, "Reload the file")).to_be_hidden()
+    with Server(tmp_path, {"m": command()}, port=int(server.url.rpartition(":")[2])):
+        expect(page.locator(".state")).to_have_text("ready")
+        expect(page.locator("#notice, .error").locator("visible=true")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_a_button_that_finds_the_router_gone_leaves_no_error_of_its_own(page, tmp_path):
+    with Server(tmp_path, {"m": command()}) as server:
+        server.until("m", state="ready")
+        visit(page, server)
+
+        def kill_first(route):
+            server.process.kill()
+            server.process.wait()
+            route.continue_()
+
+        page.route("**/unload", kill_first)
+        button(page, "Unload m").click()
+        expect(button(page, "Unload m")).to_have_attribute("aria-busy", "false")
+        expect(page.locator("#connection")).to_have_text("Offline")
+        assert "fetch" not in page.locator("body").inner_text()
+        assert page.locator(".error:visible").all_text_contents() == []
+
+
+# Keys
+
+
+@pytest.mark.slow
+def test_signing_in_and_out_leaves_neither_a_key_nor_a_report_behind(page, tmp_path):
+    with Server(tmp_path, {"m": command()}) as server:
+        server.until("m", state="ready")
+        server.signal("m")
+        visit(page, server)
+        story = open_last_crash(page, "m")
+        server.settings |= KEYS
+        assert server.apply(server.models).status == 200
+        sign_in(page, "plain-secret")
+        expect(story).to_be_hidden()
+        expect(page.get_by_role("alert")).to_have_text("That is not an admin key.")
         expect(page.locator("main")).to_be_hidden()
-        page.keyboard.type("root-secret\n")
+        sign_in(page, "root-secret")
+
         page.get_by_label("Message").fill("Hi")
         page.keyboard.press("Enter")
         expect(page.get_by_label("API key")).to_be_focused()
-        page.keyboard.type("user-secret\n")
-        expect(page.locator("#conversation .assistant")).to_have_text("Hello")
+        with page.expect_response("**/chat/completions") as first:
+            page.keyboard.type("plain-secret\n")
+        assert first.value.status == 200
+        assert [r for r in server.logs("refused") if "chat" in r["path"]] == []
         assert "-secret" not in page.content() + page.url
 
-
-def test_a_banner_shows_a_refused_edit_until_it_is_fixed(page, server):
-    server.use()
-    page.goto(server.url)
-    server.path.write_text(f"{MARKUP}: 1\nmodels: {{}}")
-    server.post("/admin/reload")
-    expect(page.get_by_role("alert")).to_contain_text(f"unknown key '{MARKUP}'")
-    server.apply({})
-    expect(page.get_by_role("alert")).to_be_hidden()
+        button(page, "Sign out").click()
+        expect(page.get_by_label("Admin key")).to_be_focused()
+        assert page.evaluate("sessionStorage.length") == 0
+        assert page.get_by_label("API key").input_value() == ""
 
 
-def test_an_engines_warnings_show_under_its_model(page, server, tiny):
-    server.use(m={"model": tiny})
+@pytest.mark.slow
+def test_usage_is_counted_for_each_named_key(page, tmp_path):
+    with Server(tmp_path, {"m": command()}, **KEYS) as server:
 
-    def with_warning(route):
-        overview = route.fetch().json()
-        overview["models"][0]["engines"][0]["warnings"] = [MARKUP]
-        route.fulfill(json=overview)
+        def ask(key, prompt="Once"):
+            headers = {"Authorization": f"Bearer {key}-secret"}
+            return server.post("/v1/completions", completion("m", prompt), headers=headers).status
 
-    page.route("**/admin/overview", with_warning)
-    page.goto(server.url)
-    expect(page.locator("#models .warning")).to_have_text(f"Warning: {MARKUP}")
-    page.unroute_all(behavior="ignoreErrors")
+        assert [ask("own"), ask("own"), ask("plain"), ask("plain")] == [200, 429, 200, 200]
+        wait_for(lambda: len(server.logs("request")) == 3)
+        page.set_viewport_size(PHONE)
+        page.goto(server.url)
+        sign_in(page, "root-secret")
+        named, others = (page.locator("#keys tr").nth(index) for index in range(2))
+        expect(named.locator("th")).to_have_text(f"{MARKUP} 1 token a minute")
+        expect(named.locator("td")).to_have_text(["0", "1", "0", "1", "3", "0", "7"])
+        expect(others.locator(".name")).to_have_text("Without a named key")
+        expect(others.locator("[data-field=generation_tokens]")).to_have_text("14")
+        assert too_wide(page) == []
+
+
+# Devices
+
+
+@pytest.mark.slow
+def test_each_gpu_has_a_bar_and_a_model_may_span_two(page, tmp_path):
+    gpus = {f"cuda:{index}": {"memory": "80GiB"} for index in range(2)}
+    models = {
+        "spans": command(device=["cuda:0", "cuda:1"], memory_fraction=0.5),
+        "sleeps": command(device="cuda:1", on_demand=True),
+    }
+    with Server(tmp_path, models, devices=gpus) as server:
+        visit(page, server)
+        expect(page.locator(".device .name")).to_have_text(["cpu", "cuda:0", "cuda:1"])
+        expect(card(page, "spans").locator(".engines")).to_contain_text("on cuda:0,cuda:1")
+        expect(card(page, "spans").locator(".memory .scale")).to_have_text("share 80.0 GiB")
+        last = page.locator(".device").last
+        expect(last.locator(".summary")).to_have_text("40.0 GiB of 80.0 GiB reserved")
+        expect(last.locator(".legend li").last).to_have_text("sleeps 20.0 GiB, on demand")
+        width = last.locator(".bar").bounding_box()["width"]
+        assert last.locator(".asleep").bounding_box()["width"] == pytest.approx(width / 4, abs=1)
+        button(page, "Load sleeps").click()
+        expect(last.locator(".summary")).to_have_text("60.0 GiB of 80.0 GiB reserved")
+        expect(last.locator(".asleep")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_a_cluster_shows_the_node_of_each_device_engine_and_crash(page, tmp_path):
+    models = {"m": command(device="cuda:0", replicas=2, memory_fraction=0.75)}
+    program = [sys.executable, "-m", declared_cluster.__name__]
+    with Server(tmp_path, models, command=program, cluster={"address": "auto"}) as server:
+        visit(page, server)
+        titles = [device.key for device in declared_cluster.DEVICES]
+        expect(page.locator(".device .name")).to_have_text(titles)
+        expect(page.locator(".device .summary")).to_contain_text(["0 MiB of", "60.0 GiB of"] * 2)
+        for node in declared_cluster.NODES:
+            expect(card(page, "m").locator(".engines")).to_contain_text(f"on {node}/cuda:0")
+        node = server.until("m", state="ready")["engines"][0]["node"]
+        server.signal("m")
+        expect(open_last_crash(page, "m").locator(".died")).to_contain_text(f"m on {node} ")
+        page.set_viewport_size(PHONE)
+        assert too_wide(page) == []
