@@ -14,7 +14,7 @@ import { showTimeline } from "./timeline.js";
 
 // No model is drawn in red, which marks crashes.
 const HUES = [212, 160, 275, 36, 190, 95, 310, 240];
-const PATIENCE_MS = 5000;
+const PATIENCE_MS = 10_000;
 const root = document.documentElement;
 let wake = () => {};
 

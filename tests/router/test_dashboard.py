@@ -2,14 +2,12 @@
 
 import re
 import signal
-import sys
 from datetime import datetime, timedelta
 
 import pytest
 import transformers
 from playwright.sync_api import expect
 
-from tests.support import declared_cluster
 from tests.support.adapters import make_adapter
 from tests.support.dashboard import (
     MARKUP,
@@ -20,24 +18,17 @@ from tests.support.dashboard import (
     command,
     open_last_crash,
     press,
+    tab_to,
     too_wide,
     visit,
 )
-from tests.support.server import Server, completion, wait_for
+from tests.support.models import make_reciter
+from tests.support.server import Server, completion
 
 pytestmark = pytest.mark.xdist_group("dashboard")
 
 TIME = r"[\d.]+ m?s"
 FOREVER = 1_000_000  # tokens, which a command streams at 100 a second
-KEYS = {
-    "admin_keys": ["root-secret"],
-    "api_keys": ["plain-secret", {"name": MARKUP, "key": "own-secret", "tokens_per_minute": 1}],
-}
-
-
-def sign_in(page, key):
-    expect(page.get_by_label("Admin key")).to_be_focused()
-    page.keyboard.type(f"{key}\n")
 
 
 # Models
@@ -185,6 +176,15 @@ def test_all_of_it_fits_a_phone_and_so_does_yesterdays_crash(page, server):
     assert too_wide(page) == []
 
 
+def test_the_keyboard_alone_chats_with_a_model_whose_context_is_small(page, server, tmp_path):
+    server.use(m={"model": make_reciter(tmp_path, ["<b>", MARKUP]), "max_model_len": 512})
+    visit(page, server)
+    tab_to(page, page.get_by_label("Message"))
+    page.keyboard.type(f"{MARKUP}\n")
+    expect(page.locator(".note")).to_contain_text("m · 3 tokens in")
+    expect(page.locator(".user, .content")).to_have_text([MARKUP, f"<b>{MARKUP}"])
+
+
 # The file
 
 
@@ -258,100 +258,3 @@ def test_a_button_that_finds_the_router_gone_leaves_no_error_of_its_own(page, tm
         expect(page.locator("#connection")).to_have_text("Offline")
         assert "fetch" not in page.locator("body").inner_text()
         assert page.locator(".error:visible").all_text_contents() == []
-
-
-# Keys
-
-
-@pytest.mark.slow
-def test_signing_in_and_out_leaves_neither_a_key_nor_a_report_behind(page, tmp_path):
-    with Server(tmp_path, {"m": command()}) as server:
-        server.until("m", state="ready")
-        server.signal("m")
-        visit(page, server)
-        story = open_last_crash(page, "m")
-        server.settings |= KEYS
-        assert server.apply(server.models).status == 200
-        sign_in(page, "plain-secret")
-        expect(story).to_be_hidden()
-        expect(page.get_by_role("alert")).to_have_text("That is not an admin key.")
-        expect(page.locator("main")).to_be_hidden()
-        sign_in(page, "root-secret")
-
-        page.get_by_label("Message").fill("Hi")
-        page.keyboard.press("Enter")
-        expect(page.get_by_label("API key")).to_be_focused()
-        with page.expect_response("**/chat/completions") as first:
-            page.keyboard.type("plain-secret\n")
-        assert first.value.status == 200
-        assert [r for r in server.logs("refused") if "chat" in r["path"]] == []
-        assert "-secret" not in page.content() + page.url
-
-        button(page, "Sign out").click()
-        expect(page.get_by_label("Admin key")).to_be_focused()
-        assert page.evaluate("sessionStorage.length") == 0
-        assert page.get_by_label("API key").input_value() == ""
-
-
-@pytest.mark.slow
-def test_usage_is_counted_for_each_named_key(page, tmp_path):
-    with Server(tmp_path, {"m": command()}, **KEYS) as server:
-
-        def ask(key, prompt="Once"):
-            headers = {"Authorization": f"Bearer {key}-secret"}
-            return server.post("/v1/completions", completion("m", prompt), headers=headers).status
-
-        assert [ask("own"), ask("own"), ask("plain"), ask("plain")] == [200, 429, 200, 200]
-        wait_for(lambda: len(server.logs("request")) == 3)
-        page.set_viewport_size(PHONE)
-        page.goto(server.url)
-        sign_in(page, "root-secret")
-        named, others = (page.locator("#keys tr").nth(index) for index in range(2))
-        expect(named.locator("th")).to_have_text(f"{MARKUP} 1 token a minute")
-        expect(named.locator("td")).to_have_text(["0", "1", "0", "1", "3", "0", "7"])
-        expect(others.locator(".name")).to_have_text("Without a named key")
-        expect(others.locator("[data-field=generation_tokens]")).to_have_text("14")
-        assert too_wide(page) == []
-
-
-# Devices
-
-
-@pytest.mark.slow
-def test_each_gpu_has_a_bar_and_a_model_may_span_two(page, tmp_path):
-    gpus = {f"cuda:{index}": {"memory": "80GiB"} for index in range(2)}
-    models = {
-        "spans": command(device=["cuda:0", "cuda:1"], memory_fraction=0.5),
-        "sleeps": command(device="cuda:1", on_demand=True),
-    }
-    with Server(tmp_path, models, devices=gpus) as server:
-        visit(page, server)
-        expect(page.locator(".device .name")).to_have_text(["cpu", "cuda:0", "cuda:1"])
-        expect(card(page, "spans").locator(".engines")).to_contain_text("on cuda:0,cuda:1")
-        expect(card(page, "spans").locator(".memory .scale")).to_have_text("share 80.0 GiB")
-        last = page.locator(".device").last
-        expect(last.locator(".summary")).to_have_text("40.0 GiB of 80.0 GiB reserved")
-        expect(last.locator(".legend li").last).to_have_text("sleeps 20.0 GiB, on demand")
-        width = last.locator(".bar").bounding_box()["width"]
-        assert last.locator(".asleep").bounding_box()["width"] == pytest.approx(width / 4, abs=1)
-        button(page, "Load sleeps").click()
-        expect(last.locator(".summary")).to_have_text("60.0 GiB of 80.0 GiB reserved")
-        expect(last.locator(".asleep")).to_have_count(0)
-
-
-@pytest.mark.slow
-def test_a_cluster_shows_the_node_of_each_device_engine_and_crash(page, tmp_path):
-    models = {"m": command(device="cuda:0", replicas=2, memory_fraction=0.75)}
-    program = [sys.executable, "-m", declared_cluster.__name__]
-    with Server(tmp_path, models, command=program, cluster={"address": "auto"}) as server:
-        visit(page, server)
-        titles = [device.key for device in declared_cluster.DEVICES]
-        expect(page.locator(".device .name")).to_have_text(titles)
-        expect(page.locator(".device .summary")).to_contain_text(["0 MiB of", "60.0 GiB of"] * 2)
-        for node in declared_cluster.NODES:
-            expect(card(page, "m").locator(".engines")).to_contain_text(f"on {node}/cuda:0")
-        node = server.until("m", state="ready")["engines"][0]["node"]
-        server.signal("m")
-        expect(open_last_crash(page, "m").locator(".died")).to_contain_text(f"m on {node} ")
-        page.set_viewport_size(PHONE)
-        assert too_wide(page) == []

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 from safetensors.torch import load_file, save_file
 
-from tests.support.dashboard import MARKUP, button, tab_to, visit
+from tests.support.dashboard import MARKUP, button, visit
 from tests.support.images import data_url, encoded, make_vision_model, noise_image
 from tests.support.models import EMBEDDER, FaultyModel, byte_tokenizer, make_reciter
 from tests.support.templates import REAL
@@ -66,13 +66,6 @@ def say(page, text):
 def answer_grows(page):
     answer = page.locator(".assistant .content").last
     expect(answer).to_have_text(re.compile(rf"^.{{{len(answer.text_content()) + 3},}}$"))
-
-
-def test_a_model_with_a_small_context_answers_the_keyboard_alone(page, sent):
-    tab_to(page, page.get_by_label("Message"))
-    page.keyboard.type(f"{MARKUP}\n")
-    expect(page.locator(".note")).to_contain_text("short · 3 tokens in")
-    expect(page.locator(".user, .content")).to_have_text([MARKUP, f"<b>{MARKUP}"])
 
 
 def test_a_refused_message_goes_back_to_the_box_and_its_error_goes_with_the_next(page, sent):

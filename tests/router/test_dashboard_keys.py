@@ -1,0 +1,76 @@
+"""The dashboard of a server that has keys, in a real browser."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.dashboard import (
+    MARKUP,
+    PHONE,
+    button,
+    command,
+    open_last_crash,
+    too_wide,
+    visit,
+)
+from tests.support.server import Server, completion, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("dashboard")]
+
+KEYS = {
+    "admin_keys": ["root-secret"],
+    "api_keys": ["plain-secret", {"name": MARKUP, "key": "own-secret", "tokens_per_minute": 1}],
+}
+
+
+def sign_in(page, key):
+    expect(page.get_by_label("Admin key")).to_be_focused()
+    page.keyboard.type(f"{key}\n")
+
+
+def test_signing_in_and_out_leaves_neither_a_key_nor_a_report_behind(page, tmp_path):
+    with Server(tmp_path, {"m": command()}) as server:
+        server.until("m", state="ready")
+        server.signal("m")
+        visit(page, server)
+        story = open_last_crash(page, "m")
+        server.settings |= KEYS
+        assert server.apply(server.models).status == 200
+        sign_in(page, "plain-secret")
+        expect(story).to_be_hidden()
+        expect(page.get_by_role("alert")).to_have_text("That is not an admin key.")
+        expect(page.locator("main")).to_be_hidden()
+        sign_in(page, "root-secret")
+
+        page.get_by_label("Message").fill("Hi")
+        page.keyboard.press("Enter")
+        expect(page.get_by_label("API key")).to_be_focused()
+        with page.expect_response("**/chat/completions") as first:
+            page.keyboard.type("plain-secret\n")
+        assert first.value.status == 200
+        assert [r for r in server.logs("refused") if "chat" in r["path"]] == []
+        assert "-secret" not in page.content() + page.url
+
+        button(page, "Sign out").click()
+        expect(page.get_by_label("Admin key")).to_be_focused()
+        assert page.evaluate("sessionStorage.length") == 0
+        assert page.get_by_label("API key").input_value() == ""
+
+
+def test_usage_is_counted_for_each_named_key(page, tmp_path):
+    with Server(tmp_path, {"m": command()}, **KEYS) as server:
+
+        def ask(key, prompt="Once"):
+            headers = {"Authorization": f"Bearer {key}-secret"}
+            return server.post("/v1/completions", completion("m", prompt), headers=headers).status
+
+        assert [ask("own"), ask("own"), ask("plain"), ask("plain")] == [200, 429, 200, 200]
+        wait_for(lambda: len(server.logs("request")) == 3)
+        page.set_viewport_size(PHONE)
+        page.goto(server.url)
+        sign_in(page, "root-secret")
+        named, others = (page.locator("#keys tr").nth(index) for index in range(2))
+        expect(named.locator("th")).to_have_text(f"{MARKUP} 1 token a minute")
+        expect(named.locator("td")).to_have_text(["0", "1", "0", "1", "3", "0", "7"])
+        expect(others.locator(".name")).to_have_text("Without a named key")
+        expect(others.locator("[data-field=generation_tokens]")).to_have_text("14")
+        assert too_wide(page) == []
