@@ -21,7 +21,7 @@ function show(report) {
     output: report.output.trim(),
     "report-id": report.id,
   });
-  showList(byId("held"), report.requests, (held) => held.id, () => fromTemplate("request"), (item, held) => {
+  showList(byId("held"), report.requests, (held) => `${report.id} ${report.requests.indexOf(held)}`, () => fromTemplate("request"), (item, held) => {
     const [word, text] = fate(held, report, isOver);
     const prompt = held.prompt === null ? "" : JSON.stringify(held.prompt);
     fill(item, { kind: word, id: idOf(held), key: held.key && `key ${held.key}`, fate: text, place: whereItWas(held), prompt });

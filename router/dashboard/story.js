@@ -13,7 +13,8 @@ export const idOf = (held) => held.request_id ?? held.id;
 export function whatDied(report) {
   const node = report.node ? ` on ${report.node}` : "";
   const doing = report.while_loading ? "it was loading" : `it held ${report.requests.length ? plural(report.requests.length, "request") : "no request"}`;
-  return `An engine of ${report.model}${node} (pid ${report.pid ?? "unknown"}, generation ${report.generation}) ended at ${moment(report.time)}, while ${doing}.`;
+  const generation = report.generation ? `, generation ${report.generation}` : ""; // it has none until it serves
+  return `An engine of ${report.model}${node} (pid ${report.pid ?? "unknown"}${generation}) ended at ${moment(report.time)}, while ${doing}.`;
 }
 
 export function verdict(report, isOver) {
@@ -41,6 +42,7 @@ export function theWait(report, isOver) {
 }
 
 export function whereItWas(held) {
+  if (held.kind === "validate") return "The request was waiting in the queue. The engine held only this early check of it.";
   if (held.prompt_tokens === null) return "The engine had not yet accepted it.";
   return `At the crash it had ${plural(held.prompt_tokens, "prompt token")}, and had generated ${whole(held.generated_tokens)}.`;
 }

@@ -37,6 +37,7 @@ class HeldRequest(BaseModel):
     strikes: int
     prompt: Any = None  # only with `record_prompts`
     request_id: str | None = None
+    kind: str | None = None  # `validate` is the early check of a request that waits in the queue
     key: str | None = None  # the name of its API key
     outcome: Outcome | None = None  # None in a report from an older version
     waited_seconds: float | None = None  # from the engine's last word until it went on or ended
@@ -198,5 +199,6 @@ def _held(record: RequestRecord, with_prompt: bool) -> HeldRequest:
         strikes=record.strikes,
         prompt=prompt,
         request_id=record.request_id,
+        kind=record.request.kind,
         key=record.group.caller.key or None,
     )

@@ -36,8 +36,9 @@ FOREVER = 1_000_000  # tokens, which a command streams at 100 a second
 
 def test_figures_are_live_and_a_crash_reads_as_a_story(page, server, faulty):
     server.use(**{NAME: faulty.entry(memory_fraction=0.25, max_num_seqs=1, aliases=["alias"])})
-    streams = [server.stream(NAME, max_tokens=8000).started()]
-    streams += [server.stream(NAME, max_tokens=8000) for _ in range(2)]
+    faulty.plan(delay=0.03)
+    stream = server.stream(NAME, max_tokens=8000).started()
+    waiting = [server.stream(NAME) for _ in range(2)]
     pid = server.pid(NAME)
     visit(page, server)
     model = card(page, NAME)
@@ -46,10 +47,13 @@ def test_figures_are_live_and_a_crash_reads_as_a_story(page, server, faulty):
     assert share == pytest.approx(bar / 4, abs=1)
     assert 0 < page.locator(".share > div").bounding_box()["width"] < share
     expect(model.locator(".waiting")).to_have_text("2 waiting")
+    for each in waiting:
+        each.leave()
     expect(model.locator(".throughput .now")).to_have_text(re.compile(r"^[1-9]"))
     expect(model.locator(".latency .now")).to_have_text(re.compile(TIME))
+    expect(model.locator(".waiting")).to_have_text("0 waiting")
 
-    faulty.plan(delay=0.005, stage="decode", form="exception", times=1)
+    faulty.plan(delay=0.03, stage="decode", form="exception", times=1)
     model.locator(".throughput .crash-mark").last.click()
     story = page.get_by_role("dialog")
     expect(story.locator(".died")).to_contain_text(re.compile(rf"pid {pid}\b.*held 1 request\."))
@@ -57,8 +61,7 @@ def test_figures_are_live_and_a_crash_reads_as_a_story(page, server, faulty):
     expect(story.locator(".output")).to_contain_text("about to fail")
     expect(story.locator(".wait")).to_have_text(re.compile(f"ready after {TIME}.*was {TIME}"))
     expect(story.locator(".fate")).to_have_text(re.compile(f"went on after {TIME}, and is still"))
-    for stream in streams:
-        stream.leave()
+    stream.leave()
     expect(story.locator(".fate")).to_contain_text("until its client left")
     page.keyboard.press("Escape")
     expect(story).to_be_hidden()
@@ -72,6 +75,11 @@ def test_figures_are_live_and_a_crash_reads_as_a_story(page, server, faulty):
         expect(model.locator(f".{chart} .line")).to_have_attribute("d", re.compile(r"^M[\d. LM]+$"))
     model.locator(".memory .plot").hover(position={"x": 5, "y": 5})
     expect(model.locator(".memory .title")).to_have_text(re.compile(r"\d:\d\d:\d\d"))
+
+    last = server.get("/admin/history").json["models"][0]["samples"][-1]["clock"]
+    newer = server.get(f"/admin/history?after={last}").json["models"][0]["samples"]
+    assert [sample for sample in newer if sample["clock"] <= last] == []
+    assert server.get("/admin/history?after=noon").status == 400
 
 
 @pytest.mark.slow

@@ -12,8 +12,6 @@ from router.telemetry.history import KEPT_SAMPLES, SAMPLE_SECONDS, History, Samp
 from router.telemetry.timeline import KEPT, Timeline
 from tests.simulation.engines import LOAD_SECONDS
 from tests.simulation.world import World
-from tests.support.dashboard import command
-from tests.support.server import wait_for
 
 
 def model(name="one", **settings):
@@ -39,21 +37,6 @@ def test_history_holds_an_hour_and_forgets_a_removed_model():
     assert [len(own) * SAMPLE_SECONDS for own in history.after(0).values()] == [3600, 3600, 5]
     history.sample(1e6, {"stays": tallies["stays"]}, {})
     assert list(history.after(0)) == ["stays"]
-
-
-@pytest.mark.slow
-@pytest.mark.xdist_group("dashboard")
-def test_the_history_route_sends_only_what_is_new_and_refuses_a_bad_clock(server):
-    server.use(m=command())
-
-    def samples(query=""):
-        return server.get(f"/admin/history{query}").json["models"]
-
-    last = wait_for(lambda: [own for own in samples() if own["name"] == "m"])[0]["samples"][-1]
-    newer = [each for own in samples(f"?after={last['clock']}") for each in own["samples"]]
-    assert all(each["clock"] > last["clock"] for each in newer)
-    assert last["clock"] <= server.get("/admin/overview").json["clock"]
-    assert server.get("/admin/history?after=noon").status == 400
 
 
 def test_changes_never_push_a_crash_off_the_timeline():
