@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from router.cli.output import CommandError, plain, print_table
-from router.telemetry.crashes import CrashReport, report_paths, reports_dir
+from router.telemetry.crashes import CrashReport, HeldRequest, report_paths, reports_dir
 
 
 def list_reports(state_dir: Path) -> None:
@@ -41,15 +41,18 @@ def show_report(state_dir: Path, id: str) -> None:
     )
     if report.requests:
         print_table(
-            ("request", "prompt tokens", "generated", "strikes", "prompt"),
-            (
-                (held.id, held.prompt_tokens, held.generated_tokens, held.strikes, held.prompt)
-                for held in report.requests
-            ),
+            ("request", "prompt tokens", "generated", "strikes", "outcome", "waited", "prompt"),
+            map(_row, report.requests),
         )
     for title, text in (("Stacks", report.stacks), ("End of the engine's output", report.output)):
         if text.strip():
             print(f"\n{title}:\n{plain(text.rstrip())}")
+
+
+def _row(held: HeldRequest) -> tuple[object, ...]:
+    waited = None if held.waited_seconds is None else f"{held.waited_seconds:.2f} s"
+    counts = (held.prompt_tokens, held.generated_tokens, held.strikes)
+    return (held.id, *counts, held.outcome, waited, held.prompt)
 
 
 def _read(path: Path) -> CrashReport:
