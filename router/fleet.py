@@ -40,10 +40,9 @@ class Fleet:
         self._tasks = tasks
         self._leaving: dict[str, Actor] = {}
         self._file_error: str | None = None
-        order = placing_order(config.models, services.devices)
-        self._first_loads = [
-            self._apply(name, config.models[name], "edit", False) for name in order
-        ]
+        self._unsettled: set[asyncio.Future[Change]] = set()
+        for name in placing_order(config.models, services.devices):
+            self._apply(name, config.models[name], "edit", False)
         self.models = {name: self.models[name] for name in config.models}
 
     @property
@@ -72,9 +71,9 @@ class Fleet:
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
     async def started(self) -> None:
-        """Waits until each model that the file first had is loaded, or has failed."""
-        for change in self._first_loads:
-            await asyncio.shield(change)
+        """Waits until each model is loaded or has failed, also one that is edited meanwhile."""
+        while self._unsettled:
+            await asyncio.wait(self._unsettled)
 
     async def apply_file(self, mode: Literal["edit", "recheck"]) -> ReloadResult:
         """Raises `ConfigError`, and then nothing has changed."""
@@ -141,7 +140,10 @@ class Fleet:
             self._tasks.start_soon(self._run, actor)
             if predecessor:
                 self._tasks.start_soon(self._hand_over, predecessor, actor)
-        return self._ask(self.models[name], partial(Configure, entry, mode), report)
+        change = self._ask(self.models[name], partial(Configure, entry, mode), report)
+        self._unsettled.add(change)
+        change.add_done_callback(self._unsettled.discard)
+        return asyncio.shield(change)  # a caller that stops waiting must not settle it
 
     def _remove(self, name: str) -> asyncio.Future[Change]:
         self._leaving[name] = actor = self.models.pop(name)

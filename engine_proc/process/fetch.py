@@ -58,7 +58,7 @@ class _Progress(tqdm):  # type: ignore[type-arg]
             self.unit == "B"
             and self.n
             and self.total
-            and time.monotonic() > _Progress._reported_at + 2
+            and time.monotonic() > _Progress._reported_at + 0.5
         ):
             _Progress._reported_at = time.monotonic()
             _report(done=int(self.n), total=int(self.total))

@@ -3,6 +3,8 @@
 It does no tensor work and makes no CUDA call, because neither survives a fork. A request is one
 byte on the control socket, with six descriptors: the engine's channel, socket for regions, output,
 stack dumps and lifeline, and a status pipe. On that go two lines: its pid, and later its exit code.
+
+Its arguments are the lifeline, the control socket, and `--compile` if engines will use the CPU.
 """
 
 import faulthandler
@@ -17,15 +19,18 @@ from typing import Any
 import multiprocess
 from multiprocess.connection import Connection, wait
 
+from engine_proc.process.compile import compile_in_background
 from engine_proc.process.lifeline import kernel_can_signal, tie
 from engine_proc.process.status import report
 
 
-def serve(control: socket.socket, lifeline: int) -> None:
+def serve(control: socket.socket, lifeline: int, compiles: bool) -> None:
     tie(lifeline)
     if not kernel_can_signal():
         print("this system cannot signal a closed pipe, so a frozen engine can outlive the router")
     gc.disable()  # imports make millions of objects and little garbage
+    if compiles:
+        compile_in_background(control)
     from engine_proc.process.main import before_fork, main, preload
 
     preload()
@@ -81,4 +86,4 @@ def _become_engine(
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[2])), lifeline=int(sys.argv[1]))
+    serve(socket.socket(fileno=int(sys.argv[2])), int(sys.argv[1]), "--compile" in sys.argv[3:])

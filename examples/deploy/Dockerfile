@@ -9,8 +9,11 @@ FROM python:3.11-slim
 # Triton compiles a small C launcher at run time.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
+
+# Any of speech, tracing and ray, with commas between them: --build-arg EXTRAS=speech,tracing
+ARG EXTRAS=""
 RUN --mount=target=/source \
-    pip install --no-cache-dir --constraint /source/constraints.txt /source
+    pip install --no-cache-dir --constraint /source/constraints.txt "/source${EXTRAS:+[$EXTRAS]}"
 
 RUN useradd --uid 1000 --create-home --home-dir /var/lib/bulkhead bulkhead
 USER 1000

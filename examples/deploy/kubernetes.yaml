@@ -20,6 +20,9 @@ kind: Deployment
 metadata:
   name: bulkhead
 spec:
+  # A rolling update would start the new pod beside the old one, and wait for ever for a second GPU.
+  # Recreate has a gap in service. If you have a spare GPU, remove this line.
+  strategy: {type: Recreate}
   selector:
     matchLabels: {app: bulkhead}
   template:

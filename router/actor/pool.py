@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
+import anyio
 from structlog.typing import FilteringBoundLogger
 
 from engine_proc.protocol import Crashed, Ready, Refused
 from gpu_share.ledger import Lease
 from gpu_share.sizes import format_bytes
 from router.actor.services import Services
-from router.backends.handle import CommandSpec, EngineEvent, EngineHandle, Launch, Machine
+from router.backends.handle import CommandSpec, EngineEvent, EngineHandle, Gone, Launch, Machine
+from router.backends.progress import reporting
 from router.background import Background
 from router.planning.spec import Failure, ReplicaSpec
 from router.policy.fault import Incident
@@ -62,8 +64,17 @@ class ReplicaPool:
             machine.release(replica.spec.env)
 
     def start_engine(self, replica: Replica, session: int) -> EngineHandle:
+        has_loaded = anyio.Event()
+
+        async def report_loading() -> None:
+            if not replica.is_spare(session):
+                with reporting(self._log, "loading", device=replica.spec.share.device):
+                    await has_loaded.wait()
+
         def on_event(event: EngineEvent) -> None:
             self._post(FromEngine(replica, session, event))
+            if isinstance(event, Ready | Gone):
+                has_loaded.set()
             if isinstance(event, Ready):
                 self._log_ready(replica.spec, event, engine.pid)
             elif isinstance(event, Crashed | Refused) and replica.is_spare(session):
@@ -76,6 +87,7 @@ class ReplicaPool:
             settings = replace(settings, probed=spec.ready.probed)
         launch = Launch(settings, spec.env, on_event, self._log, *sharing)
         engine = self._machines[replica].start(launch, self._tasks)
+        self._tasks.start_soon(report_loading)
         return engine
 
     def threads(self, replica: Replica, *, busy: bool) -> int:

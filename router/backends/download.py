@@ -15,6 +15,7 @@ from structlog.typing import FilteringBoundLogger
 from engine_proc.protocol import Snapshot, stamp
 from gpu_share.sizes import format_bytes
 from router.backends.helper import run_helper
+from router.backends.progress import reporting
 
 
 class LoadFailed(Exception):
@@ -49,14 +50,16 @@ async def fetch(
     async with run_helper(module, arguments, env=env, stderr=subprocess.DEVNULL) as process:
         assert process.stdout is not None
         lines = BufferedByteReceiveStream(process.stdout)
-        while True:
-            try:
-                news: dict[str, Any] = orjson.loads(await lines.receive_until(b"\n", 64 << 20))
-            except anyio.IncompleteRead:
-                news = {"error": "the download was interrupted"}
-            if "error" in news:
-                raise LoadFailed(f"cannot fetch {hub_id}: {news['error']}")
-            if "folder" in news:
-                return news
-            done, total = format_bytes(news["done"]), format_bytes(news["total"])
-            log.info("downloading", progress=f"{done} of {total}")
+        with reporting(log, "downloading", progress="waiting for the hub") as facts:
+            while "done" in (news := await _next_news(lines)):
+                facts["progress"] = f"{format_bytes(news['done'])} of {format_bytes(news['total'])}"
+    if "error" in news:
+        raise LoadFailed(f"cannot fetch {hub_id}: {news['error']}")
+    return news
+
+
+async def _next_news(lines: BufferedByteReceiveStream) -> dict[str, Any]:
+    try:
+        return dict(orjson.loads(await lines.receive_until(b"\n", 64 << 20)))
+    except anyio.IncompleteRead:
+        return {"error": "the download was interrupted"}

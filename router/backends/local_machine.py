@@ -15,10 +15,20 @@ from router.background import Background
 
 
 class LocalMachine:
-    def __init__(self, tasks: Background, state_dir: Path, cores: int, cache_bytes: int) -> None:
-        """`cache_bytes` bounds the packed weights on disk."""
+    def __init__(
+        self,
+        tasks: Background,
+        state_dir: Path,
+        cores: int,
+        cache_bytes: int,
+        compiles: bool = False,
+    ) -> None:
+        """`cache_bytes` bounds the packed weights on disk.
+
+        With `compiles`, the CPU kernels are compiled while the first models download.
+        """
         self.cores = CoreShares(cores)
-        self._fork_servers = ForkServers(tasks, state_dir / "cache")
+        self._fork_servers = ForkServers(tasks, state_dir / "cache", compiles)
         self.dry_run = DryRuns(self._fork_servers)
         self.compile_kernels = self._fork_servers.compile_kernels
         self._holdings = Holdings()

@@ -1,17 +1,22 @@
 """Reading a child's pipes without blocking the event loop."""
 
 import os
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 
 import anyio
+import structlog
 from structlog.typing import FilteringBoundLogger
 
 _LONGEST_LINE = 2000
 _LINES_PER_SECOND = 200
 _GATHER_SECONDS = 0.02
 _TAIL_BYTES = 16 * 1024
+_COMPILING = re.compile(r"compiling the CPU kernels: (\d{1,3}%)")  # from whichever child compiles
+
+_log = structlog.get_logger()
 
 
 def pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
@@ -61,8 +66,13 @@ class OutputLog:
             self._report_excess()
             self._second, self._lines = second, 0
         self._lines += 1
-        if line.strip() and self._lines <= _LINES_PER_SECOND:
-            self._log.info("engine output", line=line[:_LONGEST_LINE].decode(errors="replace"))
+        if not line.strip() or self._lines > _LINES_PER_SECOND:
+            return
+        text = line[:_LONGEST_LINE].decode(errors="replace")
+        if compiling := _COMPILING.fullmatch(text):
+            _log.info("compiling CPU kernels", progress=compiling[1], note="once for each install")
+        else:
+            self._log.info("engine output", line=text)
 
     def _report_excess(self) -> None:
         if self._lines > _LINES_PER_SECOND:

@@ -16,7 +16,7 @@ from gpu_share.placement import combined
 from gpu_share.sizes import format_bytes
 from router.backends.download import LoadFailed
 from router.backends.machines import local_machine
-from router.cli.output import plain, print_table
+from router.cli.output import plain, print_table, waiting
 from router.config.document import ConfigError
 from router.config.keys import exposure_warning
 from router.config.load import load_config, stated_share
@@ -54,9 +54,10 @@ async def check(path: Path, ignored: Collection[str] = ()) -> None:
         except LoadFailed as error:
             problems[name] = str(error)
 
-    async with local_machine(config) as machine, anyio.create_task_group() as tasks:
-        for name in config.models:
-            tasks.start_soon(plan, name)
+    with waiting("Checking the models"):
+        async with local_machine(config) as machine, anyio.create_task_group() as tasks:
+            for name in config.models:
+                tasks.start_soon(plan, name)
 
     ledger = Ledger({key: device.memory for key, device in devices.items()})
     stated = {name for name, entry in config.models.items() if stated_share(entry, devices)}

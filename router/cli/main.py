@@ -129,7 +129,7 @@ def init(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file.")] = Path("models.yaml"),
     engine: Annotated[Engine | None, typer.Option(help="Run the models in this server.")] = None,
 ) -> None:
-    """Write a commented config file to start from."""
+    """Write a commented config file to start from. With no models, propose some that fit."""
     models = models or []
     if files := [each for each in models if starter.is_config(each)]:  # as other commands take it
         output = Path(files[0])

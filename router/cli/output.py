@@ -1,9 +1,11 @@
 """How the commands talk to a terminal. Names and errors are shown as text, never as markup."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -15,6 +17,22 @@ class CommandError(Exception):
 def plain(value: object) -> str:
     """With control characters spelt out, so that they cannot drive the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in str(value))
+
+
+@contextmanager
+def waiting(text: str) -> Iterator[None]:
+    """On a terminal, shows a spinner and the time so far below whatever the block prints."""
+    columns = (SpinnerColumn(), TextColumn(plain(text), markup=False), TimeElapsedColumn())
+    with Progress(
+        *columns,
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        redirect_stderr=False,
+        disable=not sys.stderr.isatty(),
+    ) as progress:
+        progress.add_task(text)
+        yield
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -8,7 +8,12 @@ import aiohttp
 
 from gpu_share.devices import device_key
 from gpu_share.sizes import format_bytes
-from router.cli.output import CommandError, plain, print_table
+from router.cli.output import CommandError, plain, print_table, waiting
+
+_ALREADY_APPLIED = (
+    "The file is already in effect. Unless it sets `watch: false`, the server applies it as soon\n"
+    "as it is saved. To restart one model anyway, run: bulkhead reload MODEL"
+)
 
 
 @dataclass(frozen=True)
@@ -67,15 +72,19 @@ def _engine_cells(engines: list[dict[str, Any]]) -> list[str | None]:
 
 async def change(remote: Remote, verb: str, model: str | None) -> None:
     path = "/admin" if model is None else f"/admin/models/{quote(model, safe='')}"
-    answer = await remote.call("POST", f"{path}/{verb}")
+    with waiting(f"Waiting for the {verb}. The server's log shows its progress."):
+        answer = await remote.call("POST", f"{path}/{verb}")
+    results = [each["action"].replace("unchanged", "up to date") for each in answer["models"]]
     print_table(
         ("model", "result", "generation", "changed keys"),
         (
-            (each["name"], each["action"], each["generation"], ", ".join(each["changed"]) or None)
-            for each in answer["models"]
+            (each["name"], result, each["generation"], ", ".join(each["changed"]) or None)
+            for each, result in zip(answer["models"], results, strict=True)
         ),
     )
     if answer["needs_restart"]:
         print(f"\nNot applied until a restart: {', '.join(answer['needs_restart'])}")
+    elif model is None and set(results) == {"up to date"}:
+        print(f"\n{_ALREADY_APPLIED}")
     if "error" in answer:
         raise CommandError(answer["error"]["message"])

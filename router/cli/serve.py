@@ -27,6 +27,7 @@ from router.config.load import load_config
 from router.http.app import serve_http
 from router.http.connections import Connections, connection_limit
 from router.router import Router
+from router.status import ModelStatus
 
 log = structlog.get_logger()
 
@@ -158,13 +159,21 @@ async def _end_if_all_fail(router: Router, scope: anyio.CancelScope) -> None:
         scope.cancel()
 
 
+async def _usable_models(router: Router) -> list[ModelStatus]:
+    """Waits for the start. If no model has loaded, it waits for an edit that corrects one."""
+    while True:
+        await router.started()
+        if usable := [model for model in router.status() if model.state in ("ready", "unloaded")]:
+            return usable
+        await anyio.sleep(0.5)
+
+
 async def _announce(router: Router, url: str) -> None:
     log.info(
         "listening", url=url, version=metadata.version(PACKAGE), max_connections=connection_limit()
     )
-    await router.started()
-    usable = [model for model in router.status() if model.state != "failed"]
-    if not usable or router.is_draining:
+    usable = await _usable_models(router)
+    if router.is_draining:
         return
     first = min(usable, key=lambda model: (model.kind != "generate", model.kind is None))
     key = ' -H "Authorization: Bearer $API_KEY"' if router.config.api_keys else ""

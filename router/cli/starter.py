@@ -1,16 +1,15 @@
 """A config file for some models: the one that `init` writes, and that `serve MODEL` runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from router.cli.output import CommandError
+from gpu_share.devices import Device, detect_devices, usable_cores, why_no_gpu
+from gpu_share.sizes import format_bytes
+from router.cli.output import CommandError, plain, print_table
+from router.cli.proposal import Choice, propose
 from router.cli.server_entries import Engine, server_entry
 from router.config.document import ConfigError, quoted
 
-_DEFAULT_MODELS = {
-    "chat": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "embed": "sentence-transformers/all-MiniLM-L6-v2",
-}
 _HEAD = """\
 # Check this file with `bulkhead check`, and run it with `bulkhead serve`.
 # Saving it applies the changes to the running server. `bulkhead schema` describes every key.
@@ -56,22 +55,80 @@ def starter_text(models: Sequence[str], engine: Engine | None = None) -> str:
             f"  {quoted(name, is_key=True)}:\n{server_entry(engine, source, len(sources))}"
             for name, source in sources.items()
         )
-    entries = [
-        f"  {quoted(name, is_key=True)}:\n    model: {quoted(source)}\n"
-        for name, source in ({m: _source(m) for m in models} or _DEFAULT_MODELS).items()
-    ]
-    return _HEAD + entries[0] + _OPTIONS + "".join(entries[1:])
+    return _text({name: {"model": quoted(_source(name))} for name in models})
 
 
 def init(path: Path, models: Sequence[str], engine: Engine | None = None) -> None:
-    """Never replaces a file."""
-    text = starter_text(models, engine)
+    """With no models, it proposes some that fit this machine. It never replaces a file."""
+    if models or engine:
+        _write(path, starter_text(models, engine))
+    else:
+        devices, cores = detect_devices(), usable_cores()
+        if "chat" not in (proposal := propose(devices, cores)):
+            raise CommandError(
+                f"{_machine(devices, cores)}\nThat is too little for the models that Bulkhead "
+                "proposes. Name a model of your own: bulkhead init MODEL"
+            )
+        has_gpus = len(devices) > 1
+        _write(path, _text({name: _entry(each[0], has_gpus) for name, each in proposal.items()}))
+        print(plain(_machine(devices, cores)), end="\n\n")
+        _print_proposal(proposal)
+    print(f"Wrote {path}. Next: bulkhead serve {path}")
+
+
+def _text(entries: Mapping[str, Mapping[str, object]]) -> str:
+    """The first entry also shows, as comments, the common keys that it does not set."""
+    text = _HEAD
+    for index, (name, entry) in enumerate(entries.items()):
+        text += f"  {quoted(name, is_key=True)}:\n"
+        text += "".join(f"    {key}: {value}\n" for key, value in entry.items())
+        options = _OPTIONS.splitlines(keepends=True) if index == 0 else []
+        text += "".join(line for line in options if line.split()[1].rstrip(":") not in entry)
+    return text
+
+
+def _entry(choice: Choice, names_device: bool) -> dict[str, object]:
+    device = {"device": choice.device.name} if names_device else {}
+    return {"model": choice.model.hub_id, **device, **choice.settings}
+
+
+def _write(path: Path, text: str) -> None:
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
         raise CommandError(f"Cannot write {path}: {error.strerror}.") from error
-    print(f"Wrote {path}. Next: bulkhead serve {path}")
+
+
+def _machine(devices: Mapping[str, Device], cores: int) -> str:
+    memory = format_bytes(devices["cpu"].memory)
+    lines = [f"This machine has {cores} CPU core{'s' * (cores != 1)} and {memory} of memory."]
+    for gpu in (device for device in devices.values() if device.is_cuda):
+        found = (
+            f"cannot be used: {gpu.problem}" if gpu.problem else f"has {format_bytes(gpu.memory)}"
+        )
+        lines.append(f"Its GPU {gpu.name} {found}.")
+    if reason := why_no_gpu():
+        lines.append(f"Models will run on the CPU: {reason}.")
+    return "\n".join(lines)
+
+
+def _print_proposal(proposal: Mapping[str, Sequence[Choice]]) -> None:
+    rows = (
+        (
+            name,
+            best.model.hub_id,
+            best.device.name,
+            best.quantization,
+            format_bytes(best.share),
+            format_bytes(best.model.download_bytes),
+        )
+        for name, (best, *_) in proposal.items()
+    )
+    print_table(("name", "model", "device", "quantization", "memory", "download"), rows)
+    if smaller := [choice.model.hub_id for choice in proposal["chat"][1:]]:
+        print("\nThese smaller chat models are faster, and also fit:", *smaller, sep="\n  ")
+    print()
 
 
 def _source(model: str) -> str:

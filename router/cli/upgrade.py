@@ -8,13 +8,12 @@ import anyio
 import orjson
 import structlog
 
-from router.backends.machines import local_machine
+from router.backends.machines import local_machine, needs_cpu_kernels
 from router.cli.check import check
 from router.cli.handover import FORMAT, own_command
 from router.cli.output import CommandError
 from router.config.document import ConfigError, read_source
 from router.config.load import load_config
-from router.config.shares import candidates
 from router.http.connections import Connections
 from router.http.parking import park_all
 from router.router import Router
@@ -85,7 +84,6 @@ async def rehearse(path: Path, stated_terms: str) -> None:
     if lost := [name for name in terms["keys"] if not getattr(config, name)]:
         raise ConfigError(f"{path} no longer has {lost[0]}. Only a restart can open the server.")
     await check(path, ignored=terms["failed"])
-    own = (entry for entry in config.models.values() if not entry.command)
-    if any(not group[0].is_cuda for entry in own for group in candidates(entry, devices)):
+    if needs_cpu_kernels(config, devices):
         async with local_machine(config) as machine:  # or the waiting requests would wait for it
             await machine.compile_kernels()

@@ -20,12 +20,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, so that they vectorize, but NaN and infinity keep their meaning.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
+_native_functions: list[Any] = []
 
 
 def native(function: Function) -> Function:
     """Compiles a function that only other native code calls."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
-    return cast(Function, numba.njit(**options)(function))
+    _native_functions.append(declared := numba.njit(**options)(function))
+    return cast(Function, declared)
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,6 +64,13 @@ def export(symbol: str, function: Callable[[int], None]) -> object:
     compiled.compile()
     binding.add_symbol(symbol, compiled.address)
     return compiled
+
+
+def fraction_compiled() -> float:
+    """Estimates how far this process has come, by counting functions. It never reaches 1."""
+    exported = export.cache_info().currsize
+    compiled = sum(bool(function.overloads) for function in _native_functions)
+    return (exported + compiled) / (exported + len(_native_functions) + 1)
 
 
 @cache

@@ -13,6 +13,7 @@ from router.backends.download import LoadFailed
 from router.backends.handle import EngineEvent, Gone, Lost
 from router.backends.process.engine import LocalEngine
 from router.backends.process.forkservers import ForkServers
+from router.backends.progress import reporting
 
 DryRun = Callable[[Inspect, float, FilteringBoundLogger], Awaitable[Inspected]]
 """Takes the most seconds that it may last. Raises `LoadFailed`."""
@@ -38,7 +39,8 @@ class DryRuns:
         key = blake2b(encode(command)).digest()
         async with self._turns:
             for _ in range(0 if key in self._results else _TRIES):
-                answer = await self._ask(command, max(seconds, _LEAST_SECONDS), log)
+                with reporting(log, "checking the model"):
+                    answer = await self._ask(command, max(seconds, _LEAST_SECONDS), log)
                 if isinstance(answer, Refused):
                     raise LoadFailed(answer.message)
                 if isinstance(answer, Inspected):

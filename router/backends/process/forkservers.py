@@ -25,8 +25,10 @@ class ForkServers:
     Libraries read their variables at import, so a model with `env` cannot use the shared one.
     """
 
-    def __init__(self, tasks: Background, cache_dir: Path) -> None:
+    def __init__(self, tasks: Background, cache_dir: Path, compiles: bool) -> None:
+        """With `compiles`, the shared server starts to compile the CPU kernels if they need it."""
         self._tasks = tasks
+        self._compiles = compiles
         defaults = {
             # An idle OpenMP thread spins for milliseconds by default. On a machine with any other
             # load, that takes the core from the very thread that it waits for.
@@ -83,7 +85,7 @@ class ForkServers:
     async def _run(self, key: _Key, server: "_Server") -> None:
         with server.scope, server.control, server.theirs:
             try:
-                exit_code = await server.run(self._base_env | dict(key))
+                exit_code = await server.run(self._base_env | dict(key), self._compiles and not key)
             except (OSError, ValueError, psutil.Error) as error:
                 log.error("fork server did not start", error=str(error))
                 return
@@ -107,10 +109,13 @@ class _Server:
         except psutil.Error:
             return False
 
-    async def run(self, env: Mapping[str, str]) -> int:
+    async def run(self, env: Mapping[str, str], compiles: bool) -> int:
         theirs = self.theirs.fileno()
-        module = "engine_proc.process.forkserver"
-        async with run_helper(module, [str(theirs)], env=env, pass_fds=[theirs]) as process:
+        module, arguments = (
+            "engine_proc.process.forkserver",
+            [str(theirs), *["--compile"] * compiles],
+        )
+        async with run_helper(module, arguments, env=env, pass_fds=[theirs]) as process:
             self.theirs.close()
             self._process = psutil.Process(process.pid)
             assert process.stdout is not None

@@ -6,7 +6,7 @@ import orjson
 
 from router.cli.doctor import engines, machine
 from router.cli.doctor.machine import Check
-from router.cli.output import CommandError, plain
+from router.cli.output import CommandError, plain, waiting
 
 
 async def doctor(wanted: str, as_json: bool) -> None:
@@ -26,7 +26,8 @@ async def doctor(wanted: str, as_json: bool) -> None:
         report(machine.driver())
         report(await machine.compiler())
     if device:
-        await engines.run_checks(device, report)
+        with waiting("Trying real engines"):
+            await engines.run_checks(device, report)
     if as_json:
         print(orjson.dumps({"checks": [asdict(check) for check in checks]}).decode())
     if failed := [check.name for check in checks if not check.ok]:

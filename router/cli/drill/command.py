@@ -8,7 +8,7 @@ import anyio
 
 from engine_proc.protocol import RequestError
 from router.cli.drill.clients import Answer, Client, client_for
-from router.cli.output import CommandError, plain, print_table
+from router.cli.output import CommandError, plain, print_table, waiting
 from router.config.load import load_config
 from router.router import Router
 
@@ -52,10 +52,12 @@ async def drill(path: Path) -> None:
         raise CommandError("The drill signals engines on this machine, so it cannot use a cluster.")
     async with Router.open(path, watch=False) as router:
         print("Starting the models...", flush=True)
-        await router.started()
+        with waiting("Downloading and loading"):
+            await router.started()
         for name, entry in router.config.models.items():
             if router.model_status(name).state == "unloaded":
-                await router.load(name)
+                with waiting(f"Loading {name}"):
+                    await router.load(name)
             if (status := router.model_status(name)).state != "ready":
                 raise CommandError(f"{name} did not start: {status.last_error}")
             ready = [model.name for model in router.status() if model.state == "ready"]
@@ -67,7 +69,8 @@ async def drill(path: Path) -> None:
             for fault in _FAULTS:
                 wait = f" (watchdog_timeout is {entry.watchdog_timeout:g} s)" * (fault == "freeze")
                 print(plain(f"{name}: {fault}{wait}"), flush=True)
-                streams = await _round(router, _Traffic(clients), name, _FAULTS[fault])
+                with waiting("Waiting for the engine to come back"):
+                    streams = await _round(router, _Traffic(clients), name, _FAULTS[fault])
                 own = streams.pop(name)
                 others = [stream for each in streams.values() for stream in each]
                 failed = [stream.error for stream in own + others if stream.error]
