@@ -1,10 +1,14 @@
 """Installs Bulkhead as a user would, and has it serve from outside the checkout.
 
-The argument is `wheel` or `git`.
+The first argument is `wheel` or `git`. A second one names a folder in which to keep the
+environment, so that another run need not install torch again. The environment gets the Python that
+runs this file.
 """
 
 import json
 import os
+import platform
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +18,7 @@ from urllib.request import urlopen
 
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def install(source, environment, scratch):
@@ -23,35 +28,67 @@ def install(source, environment, scratch):
     if source == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", scratch, ROOT], check=True)
         (package,) = scratch.glob("*.whl")
+    subprocess.run([*pip, "uninstall", "--quiet", "--yes", "bulkhead-router"], check=True)
     subprocess.run([*pip, "install", "--constraint", ROOT / "constraints.txt", package], check=True)
 
 
-def check_serving(environment, scratch):
-    command = [environment / "bin/bulkhead", "serve", MODEL, "--port", "0"]
-    env = os.environ | {"XDG_STATE_HOME": str(scratch), "PYTHONPATH": ""}
-    with subprocess.Popen(command, cwd=scratch, env=env, stdout=subprocess.PIPE) as server:
+def post(url, **body):
+    with urlopen(url, json.dumps(body).encode()) as reply:
+        return json.load(reply)
+
+
+def check_serving(bulkhead, scratch):
+    """It serves, and does so again after an upgrade."""
+    command = [bulkhead, "serve", MODEL, EMBEDDER, "--port", "0"]
+    with subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE) as server:
         try:
-            ready = next(line for line in server.stdout if line.startswith(b"Ready at"))
-            url = ready.split()[2].decode().removesuffix("/v1")
-            body = {"model": MODEL, "prompt": "The capital of France is", "temperature": 0}
-            with urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as reply:
-                assert "Paris" in json.load(reply)["choices"][0]["text"]
-            for path, words in (
-                ("", b"<title>Bulkhead"),
-                ("dashboard/main.js", b"showModels"),
-                ("metrics", b"bulkhead_generation_tokens_total"),
-            ):
-                with urlopen(f"{url}/{path}") as reply:
-                    assert words in reply.read()
+            banners = (line for line in server.stdout if line.startswith(b"Ready at"))
+            url = next(banners).split()[2].decode().removesuffix("/v1")
+            check_routes(url)
+            server.send_signal(signal.SIGUSR2)
+            next(banners)
+            check_routes(url)
         finally:
             server.terminate()
     assert server.returncode == 0
 
 
+def check_routes(url):
+    prompt = "The capital of France is"
+    answer = post(f"{url}/v1/completions", model=MODEL, prompt=prompt, temperature=0)
+    assert "Paris" in answer["choices"][0]["text"]
+    answer = post(f"{url}/v1/embeddings", model=EMBEDDER, input=prompt)
+    assert len(answer["data"][0]["embedding"]) == 384
+    for path, words in (
+        ("", b"<title>Bulkhead"),
+        ("dashboard/main.js", b"import "),
+        ("metrics", b"bulkhead_generation_tokens_total"),
+    ):
+        with urlopen(f"{url}/{path}") as reply:
+            assert words in reply.read()
+
+
+def check_missing_extras(bulkhead, scratch):
+    """A plain install has none of them, and each is named when it is needed."""
+    (scratch / "cluster.yaml").write_text("{cluster: {address: auto}, models: {}, port: 0}")
+    for extra, arguments, env in (
+        ("speech", ["openai/whisper-tiny", "--port", "0"], {}),
+        ("tracing", ["./absent", "--port", "0"], {"OTEL_TRACES_EXPORTER": "console"}),
+        ("ray", ["cluster.yaml"], {}),
+    ):
+        options = {"cwd": scratch, "env": os.environ | env, "capture_output": True, "text": True}
+        said = subprocess.run([bulkhead, "serve", *arguments], timeout=600, **options).stderr
+        assert f"pip install 'bulkhead-router[{extra}]'" in said, said
+        assert "Traceback" not in said, said
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        environment = scratch / "env"
+        environment = Path(sys.argv[2]).absolute() if sys.argv[2:] else scratch / "env"
+        os.environ.pop("PYTHONPATH", None)
+        os.environ["XDG_STATE_HOME"] = name
         install(sys.argv[1], environment, scratch)
-        check_serving(environment, scratch)
-    print(f"Installed from {sys.argv[1]}, it serves.")
+        check_serving(environment / "bin/bulkhead", scratch)
+        check_missing_extras(environment / "bin/bulkhead", scratch)
+    print(f"Installed from {sys.argv[1]} on Python {platform.python_version()}, it serves.")

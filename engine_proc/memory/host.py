@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from engine_proc.memory.region import Chunk, NoRegions, Region, round_up
+from gpu_share import memfd
 from gpu_share.sizes import MIB
 
 HUGE_PAGE = 2 * MIB
@@ -109,11 +110,11 @@ def new_file(name: str, size: int, *, may_shrink: bool = False) -> list[Chunk]:
     """Returns a file of zeros in memory, which takes none until it is used. Raises `NoRegions`."""
     descriptor = None
     try:
-        descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+        descriptor = memfd.create(name, memfd.MFD_CLOEXEC | memfd.MFD_ALLOW_SEALING)
+        fcntl.fcntl(descriptor, memfd.F_GET_SEALS)
         os.ftruncate(descriptor, size)
         if not may_shrink:  # or one engine could make the next one's reads fault
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, memfd.F_SEAL_SHRINK)
     except OSError as error:
         if descriptor is not None:
             os.close(descriptor)
@@ -123,8 +124,8 @@ def new_file(name: str, size: int, *, may_shrink: bool = False) -> list[Chunk]:
 
 def seal_file(descriptor: int) -> None:
     """From now on no process can change it."""
-    seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    seals = memfd.F_SEAL_WRITE | memfd.F_SEAL_SHRINK | memfd.F_SEAL_GROW
+    fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, seals)
 
 
 def _reserve(address: int, size: int) -> int:

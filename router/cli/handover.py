@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import orjson
 import structlog
 
+from gpu_share import memfd
 from router.cli.output import CommandError
 from router.http.dialects.response_store import ResponseStore
 from router.telemetry.logs import wait_for_log
@@ -70,7 +71,7 @@ def replace_process(handover: Handover) -> None:
     }
     wait_for_log()
     try:
-        with open(os.memfd_create("bulkhead-handover", 0), "wb") as file:
+        with open(memfd.create("bulkhead-handover", 0), "wb") as file:
             file.write(orjson.dumps(state))
             file.seek(0)
             for each in sockets:

@@ -21,6 +21,7 @@ _LARGE_HEADER_BYTES, _LARGE_HEADER_SECONDS = 64 << 10, 2.0
 _GRACE_SECONDS = 0.25  # for a new connection's request to arrive, before it can lose its place
 _ACCEPTS_PER_TURN = 32
 _BUFFER_BYTES = 64 << 10
+_TCP_NOTSENT_LOWAT = 25  # Linux's number, which conda's builds of Python do not have
 
 
 def connection_limit() -> int:
@@ -60,7 +61,7 @@ class Connections:
     async def serve(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         # With little unsent data in the kernel, even a slow reader's progress shows here.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * _BUFFER_BYTES)
+        listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 2 * _BUFFER_BYTES)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._close_overdue)
             with self.accepting:

@@ -16,7 +16,7 @@ import numba
 from bulkhead_kernels.cpu import decoding, dot, thread_pool, tile
 from bulkhead_kernels.cpu.compiler import build_id, cache_on_disk, export, fraction_compiled
 
-_PROGRESS_SECONDS = 3.0
+_PROGRESS_SECONDS = 5.0
 
 
 @cache
