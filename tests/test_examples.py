@@ -1,14 +1,18 @@
 """The examples, as far as they can run here. `two_models.py` runs with the pooling tests."""
 
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import anyio
+import psutil
 import pytest
 from ruamel.yaml import YAML
 
 from gpu_share.devices import Device
+from router import Router
 from router.config.load import load_config
 from tests.support.models import SMOL
 from tests.support.server import Server
@@ -70,6 +74,7 @@ def test_the_kubernetes_config_loads_and_its_probes_need_no_key(
     monkeypatch.setenv("ADMIN_KEY", "b")
     config = load_config(tmp_path / "models.yaml", DEVICES)[0]
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert deployment["spec"]["strategy"] == {"type": "Recreate"}  # which needs no second GPU
     assert container["ports"][0]["containerPort"] == config.port
     paths = [
         container[f"{kind}Probe"]["httpGet"]["path"]
@@ -80,6 +85,51 @@ def test_the_kubernetes_config_loads_and_its_probes_need_no_key(
         assert [server.get(path).status for path in paths] == [503, 200, 200]
         server.post("/admin/models/chat/load", headers={"x-api-key": "b"})
         assert [server.get(path).status for path in paths] == [200] * 3
+
+
+def test_the_compose_file_agrees_with_the_dockerfile_and_the_config():
+    folder = EXAMPLES / "deploy"
+    dockerfile = (folder / "Dockerfile").read_text()
+    config = load_config(EXAMPLES / "models.yaml", DEVICES)[0]
+    for service in YAML(typ="safe").load(folder / "compose.yaml")["services"].values():
+        build = service["build"]
+        assert (folder / build["context"] / build["dockerfile"]).samefile(folder / "Dockerfile")
+        assert all(f"ARG {name}=" in dockerfile for name in build["args"])
+        assert service["ports"] == [f"127.0.0.1:{config.port}:{config.port}"]
+        settings, state = (re.search(r":(/[^:]+)", volume)[1] for volume in service["volumes"])
+        assert f'"{settings}/models.yaml"' in dockerfile
+        assert f"VOLUME {state}\n" in dockerfile
+        assert int(service["stop_grace_period"].removesuffix("s")) > config.defaults.drain_timeout
+
+
+@pytest.mark.parametrize(("extras", "package"), [("", "/source"), ("a,b", "/source[a,b]")])
+def test_the_dockerfile_installs_the_extras_that_it_is_given(extras, package):
+    dockerfile = (EXAMPLES / "deploy/Dockerfile").read_text()
+    command = ["sh", "-c", "echo " + re.search(r"pip install .*", dockerfile)[0]]
+    assert (
+        subprocess.check_output(command, env={"EXTRAS": extras}, text=True).split()[-1] == package
+    )
+
+
+def test_under_the_systemd_unit_no_cache_needs_a_home_folder(tmp_path, monkeypatch):
+    unit = (EXAMPLES / "deploy/bulkhead.service").read_text()
+    for setting in re.search(r"(?m)^Environment=(.*)", unit)[1].split():
+        monkeypatch.setenv(*setting.replace("%", f"{tmp_path}/").split("="))
+    for name in ("TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "HF_HOME", "HF_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    (tmp_path / "models.yaml").write_text("models: {}")
+
+    async def environment():
+        before = psutil.Process().children()
+        async with Router.open(tmp_path / "models.yaml"):
+            while not (children := set(psutil.Process().children()) - set(before)):
+                await anyio.sleep(0.01)
+            return children.pop().environ()
+
+    env = anyio.run(environment)
+    assert env["TRITON_CACHE_DIR"].startswith(f"{tmp_path}/S/bulkhead/")  # its StateDirectory
+    assert env["NUMBA_CACHE_DIR"].startswith(f"{tmp_path}/S/bulkhead/")
+    assert env["XDG_CACHE_HOME"] == f"{tmp_path}/C/bulkhead"  # its CacheDirectory, for downloads
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")

@@ -4,12 +4,16 @@ import json
 import os
 import re
 import subprocess
+import sys
+from importlib import metadata
 from urllib.request import urlopen
 
+import anyio
 import pytest
 from typer.testing import CliRunner
 
 from gpu_share.devices import Device
+from router import ConfigError, Router
 from router.cli.main import app
 from router.cli.starter import is_config
 from router.config.load import load_config
@@ -73,6 +77,24 @@ def test_with_a_full_disk_it_says_so_and_exits(env):
     assert (
         f"the disk that holds {env['HF_HUB_CACHE']} is full" in causes(result.stderr)["org/large"]
     )
+
+
+@pytest.mark.parametrize(("installed", "words"), [(None, "an extra"), ("2.60.0", "authenticate")])
+def test_a_cluster_names_its_extra_if_ray_is_missing_or_too_old(
+    tmp_path, monkeypatch, installed, words
+):
+    def version(name, real=metadata.version):
+        return real(name) if name != "ray" else installed or real("not-installed")
+
+    async def start():
+        async with Router.open(tmp_path / "models.yaml"):
+            pass
+
+    monkeypatch.setattr(metadata, "version", version)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    (tmp_path / "models.yaml").write_text("{cluster: {address: auto}, state_dir: ., models: {}}")
+    with pytest.raises(ConfigError, match=rf"{words}.*bulkhead-router\[ray\]"):
+        anyio.run(start)
 
 
 @pytest.mark.parametrize("arguments", [["absent.yaml"], ["models.yaml", "org/model"]])
