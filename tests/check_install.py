@@ -38,19 +38,26 @@ def post(url, **body):
 
 
 def check_serving(bulkhead, scratch):
-    """It serves, and does so again after an upgrade."""
+    """It serves, does so again after an upgrade, and causes no warning from Python."""
     command = [bulkhead, "serve", MODEL, EMBEDDER, "--port", "0"]
-    with subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE) as server:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=scratch, **pipes) as server:
         try:
-            banners = (line for line in server.stdout if line.startswith(b"Ready at"))
-            url = next(banners).split()[2].decode().removesuffix("/v1")
-            check_routes(url)
+            check_routes(url_when_ready(server))
             server.send_signal(signal.SIGUSR2)
-            next(banners)
-            check_routes(url)
+            check_routes(url_when_ready(server))
         finally:
             server.terminate()
     assert server.returncode == 0
+
+
+def url_when_ready(server):
+    for line in server.stdout:
+        print(line, end="", flush=True)
+        assert not any(words in line for words in ("Warning", "upgrade refused"))
+        if line.startswith("Ready at"):
+            return line.split()[2].removesuffix("/v1")
+    raise AssertionError("the server has ended")
 
 
 def check_routes(url):

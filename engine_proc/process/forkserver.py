@@ -9,6 +9,7 @@ Its arguments are the lifeline, the control socket, and `--compile` if engines w
 
 import faulthandler
 import gc
+import multiprocessing
 import os
 import signal
 import socket
@@ -28,6 +29,9 @@ def serve(control: socket.socket, lifeline: int, compiles: bool) -> None:
     tie(lifeline)
     if not kernel_can_signal():
         print("this system cannot signal a closed pipe, so a frozen engine can outlive the router")
+    # Numba and tqdm make locks. With Python 3.14's default method, each engine would start a
+    # process to track those, which then warns of a leak.
+    multiprocessing.set_start_method("fork")
     gc.disable()  # imports make millions of objects and little garbage
     if compiles:
         compile_in_background(control)

@@ -20,6 +20,7 @@ def reporting(
     """
     loop = asyncio.get_running_loop()
     began = loop.time()
+    timer: asyncio.TimerHandle
 
     def report() -> None:
         nonlocal timer

@@ -9,6 +9,7 @@ import orjson
 import structlog
 
 from router.backends.machines import local_machine, needs_cpu_kernels
+from router.backends.progress import reporting
 from router.cli.check import check
 from router.cli.handover import FORMAT, own_command
 from router.cli.output import CommandError
@@ -38,7 +39,8 @@ async def prepare_upgrade(
     try:
         log.info("upgrade: checking the installed version")
         source = read_source(path)
-        await _run_rehearsal(router)
+        with reporting(log, "upgrade: still checking"):
+            await _run_rehearsal(router)
         if router.config_error:  # the models in it would lose their last good settings
             raise _Refused(f"the file is not in effect: {router.config_error}")
         log.info("upgrade: finishing the open requests")
