@@ -22,6 +22,9 @@ def plain(value: object) -> str:
 @contextmanager
 def waiting(text: str) -> Iterator[None]:
     """On a terminal, shows a spinner and the time so far below whatever the block prints."""
+    if not sys.stderr.isatty():
+        yield
+        return
     columns = (SpinnerColumn(), TextColumn(plain(text), markup=False), TimeElapsedColumn())
     with Progress(
         *columns,
@@ -29,7 +32,6 @@ def waiting(text: str) -> Iterator[None]:
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
         redirect_stderr=False,
-        disable=not sys.stderr.isatty(),
     ) as progress:
         progress.add_task(text)
         yield
