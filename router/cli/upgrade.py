@@ -8,13 +8,13 @@ import anyio
 import orjson
 import structlog
 
-from router.backends.machines import local_machine
+from router.backends.machines import local_machine, needs_cpu_kernels
+from router.backends.progress import reporting
 from router.cli.check import check
 from router.cli.handover import FORMAT, own_command
 from router.cli.output import CommandError
 from router.config.document import ConfigError, read_source
 from router.config.load import load_config
-from router.config.shares import candidates
 from router.http.connections import Connections
 from router.http.parking import park_all
 from router.router import Router
@@ -39,7 +39,8 @@ async def prepare_upgrade(
     try:
         log.info("upgrade: checking the installed version")
         source = read_source(path)
-        await _run_rehearsal(router)
+        with reporting(log, "upgrade: still checking"):
+            await _run_rehearsal(router)
         if router.config_error:  # the models in it would lose their last good settings
             raise _Refused(f"the file is not in effect: {router.config_error}")
         log.info("upgrade: finishing the open requests")
@@ -85,7 +86,6 @@ async def rehearse(path: Path, stated_terms: str) -> None:
     if lost := [name for name in terms["keys"] if not getattr(config, name)]:
         raise ConfigError(f"{path} no longer has {lost[0]}. Only a restart can open the server.")
     await check(path, ignored=terms["failed"])
-    own = (entry for entry in config.models.values() if not entry.command)
-    if any(not group[0].is_cuda for entry in own for group in candidates(entry, devices)):
+    if needs_cpu_kernels(config, devices):
         async with local_machine(config) as machine:  # or the waiting requests would wait for it
             await machine.compile_kernels()
