@@ -12,10 +12,10 @@ _POLL_SECONDS = 0.05
 
 
 class AnswerLimit:
-    """Stands in for a cursor's waits, and raises `RequestError` once the answer is too large.
+    """Wraps a cursor's waiting methods, and raises `RequestError` once the answer is too large.
 
-    That is known at once from `max_tokens`, at acceptance for a text that is echoed, and only
-    while generating for a request with no `max_tokens`.
+    `max_tokens` is checked at once. An echoed prompt is checked when the engine has tokenized it,
+    and a request with no `max_tokens` is checked while it generates.
     """
 
     def __init__(self, requests: Sequence[Generate]) -> None:
@@ -35,7 +35,7 @@ class AnswerLimit:
             self._check(sum(map(len, ids)), generated=0)
 
     async def accepted(self, cursor: Cursor) -> None:
-        # Earlier prompts are scored while later ones wait, so it cannot wait for them all.
+        # The first prompts are scored while later ones still wait, so the size is polled meanwhile.
         while self.counts_prompts and not all(entry.accepted for entry in cursor.entries):
             with anyio.move_on_after(_POLL_SECONDS):
                 await cursor.accepted()

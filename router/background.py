@@ -12,7 +12,7 @@ _RESTART_SECONDS = 1.0
 
 
 class Background:
-    """Its tasks end with the task group at the latest."""
+    """Starts tasks in a task group, and logs their exceptions instead of raising them."""
 
     def __init__(self, tasks: TaskGroup) -> None:
         self._tasks = tasks

@@ -71,12 +71,12 @@ class Fleet:
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
     async def started(self) -> None:
-        """Waits until each model is loaded or has failed, also one that is edited meanwhile."""
+        """Waits until each model is loaded or has failed, including any edited meanwhile."""
         while self._unsettled:
             await asyncio.wait(self._unsettled)
 
     async def apply_file(self, mode: Literal["edit", "recheck"]) -> ReloadResult:
-        """Raises `ConfigError`, and then nothing has changed."""
+        """Applies the whole file. If it raises `ConfigError`, nothing has changed."""
         self.config = config = guard_keys(self.config, self._read())
         removed = [self._remove(name) for name in list(self.models) if name not in config.models]
         order = placing_order(config.models, self.services.devices)
@@ -143,7 +143,7 @@ class Fleet:
         change = self._ask(self.models[name], partial(Configure, entry, mode), report)
         self._unsettled.add(change)
         change.add_done_callback(self._unsettled.discard)
-        return asyncio.shield(change)  # a caller that stops waiting must not settle it
+        return asyncio.shield(change)  # a caller that stops waiting must not cancel it
 
     def _remove(self, name: str) -> asyncio.Future[Change]:
         self._leaving[name] = actor = self.models.pop(name)

@@ -102,7 +102,7 @@ class Router(Inference):
             except anyio.get_cancelled_exc_class():
                 raise
             except BaseException as error:
-                failure = error  # raised below, so that the caller gets it back in no group
+                failure = error  # raised below, so that no ExceptionGroup wraps it
             tasks.cancel_scope.cancel()
         if failure is not None:
             raise failure
@@ -119,7 +119,7 @@ class Router(Inference):
 
     @property
     def state_dir(self) -> Path:
-        """The one in use, whatever the file has said since."""
+        """The state folder in use. An edit to `state_dir` takes effect only after a restart."""
         return self._fleet.first.state_dir
 
     @property
@@ -131,14 +131,14 @@ class Router(Inference):
     ) -> Cursor:
         """A context manager that runs requests, and aborts them if it is left early."""
         actor = self._fleet.find(model)
-        if isinstance(requests[0], Transcribe):  # or a large one would be called too large
+        if isinstance(requests[0], Transcribe):  # checked before the size, for a clearer error
             require_kind("transcribe", actor.state)
         completed = [with_settings(request, actor.state.settings) for request in requests]
         adapter = model if model in actor.state.settings.adapters else None
         return Cursor(actor, id or f"req-{secrets.token_hex(12)}", completed, priority, adapter)
 
     def model_names(self) -> list[str]:
-        """All that a request may name: the models, their aliases and their adapters."""
+        """Every name that a request may use: the models, their aliases and their adapters."""
         return list(self._fleet.names())
 
     def relays(self, model: str) -> bool:
@@ -174,7 +174,7 @@ class Router(Inference):
         return self._history.after(after)
 
     async def started(self) -> None:
-        """Waits until each model is ready, or has failed, or is waiting to be asked for."""
+        """Waits until each model is ready, has failed, or is unloaded until its first request."""
         await self._fleet.started()
 
     async def reload(self, model: str | None = None) -> ReloadResult:

@@ -1,4 +1,4 @@
-"""What the router says of its models."""
+"""The status of models, engines and devices, as the Python API and the admin routes report it."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -14,7 +14,7 @@ from engine_proc.process.lifeline import tie
 
 
 def compile_in_background(control: socket.socket) -> None:
-    """Forks a compiler if the kernels are not built, so that a later start pays nothing for this.
+    """Forks a compiler if the kernels are not built. Once they are, it starts no process.
 
     The compiler stays in the caller's process group, and so ends with it. An engine that finds
     the kernels unfinished waits for it, or compiles them itself if it has died.
@@ -27,7 +27,7 @@ def compile_in_background(control: socket.socket) -> None:
         with suppress(OSError):
             build.compile_here()
 
-    with suppress(OSError):  # an engine that needs the kernels meets it again, and reports it
+    with suppress(OSError):  # an engine that needs the kernels gets the same error, and reports it
         if not build.is_built():
             multiprocess.get_context("fork").Process(target=run, daemon=True).start()
 

@@ -40,7 +40,7 @@ def preload() -> None:
 
 
 def before_fork() -> None:
-    """The first engine of an install compiles the CPU kernels, and later ones inherit them."""
+    """Loads the CPU kernels if they have been compiled, so that forked engines inherit them."""
     from bulkhead_kernels.cpu.build import load_before_fork
 
     load_before_fork()

@@ -49,7 +49,7 @@ class Actor:
     def wake_client(self, client: asyncio.Event) -> None:
         """Sets the event soon, in turn with those of the model's other clients.
 
-        Only so many are woken in one turn of the event loop. Thousands of streams then cannot
+        A limited number are woken in one turn of the event loop. Thousands of streams then cannot
         stall another model's, and when the router lags, each write carries several tokens.
         """
         if not self._to_wake:

@@ -37,7 +37,7 @@ class MemoryAllocator:
         return not self._shrinking <= self._blocked
 
     def request(self, leases: Sequence[Lease]) -> None:
-        """They queue in one go, so that every device has the same order of models."""
+        """Queues all the leases together, so that every device has its models in the same order."""
         for lease in leases:
             self.ledger.request(lease)
         self._notify()

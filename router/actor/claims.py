@@ -91,7 +91,7 @@ class Claims:
         self._claim([])
 
     def _claim_or_take_turns(self, kept: Sequence[Share], shares: Sequence[Share]) -> None:
-        """A model that has offered to take turns goes on doing so if others now count on that."""
+        """Claims the shares. If they no longer fit as resident ones, it claims them on demand."""
         try:
             self._claim([*kept, *shares])
         except DoesNotFit:

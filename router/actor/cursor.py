@@ -27,7 +27,7 @@ from router.schemas.results import Usage
 from router.telemetry.requests import Summary
 
 REQUEST_ID = ContextVar("REQUEST_ID", default="")
-"""The id in the logs for the requests that this task submits, if it is not to be their own."""
+"""The `X-Request-Id` that the logs show for this task's requests. If empty, they show their own."""
 
 Part = TypeVar("Part")
 
@@ -107,7 +107,7 @@ class Cursor:
             await self._change()
 
     async def is_acceptable(self) -> bool:
-        """Whether the requests that still wait are known to be right, although none has begun.
+        """Validates the requests that are still queued. Returns whether all are known to be valid.
 
         Raises the `RequestError` that one of them would get later.
         """

@@ -159,7 +159,7 @@ class Reconciler:
             return
         edit.stage, edit.plan = "rolling", plan
         if old and plan.specs[0].adapters != adapters and edit.action == "unchanged":
-            edit.action, edit.changed = "updated", ["adapters"]  # their files have
+            edit.action, edit.changed = "updated", ["adapters"]  # their files have changed
         if plan is old:
             if plan.specs[0].adapters != adapters:
                 state.quarantine.clear()

@@ -24,7 +24,7 @@ class CommandSpec:
     budget: int  # on the first of those
     max_num_seqs: int
     readiness: Readiness | None = None
-    probed: Probed | None = None  # by the replica's first server, which spares the later ones
+    probed: Probed | None = None  # what the replica's first server could do; later ones reuse it
 
     @property
     def device(self) -> Device:

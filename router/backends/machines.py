@@ -81,7 +81,7 @@ def needs_cpu_kernels(config: Config, devices: Mapping[str, Device]) -> bool:
 
 @asynccontextmanager
 async def local_machine(config: Config, compiles: bool = False) -> AsyncIterator[LocalMachine]:
-    """Its fork server starts when it is first needed."""
+    """Opens this machine for engines. Its fork server starts when it is first needed."""
     with ExitStack() as afterwards:
         async with anyio.create_task_group() as tasks:
             settings = (config.state_dir, usable_cores(), config.weight_cache, compiles)

@@ -1,4 +1,4 @@
-"""What an engine has answered to one request so far. Each kind of request has its own kind."""
+"""What an engine has answered to one request so far. Each kind of request has a subclass."""
 
 from engine_proc.protocol import (
     Answered,
@@ -23,7 +23,7 @@ class Output:
         self.finish_reason = "stop"  # of the choice that ended last
 
     def add(self, part: Part, *, keep: bool) -> None:
-        """Takes the next part, or raises `ProtocolError`. Only a part to `keep` is readable."""
+        """Takes the next part, or raises `ProtocolError`. Without `keep`, it is only counted."""
         raise ProtocolError(f"{type(part).__name__} for a request of another kind")
 
     def resume(self) -> tuple[list[tuple[int, list[int]]], bool]:

@@ -16,7 +16,7 @@ from router.telemetry.logs import wait_for_log
 log = structlog.get_logger()
 
 FORMAT = 1
-"""Of all that passes between two versions. A later version must go on reading this one."""
+"""The version of the handover's format. A later release must still be able to read this one."""
 
 _VARIABLE = "BULKHEAD_HANDOVER"
 _FIRST_SYSTEMD_DESCRIPTOR = 3
@@ -25,7 +25,7 @@ _FIRST_SYSTEMD_DESCRIPTOR = 3
 @dataclass
 class Handover:
     listener: socket.socket
-    is_from_systemd: bool = False  # the listener is, and stays open when the router ends
+    is_from_systemd: bool = False  # then the listener stays open when the router ends
     connections: list[socket.socket] = field(default_factory=list)  # each between two requests
     responses: ResponseStore = field(default_factory=ResponseStore)
 
@@ -53,7 +53,7 @@ def inherit() -> Handover | None:
 
 
 def own_command() -> list[str]:
-    """The command that started this process. A script is run anew, as it may now be another's."""
+    """The command that started this process. A script is rerun, as its interpreter may change."""
     is_script = sys.orig_argv[1:] == sys.argv and os.access(sys.argv[0], os.X_OK)
     if is_script:
         return [os.path.abspath(sys.argv[0]), *sys.argv[1:]]

@@ -17,10 +17,10 @@ _MOST_CORES = 16
 class Model:
     hub_id: str
     billions: float  # of parameters
-    cpu_gib: float  # what its computed share needs beside the weights, as `bulkhead check` shows
+    cpu_gib: float  # its computed share minus its weights, as `bulkhead check` shows them
     gpu_gib: float
     formats: Sequence[str | None] = (None,)  # the values of `quantization` to try, best first
-    settings: Mapping[str, int] = field(default_factory=dict)  # which those sizes assume
+    settings: Mapping[str, int] = field(default_factory=dict)  # the config keys those sizes assume
     stored_bytes: int = 2  # for each parameter
 
     @property
@@ -31,7 +31,7 @@ class Model:
 @dataclass(frozen=True)
 class Role:
     models: Sequence[Model]  # best first
-    weight_bytes_per_core: float
+    weight_bytes_per_core: float  # on the CPU, a model with more than this would be too slow
 
 
 _ALL, _NO_INT4 = (None, "int8", "int4"), (None, "int8")  # small models lose too much in 4 bits
@@ -83,8 +83,8 @@ class Choice:
 def propose(devices: Mapping[str, Device], cores: int) -> dict[str, list[Choice]]:
     """Returns each role's choices that fit, best first, with one for each model.
 
-    A role has the memory that the best choices of the roles before it leave. One for which nothing
-    fits is left out.
+    Each role gets the memory that is left after the best choices of the roles before it. A role
+    for which nothing fits is left out.
     """
     room = {
         device: device.memory * _USABLE_PART["gpu" if device.is_cuda else "cpu"]
@@ -104,7 +104,7 @@ def propose(devices: Mapping[str, Device], cores: int) -> dict[str, list[Choice]
 
 
 def _choices(role: Role, devices: Sequence[Device], cores: int) -> Iterator[Choice]:
-    """Any model on a GPU comes before all models on the CPU."""
+    """Yields the choices, best first. Any model on a GPU comes before all models on the CPU."""
     most_on_cpu = role.weight_bytes_per_core * min(cores, _MOST_CORES)
     for on_gpu in (True, False):
         for model in role.models:

@@ -105,10 +105,10 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 class _Commands:
-    """What the signals ask for."""
+    """Handles the signals that reload, upgrade and stop the server."""
 
     def __init__(self, path: Path, own: Handover) -> None:
-        self.successor: socket.socket | None = None  # its listener, once an upgrade is certain
+        self.successor: socket.socket | None = None  # the listener to hand over in an upgrade
         self._path = path
         self._own = own
         self._upgrading: anyio.CancelScope | None = None

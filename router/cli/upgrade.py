@@ -87,5 +87,5 @@ async def rehearse(path: Path, stated_terms: str) -> None:
         raise ConfigError(f"{path} no longer has {lost[0]}. Only a restart can open the server.")
     await check(path, ignored=terms["failed"])
     if needs_cpu_kernels(config, devices):
-        async with local_machine(config) as machine:  # or the waiting requests would wait for it
+        async with local_machine(config) as machine:  # now, while the old version still serves
             await machine.compile_kernels()

@@ -114,7 +114,7 @@ def _host(value: str) -> str:
 
 
 def _origin(value: str) -> str:
-    """Returns it as a browser sends it."""
+    """Returns the origin in the form in which a browser sends it."""
     origin = value.strip().lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:]+\])(:\d+)?", origin):
         raise ValueError(f'must be like http://localhost:3000, with no path, or "*": {value!r}')
@@ -334,7 +334,7 @@ class NamedKey(_Section):
 
 
 KEY_FORMS = ("[plain]", "[named]")
-"""These appear in the location of an error, where the file has nothing."""
+"""The tags of the two forms of a key. pydantic adds them to an error's location."""
 
 ApiKey = Annotated[
     Annotated[Secret, Tag(KEY_FORMS[0])] | Annotated[NamedKey, Tag(KEY_FORMS[1])],

@@ -26,7 +26,7 @@ def with_stated(
 def candidates(entry: ModelConfig, devices: Mapping[str, Device]) -> list[Group]:
     """Where an engine of this entry could run. `auto` is any GPU, or any CPU if there is no GPU.
 
-    A GPU that has a problem is no candidate, and does not make a CPU one either.
+    A GPU that has a problem is left out, and `auto` does not fall back to the CPU because of it.
     """
     if entry.device == "auto":
         # A GPU that the file declares and torch cannot use is of use only to another server.

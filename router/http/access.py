@@ -20,12 +20,12 @@ from router.policy.quota import Quota
 KEY = web.RequestKey("key", SecretStr)
 """The API key of a request, if the server has any."""
 QUOTAS = web.AppKey("quotas", dict[str, Quota])
-"""By the name of each key that has been used."""
+"""The quota of each named key that has been used, by its name."""
 
 
 @web.middleware
 async def check_access(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Decides by the route that matched, so no spelling of a path gets around it."""
+    """Checks the key. It goes by the matched route, so no spelling of a path can bypass it."""
     config, resource = request.app[ROUTER].config, request.match_info.route.resource
     route, number, key = resource.canonical if resource else "", -1, None
     if route.startswith(("/admin", "/metrics")):
@@ -46,7 +46,7 @@ async def check_access(request: web.Request, handler: Handler) -> web.StreamResp
 async def _within_limits(
     request: web.Request, handler: Handler, key: NamedKey
 ) -> web.StreamResponse:
-    """Only a POST counts. One that is refused is refused before its body is read."""
+    """Enforces a named key's limits. They apply only to a POST, before its body is read."""
     quotas, priority = request.app[QUOTAS], Priority[key.priority.upper()]
     quota = quotas[key.name] = quotas.get(key.name) or Quota(key)
     quota.key = key
@@ -65,7 +65,7 @@ async def _within_limits(
 def _require_key(
     request: web.Request, keys: Sequence[SecretStr | NamedKey]
 ) -> tuple[int, SecretStr]:
-    """Returns the key that the request has, and the index of its entry."""
+    """Returns the index of the matching entry, and the request's key. Raises `RequestError`."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     offered = [request.headers.get("X-Api-Key", ""), token if scheme.lower() == "bearer" else ""]
     texts = [text.strip().encode(errors="replace") for text in offered]

@@ -89,7 +89,7 @@ def _logprobs(body: AudioBody, segments: Iterable[Segment]) -> dict[str, Any]:
 
 async def _events(cursor: Cursor, body: AudioBody) -> AsyncIterator[Iterator[bytes]]:
     """Sends each segment as a delta. White space is withheld until text follows it."""
-    space: str | None = None
+    space: str | None = None  # the withheld white space; None until the first text
     async for parts in cursor.transcribed():
         events = []
         for segment in (each for part in parts for each in part.segments):

@@ -24,7 +24,7 @@ UPLOAD_SECONDS = 30.0  # how far an upload may fall behind the slowest rate
 _SLOWEST_BYTES_PER_SECOND = 16 << 10
 _VALUE_BYTES, _CONTAINER_BYTES = 32, 256  # about what each takes once it is parsed
 _MULTIPART_COPIES = 4  # it is also kept in base64, and copied again while it is sent on
-_HEAVY_BYTES = 512 << 10  # of that memory; a lighter body is checked within a few milliseconds
+_HEAVY_BYTES = 512 << 10  # of parsed size; a lighter body is checked within a few milliseconds
 
 BUDGET = web.AppKey("budget", Budget)
 FIELDS = web.RequestKey("fields", object)
@@ -54,7 +54,7 @@ async def read_body(request: web.Request, handler: Handler) -> web.StreamRespons
 
 
 def _may_name_a_model(request: web.Request) -> bool:
-    """A route that the router does not have may be one of another server's."""
+    """Whether a POST may be for a model. An unknown route may belong to an external server."""
     if resource := request.match_info.route.resource:
         return not resource.canonical.startswith("/admin")
     router, error = request.app[ROUTER], request.match_info.http_exception
@@ -89,7 +89,7 @@ class _Upload:
         self._shape = Shape()
         self._size = self._memory = 0
         self._was_dropped = False
-        route = request.match_info.route.resource  # None for another server's
+        route = request.match_info.route.resource  # None for an external server's own route
         takes_forms = route is None or route.canonical.startswith("/v1/audio/")
         self._is_multipart = takes_forms and request.content_type == "multipart/form-data"
         encoding = request.headers.get("Content-Encoding", "identity").lower()

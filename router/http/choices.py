@@ -135,5 +135,5 @@ def _chat_logprobs(logprobs: list[Logprob]) -> dict[str, Any]:
 
 
 def _on_demand(items: Iterator[T], count: int) -> Iterable[T]:
-    """Leaves a long list to be made while it is written. A short one is faster to make now."""
+    """Keeps a long list lazy, to be built while it is sent. A short one is faster to build now."""
     return items if count > _FEW_TOKENS else list(items)

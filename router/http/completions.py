@@ -122,7 +122,7 @@ class _Answer:
             yield b"\n\n"
 
     def _prompt_scores(self) -> dict[str, Any]:
-        """A chat has them once, and a completion in each choice."""
+        """Returns a chat's `prompt_logprobs` field. A completion has it in each choice instead."""
         return prompt_logprobs(self._cursor.entries[0]) if self._form is ChatChoice else {}
 
     def _event(self, index: int, delta: Delta) -> bytes:

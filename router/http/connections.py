@@ -102,7 +102,7 @@ class Connection(web.RequestHandler):
     """aiohttp's protocol, with a deadline for each thing that it waits for from the client."""
 
     def __init__(self, pool: Connections, accepted: socket.socket, patience: float) -> None:
-        """Its first request must come within `patience` seconds."""
+        """The connection's first request must arrive within `patience` seconds."""
         # aiohttp would also inflate the bodies that it discards, without yielding.
         super().__init__(
             pool.server,
@@ -114,7 +114,7 @@ class Connection(web.RequestHandler):
         self._pool = pool
         self._socket: asyncio.Transport | None = None  # aiohttp forgets it before it has closed
         self._body: StreamReader | None = None
-        self._is_serving = self._is_answering = False  # the second lasts until all is written
+        self._is_serving = self._is_answering = False  # answering lasts until the last write
         self._is_muted = False
         self._accepted = accepted
         self._header_bytes = 0
@@ -175,7 +175,7 @@ class Connection(web.RequestHandler):
             self._socket.resume_reading()
 
     def detach(self) -> socket.socket | None:
-        """Gives up its socket, unless it is inside a request or its answer."""
+        """Returns the bare socket and stops serving it, or None during a request or its answer."""
         transport = self._socket
         is_idle = self._awaits_request and not (self._header_bytes or self._is_answering)
         if (
@@ -207,13 +207,13 @@ class Connection(web.RequestHandler):
         self.await_client()
 
     def await_client(self) -> None:
-        """From now until the client sends something, this connection may lose its place."""
+        """Marks the connection as idle, so that a new one may replace it at the limit."""
         if self in self._pool.open:
             self._pool.silent_since[self] = self._pool.loop.time()
             self._pool.silent_since.move_to_end(self)
 
     def occupy(self) -> None:
-        """Keeps this connection's place for a request to a model. Raises `RequestError`."""
+        """Counts this as a request to a model, which is never replaced. Raises `RequestError`."""
         pool = self._pool
         pool.silent_since.pop(self, None)
         if len(pool.occupied) >= (most := pool.limit - SPARE_CONNECTIONS):

@@ -67,7 +67,7 @@ async def overview(request: web.Request) -> web.Response:
 
 @routes.get("/admin/history")
 async def history(request: web.Request) -> web.StreamResponse:
-    """With `after`, the clock of a sample that the caller has, it sends only newer ones."""
+    """Sends the charts' samples. With `?after=CLOCK`, it sends only those that are newer."""
     try:
         after = float(request.query.get("after", "-inf"))
     except ValueError:

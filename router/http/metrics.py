@@ -111,7 +111,7 @@ class _Quotas(Collector):
 
 
 class _Usage(Collector):
-    """Each request counts in one series. That has the label `key` only if its key has a name."""
+    """Usage by model and key. A series has the label `key` only for a named key."""
 
     def __init__(
         self,

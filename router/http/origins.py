@@ -46,7 +46,7 @@ def _is_allowed(request: web.Request) -> bool:
 
 
 def _skips_preflight(request: web.Request) -> bool:
-    """Whether another site's page could send it with no preflight. Extensions are not pages."""
+    """Whether another site's page could send it with no preflight. Browser extensions pass."""
     headers = request.headers
     scheme, _, host = headers[hdrs.ORIGIN].lower().partition("://")
     is_own = host == request.host.lower() or headers.get("Sec-Fetch-Site") == "same-origin"

@@ -46,7 +46,7 @@ def _let_gets_through(pool: Connections) -> None:
             start = parked.recv(len(_GET), socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except OSError as error:
             start = b"nothing yet" if isinstance(error, BlockingIOError) else b""
-        if start in (_GET, b""):  # or its client has left, which the connection will find
+        if start in (_GET, b""):  # empty if the client has left, and aiohttp then closes it
             pool.resume(parked)
         else:
             pool.parked.append(parked)

@@ -13,7 +13,7 @@ from router.answer_limit import AnswerLimit
 from router.http.writing import Writer
 
 QUIET_SECONDS = 2.0
-"""A stream is looked at this often, and gets a keep-alive if it has been quiet for as long."""
+"""A stream that has sent nothing for this long gets a keep-alive. It is checked as often."""
 
 _RETRY_SECONDS, _SHORT_WAIT_SECONDS = 0.5, 10
 _HEADERS = {
@@ -26,9 +26,9 @@ _HEADERS = {
 async def status_is_known(cursor: Cursor, limit: AnswerLimit | None = None) -> None:
     """Waits until a stream may send its headers. Raises the `RequestError` of a bad request.
 
-    Keep-alives can only follow a 200. So a request that waits long is checked ahead of its turn.
+    Keep-alives can only follow a 200, so a request with a long wait is validated while it queues.
     """
-    # A short wait needs no keep-alive, and ends best in a 503, which clients retry.
+    # A short queue_timeout needs no keep-alive. It is better to keep the 503, which clients retry.
     must_wait = cursor.queue_timeout <= _SHORT_WAIT_SECONDS or (limit and limit.counts_prompts)
     delay = None if must_wait else QUIET_SECONDS
     while True:
@@ -80,7 +80,10 @@ def _is_quiet(writer: Writer) -> bool:
 
 
 class _Alarm:
-    """Wakes a quiet stream. Once closed it is in no cycle, so the answer is freed at once."""
+    """Wakes a quiet stream, so that it can send a keep-alive.
+
+    Closing it breaks its reference cycle with the timer, so that the answer is freed at once.
+    """
 
     def __init__(self, writer: Writer, cursor: Cursor) -> None:
         self._writer = writer

@@ -1,4 +1,4 @@
-"""The routes of a model's tokenizer, as vLLM's. Like there, a request need not name its model."""
+"""vLLM's tokenizer routes. As in vLLM, a request may leave out the model if there is only one."""
 
 from typing import Any
 

@@ -53,7 +53,7 @@ def long_list(numbers: list[int]) -> Iterator[orjson.Fragment]:
 
 
 async def respond_in_pieces(request: web.Request, content: object) -> web.StreamResponse:
-    """Sends what `json_pieces` takes."""
+    """Sends `content` as JSON. It may hold iterators, as in `json_pieces`."""
     writer = Writer(request, _JSON_HEADERS)
     with suppress(ConnectionError):  # the client left
         await writer.add(json_pieces(content))

@@ -64,8 +64,8 @@ def _moved(prepared: ReplicaSpec, entry: ModelConfig, group: Group) -> ReplicaSp
 
 
 def _shared_weights(spec: EngineSpec, env: Mapping[str, str], entry: ModelConfig) -> SharedWeights:
-    """An engine checks for itself that the weights which it is given are its own."""
+    """Describes the weights that replicas may share. Each engine still verifies them."""
     settings = (spec.dtype, spec.weight_format, spec.trust_remote_code, spec.kind, spec.unbatched)
     key = blake2b(orjson.dumps([spec.snapshot, spec.device, settings, env])).hexdigest()
-    size = 0 if spec.trust_remote_code else spec.footprint.weights  # which may be only a guess
+    size = 0 if spec.trust_remote_code else spec.footprint.weights  # remote code's is a guess
     return SharedWeights(key, size, is_claimed_once=stated_size(entry, spec.device) is None)

@@ -32,12 +32,12 @@ class ReplicaSpec:
     found: Inspected | None = None  # by its dry run, until it is placed
     number: int = 0  # the model's generation, given when it starts to serve
     ready: Ready | None = None  # what its first engine reported
-    fatal_parts: dict[str, str] = field(default_factory=dict)  # how each has ended an engine
+    fatal_parts: dict[str, str] = field(default_factory=dict)  # by part, the crash that it caused
     starts: int = MAX_FAILED_STARTS  # how often its first engine may fail to start
     failure: Failure | None = None
     down_since: float | None = None  # when its last ready engine ended
     needs_own_weights: bool = False  # it has found that it cannot share a sibling's
-    adapters: dict[str, Snapshot] = field(default_factory=dict)  # they change under its engines
+    adapters: dict[str, Snapshot] = field(default_factory=dict)  # can change with no restart
 
     @property
     def weights(self) -> SharedWeights | None:

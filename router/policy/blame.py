@@ -20,7 +20,7 @@ class Blame:
         self.culprits: list[RequestRecord] = []
         self.untried: list[RequestRecord] = []  # suspects whose clients left before their replay
         self.batch_size = 0  # of the fault that opened the inquiry
-        self.has_suspects = False  # or all its requests were excused
+        self.has_suspects = False  # False if all the requests at the fault were excused
         self._must_recompute: set[RequestRecord] = set()
         self._suspects: list[RequestRecord] = []  # oldest first
         self._struck: list[RequestRecord] = []  # whose strikes a conviction would explain
@@ -67,11 +67,11 @@ class Blame:
                 self._suspects = sorted({*self._suspects, *suspects}, key=lambda r: r.number)
 
     def after_canary(self) -> RequestRecord | None:
-        """An engine has started, so the model itself is sound. Returns whom that convicts."""
+        """An engine has started, so the model is sound. Returns the request that this convicts."""
         convicted, self._accused = self._accused, None
         if convicted:
             self.culprits.append(convicted)
-            # The bystanders lose their strike, or the next poison would replay them to their end.
+            # The others lose their strike. With a second one, they would be replayed in full.
             while self._struck:
                 if (bystander := self._struck.pop()) is not convicted:
                     bystander.strikes = max(0, bystander.strikes - 1)

@@ -9,7 +9,7 @@ from router.policy.replica import Replica
 from router.policy.routing import choose, permitted
 from router.policy.state import ModelState
 
-# Of a prefill, counted once for each token.
+# The rough speed of a prefill, as bytes of weights times tokens, per second.
 _CPU_WEIGHT_BYTES_PER_SECOND, _GPU_WEIGHT_BYTES_PER_SECOND = 2e11, 4e14
 _QUICKEST_RESTART_SECONDS = 0.25
 
@@ -37,7 +37,7 @@ def submit(state: ModelState, records: Sequence[RequestRecord], now: float) -> N
 
 
 def _validate(state: ModelState, record: RequestRecord, now: float) -> None:
-    """It skips the queue, because it is asked on behalf of a request that waits there."""
+    """Sends a validation straight to an engine, because the request that it checks is queued."""
     able = [each for each in permitted(record, state.serving.values()) if each.can_validate]
     if able:
         state.arrivals += 1
@@ -123,7 +123,7 @@ def _hand_over(state: ModelState, replica: Replica, now: float) -> None:
 
 
 def _waits_for_its_cache(record: RequestRecord, replica: Replica, now: float) -> bool:
-    """A sibling must compute the whole context. We wait for as long as that would roughly take."""
+    """Whether to wait for the restart. The limit is the time of a prefill on a sibling."""
     spec, ready = replica.spec.engine, replica.spec.ready
     if not (isinstance(spec, EngineSpec) and ready and ready.keeps_cache):
         return False

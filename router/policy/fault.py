@@ -23,7 +23,7 @@ class Fault:
 
 @dataclass(eq=False)
 class Incident:
-    """One engine's end, with all that a crash report says of it."""
+    """The death of one engine, with everything that its crash report needs."""
 
     fault: Fault
     gone: Gone

@@ -1,4 +1,4 @@
-"""What can be said to a model's actor, and how each message changes its state."""
+"""The messages that a model's actor receives, and how each message changes its state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -126,7 +126,7 @@ def handle(state: ModelState, message: Message, now: float) -> None:
 
 
 def recover(state: ModelState, message: Message | None, cause: str, now: float) -> None:
-    """After a bug in handling a message, or in a step, gives up only what that was about."""
+    """After an exception in the actor, fails only the engine, request or edit that was involved."""
     match message:
         case FromEngine(replica) if replica.engine:
             replica.engine.kill(Fault("exception", cause), now)

@@ -3,8 +3,9 @@
 from typing import Literal, get_args
 
 Phase = Literal["queue", "loading", "engine_queue", "prefill", "decode", "paused", "sending"]
-"""It waits for room in an engine, for an engine to load, or for its turn inside one. A pause lasts
-from a crash or a preemption until the answer goes on. `sending` follows the engine's last word.
+"""In `queue` a request waits for room in an engine, in `loading` for an engine to load, and in
+`engine_queue` for the engine's scheduler. `paused` lasts from a crash or a preemption until the
+answer goes on. `sending` lasts from when the engine has finished until the client is done.
 """
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -16,8 +17,8 @@ class Phases:
 
     def __init__(self) -> None:
         self.current: Phase | None = None
-        self.seconds = dict.fromkeys(PHASES, 0.0)  # of those that have ended
-        self.spans: list[tuple[Phase, float, float]] = []  # the first of them, with start and end
+        self.seconds = dict.fromkeys(PHASES, 0.0)  # without the current phase's time
+        self.spans: list[tuple[Phase, float, float]] = []  # phase, start and end, up to a limit
         self.since = 0.0
 
     def enter(self, phase: Phase | None, now: float) -> None:

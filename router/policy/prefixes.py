@@ -29,7 +29,7 @@ def prefix_marks(request: Request, adapter: str | None = None) -> list[int]:
 
 
 class Prefixes:
-    """The marks that one engine has seen, as many as its cache could hold."""
+    """The prefix hashes that one engine has seen, up to as many as its KV cache could hold."""
 
     def __init__(self, tokens: int) -> None:
         self._capacity = tokens // PIECE_TOKENS

@@ -1,4 +1,4 @@
-"""Remembers suspects and culprits by fingerprint, so that sending one again clears nothing."""
+"""Remembers suspects and culprits by fingerprint, so that a retry does not escape the blame."""
 
 from engine_proc.protocol import RequestError
 from router.policy.record import RequestRecord

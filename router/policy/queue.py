@@ -11,7 +11,7 @@ from engine_proc.protocol import Priority, RequestError
 from router.policy.record import RequestGroup, RequestRecord
 
 PATIENCE = 9
-"""A priority that has been passed over so many times gets the next turn, so that none starves."""
+"""A priority that has been passed over this many times gets the next turn, so that none starves."""
 
 _Groups = OrderedDict[RequestGroup, None]
 _Clients = OrderedDict[str, _Groups]
@@ -94,7 +94,7 @@ class FairQueue:
         return self._line(group)[group.caller.client]
 
     def _end_turn(self, group: RequestGroup) -> None:
-        """Moves a group behind its client's others, except those that the client has put later."""
+        """Moves a group behind its client's others, but ahead of those with a higher `order`."""
         groups = self._own(group)
         others = (each for each in reversed(groups) if each is not group)
         later = list(takewhile(lambda each: each.order > group.order, others))

@@ -14,7 +14,7 @@ Meter = Callable[[], int]
 
 
 class Quota:
-    """Tokens are a debt that is paid off at the key's rate.
+    """One key's open requests and token bucket. Used tokens are a debt, repaid at the key's rate.
 
     What a request will use is not known when it arrives. So it is let in while the debt is below
     one minute's tokens, and what it takes beyond that delays the requests after it.
@@ -25,7 +25,7 @@ class Quota:
         self.open_requests = 0
         self.refusals: Counter[str] = Counter()  # by limit
         self._debt = self._paid_at = 0.0
-        self._meters: dict[Meter, int] = {}  # with what each has been charged
+        self._meters: dict[Meter, int] = {}  # each open request's meter, and its charge so far
 
     def check(self, now: float) -> None:
         """Raises `RequestError` if the key may not open another request now."""

@@ -47,7 +47,7 @@ class RequestGroup:
     waiting: deque["RequestRecord"] = field(default_factory=deque)  # those in the model's queue
     waiting_since: float = 0.0
     spec: ReplicaSpec | None = None
-    bound: set[int] = field(default_factory=set)  # the numbers of those that depend on `spec`
+    bound: set[int] = field(default_factory=set)  # the numbers of the records bound to `spec`
 
 
 class RequestRecord:
@@ -78,12 +78,12 @@ class RequestRecord:
         self.is_in_batch = False
         self.preemptions = 0
         self.stage: Literal["new", "submitted", "interrupted"] = "new"
-        self.suspected_at: int | None = None  # the replica at whose fault it was present
-        self.strikes = 0  # faults that it was present at, and that no other request explains
+        self.suspected_at: int | None = None  # the index of the replica that crashed with it
+        self.strikes = 0  # crashes while an engine held it, which no other request explains
         self.is_excused = False  # it has gone on without a strike after one fault
         self.was_recomputed = False  # its last engine used no cached block for it
         self.kills = 0  # kills from outside that it has lived through
-        self.generation: ReplicaSpec | None = None  # what answers it
+        self.generation: ReplicaSpec | None = None  # the spec whose weights answer it
         self.accepted: Accepted | None = None
         self.output = _output_for(request)
         self.error: RequestError | None = None
@@ -145,7 +145,7 @@ class RequestRecord:
         return spec.is_command == isinstance(self.request, Forward)
 
     def bind(self, spec: ReplicaSpec) -> None:
-        """Gives the request to a spec that it can run on. Other weights start it afresh.
+        """Binds the request to a spec that it can run on. If the weights differ, it starts again.
 
         It fails if its adapter has been removed meanwhile.
         """

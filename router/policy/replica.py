@@ -233,14 +233,14 @@ class Replica:
         elif (used := self.memory_used()) <= (share := self.spec.engine.budget):
             self._start_spare(engine, share - used, now)
         elif self.spare and not self.spare.is_killed and not self.spec.engine.device.is_cuda:
-            self.spare.kill(now)  # it gives way to the live engine
+            self.spare.kill(now)  # to make room for the live engine
         else:
             cause = f"it used {format_bytes(used)}, past its share of {format_bytes(share)}"
             engine.kill(Fault("memory", cause), now)
 
     def on_event(self, session: int, event: EngineEvent, now: float) -> None:
         engine = self.engine
-        if self.spare and self.is_spare(session):  # which says nothing unless it fails
+        if self.spare and self.is_spare(session):  # a spare sends events only if it fails
             if isinstance(event, Gone):
                 self.spare = None
             else:
@@ -284,7 +284,7 @@ class Replica:
                 engine.recall(self._blame.on_trial)
 
     def _watch_share(self, engine: EngineSession, now: float) -> None:
-        """A command is told its share, and may take more."""
+        """Warns of a command that is over its share, or kills it if `enforce_memory` is set."""
         excesses = (
             f"{format_bytes(used)} of {share.device}, past its share of {format_bytes(share.size)}"
             for share, used in zip(self.spec.place, engine.reported_memory, strict=False)
@@ -317,7 +317,8 @@ class Replica:
         if now < self._spare_at or self.spare or self._blame.is_open or self.is_retired:
             return
         self._spare_at = math.inf
-        if not isinstance(spec, EngineSpec) or spec.trust_remote_code:  # which may do anything
+        # A checkpoint's own code may do anything, so it never runs beside the live engine.
+        if not isinstance(spec, EngineSpec) or spec.trust_remote_code:
             return
         if spec.device.is_cuda or (engine.shared_bytes and room >= spec.footprint.spare):
             self.spare = Spare(*self._new_process())
@@ -367,7 +368,7 @@ class Replica:
             engine.submit(self.backlog.popleft(), now)
 
     def _cheap_tokens(self) -> float:
-        """A context that fits in one step is recomputed. So is any, if no cache is kept."""
+        """Returns the longest context that a suspect's first replay recomputes without the cache."""
         spec, ready = self.spec.engine, self.spec.ready
         if isinstance(spec, EngineSpec) and ready and ready.keeps_cache:
             return spec.max_num_batched_tokens

@@ -54,9 +54,9 @@ def require_kind(kind: Kind, state: ModelState) -> None:
 
 
 def is_plainly_acceptable(request: Generate, state: ModelState) -> bool:
-    """Whether it is sure without a tokenizer that an engine would accept the request.
+    """Whether the router can be sure, without a tokenizer, that an engine would accept the request.
 
-    That takes plain text that would fit even if each of its bytes were a token.
+    This is true only of plain text that would fit even if each of its bytes were a token.
     """
     spec = state.target.specs[0] if state.target else None
     if spec is None or not isinstance(spec.engine, EngineSpec) or spec.engine.kind != "generate":

@@ -12,7 +12,7 @@ class RestartPolicy:
     """Says how long to wait before the next start, or that the model has failed."""
 
     def __init__(self, first_starts: int = MAX_FAILED_STARTS) -> None:
-        """`first_starts` may be spent on the first engine; later ones get the full number."""
+        """The first engine gets `first_starts` tries. Later ones get `MAX_FAILED_STARTS`."""
         self._starts_left = first_starts
         self._streak = 0  # failures with no request finished between them
         self._last_failure = 0.0

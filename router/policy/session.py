@@ -49,9 +49,9 @@ class EngineSession:
         self.excess: str | None = None  # by how much a command is over its share
         self.cache_used: float | None = None
         self.prefixes = Prefixes(0)
-        self.last_taken = 0  # the number of a request
+        self.last_taken = 0  # the arrival number of the last request that it was given
         self.held: dict[int, RequestRecord] = {}  # by ticket, until the engine has let go
-        self.sequences = 0  # the open choices of those
+        self.sequences = 0  # the open choices of the held requests
         self._recalled: set[int] = set()
         self._tickets = itertools.count()
         self._tune = tune

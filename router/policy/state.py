@@ -32,7 +32,7 @@ Reply = Callable[[Outcome], None]
 
 @dataclass(eq=False)
 class Edit:
-    """Settings on their way into effect."""
+    """A change of settings that is being applied."""
 
     settings: ModelConfig
     replies: list[Reply] = field(default_factory=list)  # none if the router itself began it
@@ -48,7 +48,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Turn:
-    """When a model's last engine became ready, and for whom."""
+    """When a model's last engine became ready, and which requests were waiting for it."""
 
     began: float
     load_seconds: float
@@ -72,7 +72,7 @@ class ModelState:
         self.refusal: str | None = None  # why older settings are in effect than `desired`
         self.has_stale_adapter = False  # an engine has found its files changed
         self.stay_unloaded = False  # it was unloaded by hand
-        self.removal: str | None = None  # what its clients are told
+        self.removal: str | None = None  # once it is removed, the error that its clients get
         self.awaited: dict[Action, list[Reply]] = {"loaded": [], "unloaded": [], "removed": []}
 
         # The first plan is the last good one. Any others have yet to prove that they load, and
@@ -93,7 +93,7 @@ class ModelState:
         self.replicas: list[Replica] = []  # each until its process is gone
         self.serving: dict[int, Replica] = {}  # by index, those that get new requests
         self.queue = FairQueue()
-        self.had_engine = False  # a ready one, when the queue was last looked at
+        self.had_engine = False  # whether one was ready when the queue was last looked at
         self.quarantine = Quarantine()
         self.arrivals = 0
         self.last_used = 0.0
@@ -121,7 +121,7 @@ class ModelState:
 
     @property
     def startup_timeout(self) -> float:
-        """New engines get their own settings' time to load."""
+        """The target plan's `startup_timeout`, so that it applies to the engines of a rollout."""
         return (self.plans[-1].settings if self.plans else self.desired).startup_timeout
 
     @property

@@ -100,7 +100,7 @@ def next_step(state: ModelState, now: float) -> Step | None:
 
 
 def may_shrink(state: ModelState) -> bool:
-    """Whether another model that lacks memory should wait for this one's claim to change."""
+    """Whether this model's claim may soon shrink, so that another that lacks memory should wait."""
     edit, target = state.edit, state.target
     if target is None or state.is_closed:
         return False
@@ -275,5 +275,5 @@ def _is_wanted_back(state: ModelState) -> bool:
 
 
 def _live(state: ModelState) -> list[Replica]:
-    """Nothing waits for a process that has outlived SIGKILL."""
+    """Leaves out replicas whose process has outlived SIGKILL, so that nothing waits for them."""
     return [replica for replica in state.replicas if not replica.stuck]

@@ -28,7 +28,7 @@ class Budget:
         self._uploads.pop(hold, None)
 
     def charge(self, hold: "Hold", size: int) -> None:
-        """Sets what `hold` takes. Raises `RequestError` if there is no room for that."""
+        """Charges `hold` a total of `size` bytes. Raises `RequestError` if there is no room."""
         while size > max(hold.charged, TOTAL_BYTES - (self.used - hold.charged + size)):
             slow_since = self._clock() - _SLOW_UPLOAD_SECONDS
             others = (each for each in self._uploads if each is not hold and each.charged)

@@ -11,7 +11,7 @@ from anyio.lowlevel import RunVar
 from engine_proc.protocol import RequestError
 
 SLICE_SECONDS = 0.005
-"""How long work that can be cut into pieces runs before it takes a new turn."""
+"""How long heavy work may run before it yields to the event loop with `take_turn`."""
 
 _REST_SECONDS = 0.001
 _turns = RunVar[asyncio.Lock]("turns")
@@ -43,7 +43,7 @@ async def for_each(items: Iterable[T], action: Callable[[T], object]) -> None:
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Runs Python code that cannot be cut into pieces, and returns in a turn of its own.
+    """Runs heavy work that cannot be cut into pieces in a thread, with a rest before and after.
 
     Only one such thread runs at a time, because each competes with the event loop for the GIL.
     """

@@ -80,7 +80,7 @@ _Texts = Annotated[Items[str], _Count, BeforeValidator(_listed)]
 
 
 class _Pair(Strict):
-    """As transformers' pipeline takes one."""
+    """A pair of texts, in the form that transformers' pipeline takes."""
 
     text: str
     text_pair: str

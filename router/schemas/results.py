@@ -40,7 +40,7 @@ class Choice:
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
-    cached_tokens: int  # of the prompt's
+    cached_tokens: int  # the prompt tokens that were found in the prefix cache
     completion_tokens: int
 
 
@@ -84,7 +84,7 @@ class Assembler:
         self._unsent: list[Logprob] = []
 
     def add(self, deltas: Sequence[Delta]) -> Choice:
-        """Returns what is new. A call comes once it is whole, and one that broke off as text."""
+        """Returns what is new. A tool call is returned whole, or as plain text if it broke off."""
         texts, calls = [], []
         for delta in deltas:
             text = delta.text
@@ -102,7 +102,7 @@ class Assembler:
         return self._choice(deltas, "".join(texts), calls)
 
     def stream(self, deltas: Sequence[Delta]) -> tuple[Choice, list[IdentifiedPiece]]:
-        """Returns what is new but for the calls, and the calls' pieces."""
+        """Returns the new text and logprobs, and separately the new pieces of tool calls."""
         pieces = [each for delta in deltas if delta.calls for each in self._identified(delta)]
         return self._choice(deltas, "".join(delta.text for delta in deltas), []), pieces
 
@@ -123,7 +123,10 @@ class Assembler:
         return Choice(last.choice, text, reasoning, calls, logprobs, last.finish_reason)
 
     def _settled(self, *, has_ended: bool) -> list[Logprob]:
-        """A token's logprob waits while its text does. A stop string takes the text from both."""
+        """Returns the logprobs that may be sent. One is withheld for as long as its text is.
+
+        If a stop string ends the answer, it is cut from the logprobs' tokens too.
+        """
         logprobs = self._unsent
         count, withheld = len(logprobs), logprobs[-1].withheld if logprobs else 0
         while withheld > 0 and count:

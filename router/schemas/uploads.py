@@ -18,7 +18,7 @@ _LONGEST_FIELD = 1 << 16
 
 
 class Form:
-    """Its methods raise `RequestError`."""
+    """A parsed multipart/form-data body. Its methods raise `RequestError`."""
 
     def __init__(self, content_type: str, body: bytes) -> None:
         self._content_type, self._body = content_type, memoryview(body)

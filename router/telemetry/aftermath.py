@@ -1,4 +1,4 @@
-"""What follows a crash: its verdict, the next engine, and the fate of each request that it held."""
+"""Tracks what follows a crash: the verdict, the recovery time, and how each held request ends."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +7,7 @@ from router.policy.fault import Incident
 from router.policy.record import RequestRecord
 
 Outcome = Literal["waiting", "running", "finished", "left", "failed"]
-"""`running` has gone on in another engine. `left` means that the client has hung up."""
+"""`running` means that another engine has resumed it, and `left` that its client has hung up."""
 
 _CLIENT_LEFT = 499
 
@@ -23,7 +23,10 @@ class Fate:
 
 
 class Aftermath:
-    """Lets go of each request when it has ended, so that a long stream keeps no other in memory."""
+    """Follows one crash until its report can no longer change.
+
+    It drops each request that has ended, so that one long stream does not keep the rest in memory.
+    """
 
     def __init__(self, incident: Incident) -> None:
         held = incident.held
@@ -42,7 +45,7 @@ class Aftermath:
         return self._incident is None and not self._open
 
     def update(self, now: float) -> bool:
-        """Looks at the incident and its requests again. Returns whether there is news."""
+        """Reads the incident and its requests again. Returns whether anything has changed."""
         before = (self.recovery_seconds, list(self.fates))
         # A suspect runs for a few steps in its replay, and then waits again for the verdict.
         has_verdict = self._incident is None or self._incident.verdict != "pending"

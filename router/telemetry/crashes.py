@@ -40,7 +40,7 @@ class HeldRequest(BaseModel):
     kind: str | None = None  # `validate` is the early check of a request that waits in the queue
     key: str | None = None  # the name of its API key
     outcome: Outcome | None = None  # None in a report from an older version
-    waited_seconds: float | None = None  # from the engine's last word until it went on or ended
+    waited_seconds: float | None = None  # from the engine's last message until it resumed or ended
     final_tokens: int | None = None  # generated in all, once it has ended
     error_status: int | None = None
 
@@ -136,7 +136,7 @@ class CrashLog:
                 del self._followed[report.id]
 
     def _revise(self, report: CrashReport, aftermath: Aftermath) -> None:
-        """Makes a new version, because a thread may be writing the last one."""
+        """Queues an updated copy of the report, because a thread may be writing the last one."""
         pairs = zip(report.requests, aftermath.fates, strict=True)
         requests = [held.model_copy(update=vars(fate)) for held, fate in pairs]
         news = {"requests": requests, "recovery_seconds": aftermath.recovery_seconds}

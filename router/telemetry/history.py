@@ -1,7 +1,7 @@
 """The last hour of each model's throughput, latency and memory, for the dashboard's charts.
 
-Samples are differences of the totals that the metrics already keep, so a request costs nothing
-more. Each model has a fixed number of them.
+Samples are differences of the totals that the metrics already keep, so they add no work to a
+request. Each model keeps a fixed number of samples.
 """
 
 from collections import deque
@@ -43,7 +43,7 @@ class Totals:
 class Sample:
     """Covers the time since the sample before it. A mean is None if nothing was measured."""
 
-    clock: float  # the event loop's
+    clock: float  # the event loop's time when it was taken
     generation_rate: float  # in tokens a second
     prompt_rate: float
     first_token_seconds: float | None

@@ -55,7 +55,7 @@ class Outlet(io.TextIOBase):
     def _write(self, text: str) -> None:
         try:
             descriptor = self.fileno()
-        except (io.UnsupportedOperation, AttributeError):  # a stream in memory has no reader
+        except (io.UnsupportedOperation, AttributeError):  # a stream in memory cannot block
             assert self.stream is not None
             self.stream.write(text)
             self.stream.flush()

@@ -1,4 +1,4 @@
-"""What the log and the trace say of a request that has ended."""
+"""The summary of a request that has ended, from which its log line and its spans are made."""
 
 from dataclasses import dataclass
 

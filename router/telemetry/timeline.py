@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 KEPT = 100
-"""So many crashes are kept, and as many other happenings, so that neither pushes out the other."""
+"""The number of crashes that are kept. Other entries have a separate limit of the same size."""
 
 _LONGEST_TEXT = 500
 
@@ -17,7 +17,7 @@ class Happening:
     text: str
     report: str | None  # the id of a crash report
     while_loading: bool = False  # it is the crash of an engine that never became ready
-    count: int = 1  # of the failed starts that it stands for; the other fields are of the last
+    count: int = 1  # of repeated failed starts; the other fields describe the last one
 
     @property
     def is_failed_start(self) -> bool:
@@ -37,7 +37,7 @@ class Timeline:
         time: datetime | None = None,
         while_loading: bool = False,
     ) -> None:
-        """A model that cannot start is tried every minute, so its repeats share one line."""
+        """Adds an entry. A failed model is retried every minute, so those repeats are merged."""
         time = time or datetime.now(UTC)
         new = Happening(time, model, kind, text[:_LONGEST_TEXT], report, while_loading)
         if new.is_failed_start and (earlier := self._repeated_by(new)):
@@ -49,7 +49,7 @@ class Timeline:
             self.happenings.remove(alike[0])
 
     def _repeated_by(self, new: Happening) -> Happening | None:
-        """Finds the line of the same kind, if the model has done nothing but fail since."""
+        """Finds the entry of the same kind, if the model has done nothing but fail since."""
         for earlier in (each for each in reversed(self.happenings) if each.model == new.model):
             if not (earlier.is_failed_start or earlier.kind == "refused"):
                 break

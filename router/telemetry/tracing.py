@@ -19,7 +19,10 @@ log = structlog.get_logger()
 
 @asynccontextmanager
 async def open_tracing() -> AsyncIterator[Trace | None]:
-    """A fault only turns tracing off, because a cluster may set these variables everywhere."""
+    """Yields the function that traces a request, or None if tracing is off.
+
+    A bad setting is logged and not raised, because a cluster may set `OTEL_*` for every process.
+    """
     sender = None
     try:
         if exporters := _wanted_exporters():

@@ -29,7 +29,7 @@ class Check:
 
 
 def checks(stated: Readiness | None) -> list[Check]:
-    """The first of them that a server answers is its canary."""
+    """Returns the requests to try. The first one that a server answers becomes its canary."""
     hello = [{"role": "user", "content": "Hello"}]
     usual: list[tuple[Forward, Kind | None]] = [
         (Forward("/v1/chat/completions", {"messages": hello, "max_tokens": 2}), "generate"),

@@ -64,7 +64,10 @@ class _SeamStops:
 
 
 class Splicer:
-    """Its methods raise `Differs`, and `RequestError` for the server's own error event."""
+    """Joins one attempt's events onto what the client already has.
+
+    Its methods raise `Differs`, and `RequestError` for the server's own error event.
+    """
 
     def __init__(
         self, transcript: Transcript, body: Json, continuation: Continuation | None = None

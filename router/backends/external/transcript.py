@@ -26,7 +26,7 @@ def read(dialect: Dialect, fields: Json) -> Reading:
 
 
 class Transcript:
-    """It is rebuilt from the delivered events, so nothing else has to outlive a server."""
+    """The answer so far. It is rebuilt from the delivered events, so no other state is needed."""
 
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
@@ -49,7 +49,7 @@ class Transcript:
         return {choice: joined(pieces) for choice, pieces in self._pieces.items()}
 
     def tokens_without(self, end: str) -> int:
-        """Leaves out the events that hold some of this end of the text."""
+        """Returns the token count, without the last events that together hold the suffix `end`."""
         tokens, rest = self.tokens, len(end)
         for piece in reversed(self._pieces.get(0, ())):
             if rest <= 0:

@@ -53,7 +53,7 @@ class Answer:
 
 
 class Upstream:
-    """Its methods raise `Broken`, or `RequestError` with the server's own error."""
+    """The HTTP client. Its methods raise `Broken`, or `RequestError` for the server's own error."""
 
     def __init__(self, port: int, model: str) -> None:
         self.model = model

@@ -180,7 +180,10 @@ class Channel:
             self._loop.add_reader(pipe, self._read, pipe, scratch)
 
     def _fill_inbox(self, pipe: socket.socket, scratch: memoryview) -> bool:
-        """Returns False at the pipe's end. Reads all there is: after a reset, uvloop calls once."""
+        """Returns False at the pipe's end.
+
+        It reads all that is there, because after a connection reset uvloop calls back only once.
+        """
         try:
             for _ in range(_READS_PER_TURN):
                 if not (count := pipe.recv_into(scratch)):

@@ -16,7 +16,7 @@ from router.backends.process.forkservers import ForkServers
 from router.backends.progress import reporting
 
 DryRun = Callable[[Inspect, float, FilteringBoundLogger], Awaitable[Inspected]]
-"""Takes the most seconds that it may last. Raises `LoadFailed`."""
+"""Runs a dry run. The float is its timeout in seconds. Raises `LoadFailed`."""
 
 _AT_ONCE = 4
 _REMEMBERED = 256

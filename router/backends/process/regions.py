@@ -16,7 +16,7 @@ from engine_proc.protocol import MAX_DESCRIPTORS, NO, YES, RegionAction, RegionK
 
 
 class Holdings:
-    """Those of one machine."""
+    """The regions of all the replicas on one machine."""
 
     def __init__(self) -> None:
         self._held: dict[int, Holding] = {}
@@ -48,7 +48,7 @@ class Holdings:
             self._closer.submit(os.close, descriptor)
 
     async def closed(self) -> None:
-        """Waits until the memory of all that has been given up is free."""
+        """Waits until every descriptor that was passed to `close_soon` is closed."""
         await asyncio.wrap_future(self._closer.submit(int))
 
 
@@ -60,7 +60,7 @@ class Holding:
         self._machine = machine
         self._regions: dict[RegionKind, list[int]] = {kind: [] for kind in RegionKind}
         self._processes = 0
-        self._packer: socket.socket | None = None  # the line of the engine that makes the copy
+        self._packer: socket.socket | None = None  # the socket of the engine that is packing
         self._packed = anyio.Event()
         self._has_private_copy = False
 

@@ -64,7 +64,7 @@ class BlockReply(ABC):
 
     @abstractmethod
     def keep_alive(self) -> Event:
-        """An event and not a comment, because some clients time only the gaps between events."""
+        """Returns an event, because some clients' timeouts take no notice of an SSE comment."""
 
     def frame(self, event: Event) -> bytes:
         return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event))

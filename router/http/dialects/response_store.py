@@ -16,7 +16,7 @@ Owner = SecretStr | None  # an API key
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """It is JSON, so that its size is known and the garbage collector has little to walk."""
+    """One response, kept as JSON so that its size is known and garbage collection stays fast."""
 
     previous_id: str | None
     input: bytes  # the request's own items, without those of earlier responses
@@ -29,7 +29,7 @@ class Stored:
 
 
 class ResponseStore:
-    """An owner sees only its own responses. When it is full, the owner with the most gives way."""
+    """Each API key sees only its own responses. A full store evicts from the key with the most."""
 
     def __init__(self, capacity: int = STORE_BYTES) -> None:
         self._capacity = capacity
@@ -44,7 +44,7 @@ class ResponseStore:
         return store
 
     def entries(self) -> list[list[Any]]:
-        """All of it as JSON values, for `of`. They include the API keys."""
+        """Returns the whole store as JSON values that `of` reads. They include the API keys."""
         entries = []
         for owner, own in self._owners.items():
             for id, stored in own.items():

@@ -55,7 +55,7 @@ class _Namespace(Strict):
 
 
 class _Hosted(Strict):
-    """One that OpenAI runs, or defines for its own models. It is left out."""
+    """A tool that OpenAI runs, or defines for its own models. The model is not shown it."""
 
     type: str
 
@@ -104,7 +104,7 @@ def offered(tools: Iterable[Tool], within: _Namespace | None = None) -> dict[str
 
 
 def aliases(tools: dict[str, Offered]) -> dict[str, str]:
-    """Models often write a namespace with a dot, or leave it out."""
+    """Maps other spellings to tools, because models often write `namespace.name` or just `name`."""
     uses = Counter(tool.name for tool in tools.values())
     inside = {name: tool for name, tool in tools.items() if tool.namespace}
     dotted = {f"{tool.namespace}.{tool.name}": name for name, tool in inside.items()}

@@ -58,7 +58,7 @@ def opaque(fields: Json) -> Piece:
 
 
 class Dialect:
-    """This one is for an unknown API, whose events can only be compared whole.
+    """The base class also serves for an unknown API, whose events can only be compared whole.
 
     An instance remembers what one client has been sent. Its methods may raise `ODD_SHAPE`.
     """

@@ -120,7 +120,7 @@ class Chat(Completions):
                 self._have_role.add(choice.get("index", 0))
 
     def adopt(self, fields: Json, prefilled: PrefillUsage) -> list[Json]:
-        """Some clients join the roles of all chunks, as they do the text."""
+        """Drops a repeated `role`, because some clients concatenate the roles of all chunks."""
         for choice in fields.get("choices") or ():
             is_repeated = choice.get("index", 0) in self._have_role and choice["delta"].pop(
                 "role", ""
