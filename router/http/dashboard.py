@@ -14,6 +14,7 @@ from router.http.access import QUOTAS
 from router.http.wire import ROUTER
 from router.http.writing import respond, respond_in_pieces
 from router.policy.quota import Quota
+from router.policy.record import CLIENT_LEFT
 from router.router import Router
 from router.telemetry.crashes import report_paths
 from router.telemetry.history import SAMPLE_SECONDS, Totals
@@ -99,8 +100,8 @@ def _usage_by_key(router: Router, quotas: Mapping[str, Quota]) -> list[dict[str,
         row: dict[str, object] = {
             "name": name or None,
             "answered": sum(each.finished.total() for each in used),
-            # A client that leaves has the status 499, and is no failure of the server's.
-            "failed": sum(each.failed.total() - each.failed[499] for each in used),
+            # A client that hangs up is not a failure of the server.
+            "failed": sum(each.failed.total() - each.failed[CLIENT_LEFT] for each in used),
             "prompt_tokens": sum(each.prompt_tokens for each in used),
             "cached_tokens": sum(each.cached_tokens for each in used),
             "generation_tokens": sum(each.generation_tokens for each in used),

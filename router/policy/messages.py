@@ -10,7 +10,7 @@ from router.config.schema import ModelConfig
 from router.planning.spec import ReplicaSpec
 from router.policy import dispatch
 from router.policy.fault import Fault
-from router.policy.record import RequestRecord, unavailable
+from router.policy.record import CLIENT_LEFT, RequestRecord, unavailable
 from router.policy.replica import Replica
 from router.policy.state import Edit, ModelState, Outcome, Reply
 
@@ -93,7 +93,7 @@ def handle(state: ModelState, message: Message, now: float) -> None:
         case Submit(records):
             dispatch.submit(state, records, now)
         case Abort(records):
-            dispatch.abort(state, records, RequestError("The client left.", status=499))
+            dispatch.abort(state, records, RequestError("The client left.", status=CLIENT_LEFT))
         case Tick(devices):
             _tick(state, devices, now)
         case Configure():

@@ -33,6 +33,9 @@ from router.policy.caller import ANYONE, Caller
 from router.policy.phases import Phases
 from router.policy.prefixes import prefix_marks
 
+CLIENT_LEFT = 499
+"""The status of a request whose client has hung up, as in nginx."""
+
 
 @dataclass(eq=False)
 class RequestGroup:

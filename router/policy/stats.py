@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from engine_proc.protocol import TokenizerRequest
-from router.policy.record import RequestRecord
+from router.policy.record import CLIENT_LEFT, RequestRecord
 
 SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 """The upper bounds of every histogram's buckets."""
@@ -75,7 +75,7 @@ class ModelStats:
         usage.prompt_tokens += output.prompt_tokens or 0
         usage.cached_tokens += output.cached_tokens
         if record.error or not record.ended:
-            usage.failed[record.error.status if record.error else 499] += 1
+            usage.failed[record.error.status if record.error else CLIENT_LEFT] += 1
             return
         usage.finished[output.finish_reason] += 1
         self.prefill_time.observe(record.phases.seconds["prefill"])

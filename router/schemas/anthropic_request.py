@@ -16,6 +16,9 @@ from router.schemas.anthropic_blocks import (
 )
 from router.schemas.checking import Items, Strict, parse
 
+STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+"""Anthropic's `stop_reason` for each of OpenAI's finish reasons."""
+
 
 class _Message(Strict):
     role: Literal["user", "assistant", "system"]

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from router.policy.fault import Incident
-from router.policy.record import RequestRecord
+from router.policy.record import CLIENT_LEFT, RequestRecord
 
 Outcome = Literal["waiting", "running", "finished", "left", "failed"]
 """`running` means that another engine has resumed it, and `left` that its client has hung up."""
-
-_CLIENT_LEFT = 499
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def _fate(record: RequestRecord, waited: float | None) -> Fate:
     tokens = record.output.generated_tokens
     if record.error is None:
         return Fate("finished", waited, tokens)
-    if record.error.status == _CLIENT_LEFT:
+    if record.error.status == CLIENT_LEFT:
         return Fate("left", waited, tokens)
     return Fate("failed", waited, tokens, record.error.status)
 

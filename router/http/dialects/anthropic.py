@@ -14,11 +14,9 @@ from router.http.dialects.blocks import Block, BlockReply, Event
 from router.http.dialects.extensions import as_chat_body
 from router.http.wire import ROUTER, anthropic_error
 from router.http.writing import respond
-from router.schemas.anthropic_request import MessagesBody
+from router.schemas.anthropic_request import STOP_REASONS, MessagesBody
 
 routes = web.RouteTableDef()
-
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
 @routes.post("/v1/messages")
@@ -85,7 +83,7 @@ class _Message(BlockReply):
 
     def _ending(self) -> Event:
         stop = self.last.stop_string
-        reason = "stop_sequence" if stop else _STOP_REASONS[self.last.finish_reason or "stop"]
+        reason = "stop_sequence" if stop else STOP_REASONS[self.last.finish_reason or "stop"]
         request, generated = self.cursor.entries[0].request, self.cursor.usage().completion_tokens
         assert isinstance(request, Generate)
         if reason == "max_tokens" and generated != request.sampling.max_tokens:

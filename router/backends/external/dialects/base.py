@@ -51,6 +51,13 @@ class PrefillUsage(NamedTuple):
     def prompt(self, reported: int) -> int:
         return self.prompt_tokens or max(0, reported - self.tokens)
 
+    def corrected(self, usage: Json, prompt_field: str, answer_field: str) -> Json:
+        """Returns one of OpenAI's usage objects, with the prefill counted in the answer."""
+        prompt, answer = self.prompt(usage[prompt_field]), usage[answer_field] + self.tokens
+        if (details := usage.get(f"{prompt_field}_details")) and details.get("cached_tokens"):
+            details["cached_tokens"] = min(prompt, details["cached_tokens"])
+        return usage | {prompt_field: prompt, answer_field: answer, "total_tokens": prompt + answer}
+
 
 def opaque(fields: Json) -> Piece:
     stable = {key: value for key, value in fields.items() if key not in _VARYING}

@@ -67,12 +67,7 @@ class Completions(TextDialect):
     def adopt(self, fields: Json, prefilled: PrefillUsage) -> list[Json]:
         fields = self._with_identity(fields)
         if prefilled.tokens and (usage := fields.get("usage")):
-            prompt = prefilled.prompt(usage["prompt_tokens"])
-            answer = usage["completion_tokens"] + prefilled.tokens
-            counts = {"prompt_tokens": prompt, "completion_tokens": answer}
-            fields["usage"] = usage | counts | {"total_tokens": prompt + answer}
-            if (details := usage.get("prompt_tokens_details")) and details.get("cached_tokens"):
-                details["cached_tokens"] = min(prompt, details["cached_tokens"])
+            fields["usage"] = prefilled.corrected(usage, "prompt_tokens", "completion_tokens")
         return [fields]
 
     def ending(self, body: Json, stop: str | None, tokens: int) -> list[Json]:

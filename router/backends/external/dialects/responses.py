@@ -192,12 +192,7 @@ class Responses(TextDialect):
         if output:
             response["output"] = output
         if prefilled.tokens and (usage := response.get("usage")):
-            prompt = prefilled.prompt(usage["input_tokens"])
-            answer = usage["output_tokens"] + prefilled.tokens
-            counts = {"input_tokens": prompt, "output_tokens": answer}
-            response["usage"] = usage | counts | {"total_tokens": prompt + answer}
-            if (details := usage.get("input_tokens_details")) and details.get("cached_tokens"):
-                details["cached_tokens"] = min(prompt, details["cached_tokens"])
+            response["usage"] = prefilled.corrected(usage, "input_tokens", "output_tokens")
         if self.opening and "max_output_tokens" in (first := self.opening["response"]):
             response["max_output_tokens"] = first["max_output_tokens"]
         return [

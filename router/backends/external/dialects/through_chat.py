@@ -7,10 +7,9 @@ import orjson
 from router.backends.external.dialects.base import Differs
 from router.backends.external.dialects.choices import finish_of
 from router.backends.external.events import DONE, RAW, Event, Json, raise_if_error, usage_of
-from router.schemas.anthropic_request import MessagesBody
+from router.schemas.anthropic_request import STOP_REASONS, MessagesBody
 from router.schemas.checking import parse
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SHARED_EXTENSIONS = ("cache_salt", "min_tokens", "vllm_xargs", "seed")
 
 
@@ -80,7 +79,7 @@ class AsMessages:
             events += self._add(call["index"], block, "input_json_delta", partial_json=json or "")
         if finish := finish_of(choice):
             stop = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM's, SGLang's
-            self._delta["stop_reason"] = _STOP_REASONS.get(finish)
+            self._delta["stop_reason"] = STOP_REASONS.get(finish)
             if finish == "stop" and isinstance(stop, str):
                 self._delta = {"stop_reason": "stop_sequence", "stop_sequence": stop}
         return events
