@@ -180,7 +180,7 @@ def _takes_images(spec: ReplicaSpec) -> bool | None:
 
 def _engine_status(model: ModelState, replica: Replica) -> EngineStatus:
     assert replica.engine is not None
-    generation, ready = replica.spec, replica.spec.ready
+    spec, ready = replica.spec, replica.spec.ready
     state: Literal["starting", "ready", "draining", "restarting", "stopping"]
     if replica.ended:
         state = "stopping"
@@ -194,9 +194,9 @@ def _engine_status(model: ModelState, replica: Replica) -> EngineStatus:
         pid=replica.engine.handle.pid,
         state=state,
         running=sum(record.is_in_batch for record in replica.running),
-        device=",".join(share.device.rpartition("/")[2] for share in generation.place),
-        generation=generation.number or model.generation + 1,
-        memory_budget_bytes=generation.share.size,
+        device=",".join(share.device.rpartition("/")[2] for share in spec.place),
+        generation=spec.number or model.generation + 1,
+        memory_budget_bytes=spec.share.size,
         memory_used_bytes=replica.memory_used(),
         batch_limit=replica.batch_limit.value,
         runner=ready.runner if ready else None,
@@ -204,7 +204,7 @@ def _engine_status(model: ModelState, replica: Replica) -> EngineStatus:
         kv_tokens=ready.kv_tokens if ready else None,
         kv_cache_usage=replica.engine.cache_used,
         replica=replica.index,
-        node=generation.engine.device.node,
+        node=spec.engine.device.node,
         warnings=[*replica.engine.warnings, *filter(None, [replica.engine.excess])],
         spare_pid=replica.spare.handle.pid if replica.spare else None,
         continues=ready.probed.continuing() if ready and ready.probed else [],

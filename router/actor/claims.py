@@ -85,7 +85,7 @@ class Claims:
             self._claim_or_take_turns([], target.claim() if target else [])
         except DoesNotFit:
             self._claim([])
-        self._state.has_spare_claim = False
+        self._state.has_excess_claim = False
 
     def release(self) -> None:
         self._claim([])
@@ -101,7 +101,7 @@ class Claims:
         state, shares = self._state, list(dict.fromkeys(shares))
         if shares != state.claim:
             self._allocator.claim(state.name, shares)
-            state.claim, state.has_spare_claim = shares, True
+            state.claim, state.has_excess_claim = shares, True
 
     def _replicate(self, prepared: ReplicaSpec, settings: ModelConfig) -> list[ReplicaSpec]:
         state, ledger = self._state, self._allocator.ledger

@@ -168,7 +168,7 @@ class Reconciler:
         if edit.action != "added" and not (old and old.specs[0] is plan.specs[0]):
             edit.action = "reloaded"
         state.plans.append(plan)
-        state.has_spare_claim = True
+        state.has_excess_claim = True
         del state.plans[1:-_MOST_PLANS]
         if state.phase == "unloaded" and state.loads_unasked:
             state.wake()
@@ -240,7 +240,7 @@ class Reconciler:
         state.phase, state.turn, state.drain, state.last_error = "failed", None, None, cause
         state.retry_at = now + RETRY_SECONDS
         if state.target and not state.target.has_run and not state.settings.on_demand:
-            state.plans, state.refusal, state.has_spare_claim = [], None, True  # frees its share
+            state.plans, state.refusal, state.has_excess_claim = [], None, True  # frees its share
 
     def _retry(self) -> None:
         state = self._state

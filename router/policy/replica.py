@@ -368,7 +368,7 @@ class Replica:
             engine.submit(self.backlog.popleft(), now)
 
     def _cheap_tokens(self) -> float:
-        """Returns the longest context that a suspect's first replay recomputes without the cache."""
+        """Returns the longest context that a suspect's first replay recomputes in full."""
         spec, ready = self.spec.engine, self.spec.ready
         if isinstance(spec, EngineSpec) and ready and ready.keeps_cache:
             return spec.max_num_batched_tokens

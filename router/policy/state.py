@@ -79,7 +79,7 @@ class ModelState:
         # each falls back on the one before it. An unloaded model can gather several.
         self.plans: list[Plan] = []
         self.claim: list[Share] = []  # as the ledger has it
-        self.has_spare_claim = False  # the claim may be more than the target needs
+        self.has_excess_claim = False  # the claim may be more than the target needs
         self.first_devices: list[str] = []  # where a stated share was claimed before any plan
 
         self.phase: Phase = "unloaded" if settings.on_demand else "loaded"
@@ -180,7 +180,7 @@ class ModelState:
     def roll_back(self) -> None:
         """Drops the target for the plan before it, which gets the full number of starts."""
         self.plans.pop()
-        self.has_spare_claim = True
+        self.has_excess_claim = True
         for spec in self.plans[-1].specs:
             spec.starts = MAX_FAILED_STARTS
 

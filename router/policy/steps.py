@@ -108,7 +108,7 @@ def may_shrink(state: ModelState) -> bool:
         is_stated = edit.settings.memory or edit.settings.memory_fraction
         if not is_stated or _KEYS_OF_A_SHARE & {*target.settings.changed_keys(edit.settings)}:
             return True
-    return state.has_spare_claim or state.removal is not None
+    return state.has_excess_claim or state.removal is not None
 
 
 def _plan_edit(state: ModelState) -> Step | None:
@@ -167,14 +167,14 @@ def _tend_replicas(state: ModelState, now: float) -> Step | None:
 def _conclude(state: ModelState) -> Step | None:
     """Finishes whatever was waiting for the replicas to match the target."""
     edit, target, wanted = state.edit, state.target, state.wanted
-    if not (edit or state.has_spare_claim or state.plans[1:] or any(state.awaited.values())):
+    if not (edit or state.has_excess_claim or state.plans[1:] or any(state.awaited.values())):
         return None
     replicas, served = _live(state), {replica.spec for replica in state.serving.values()}
     if state.plans[1:] and wanted and served.issuperset(wanted):
         return Do.COMMIT
     is_settled = all(map(state.serves, replicas)) and served.issubset(wanted)
     is_settled &= all(spec in served or spec.failure is not None for spec in wanted)
-    if state.has_spare_claim and _needs_only_its_target(state):
+    if state.has_excess_claim and _needs_only_its_target(state):
         return Do.TRIM_CLAIM
     if edit and edit.plan and is_settled and state.phase != "draining":
         return Do.FINISH_EDIT
