@@ -60,7 +60,11 @@ class AnswerLimit:
 
     def _check_progress(self, cursor: Cursor) -> None:
         prompts = sum(entry.accepted.prompt_tokens for entry in cursor.entries if entry.accepted)
-        self._check(prompts, sum(len(entry.deltas) for entry in cursor.entries))
+        try:
+            self._check(prompts, sum(len(entry.deltas) for entry in cursor.entries))
+        except RequestError as error:
+            cursor.refusal = error.fresh()
+            raise
 
     def _check(self, prompt_tokens: int, generated: int) -> None:
         tokens = max(generated, self._sequences * (self._max_tokens or 0))

@@ -23,6 +23,8 @@ def disagreement(got: Tensor, expected: Tensor, dtype: torch.dtype) -> str | Non
     if not expected.is_floating_point():
         return None if torch.equal(got, expected) else "gives other integers"
     got, expected = (x.reshape(len(x), -1).float() for x in (got, expected))
+    is_masked = expected.isinf() & (got == expected)  # as logits of forbidden tokens are
+    got, expected = (x.masked_fill(is_masked, 0) for x in (got, expected))
     sizes = expected.norm(dim=1)
     errors = (got - expected).norm(dim=1) / (sizes + 0.01 * sizes.mean() + 1e-12)
     worst = errors.max().item()  # NaN if any is

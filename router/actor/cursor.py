@@ -56,6 +56,7 @@ class Cursor:
         self._group = group = RequestGroup(CALLER.get(), REQUEST_ID.get(), wake, order, adapter)
         is_free = isinstance(requests[0], Validate | TokenizerRequest)
         self._quota = None if is_free else group.caller.quota
+        self.refusal: RequestError | None = None  # set if the router itself stops reading
         self.entries = [RequestRecord(*pair, group) for pair in zip(names, requests, strict=True)]
 
     def __enter__(self) -> Self:
@@ -82,7 +83,7 @@ class Cursor:
             summary = self._summary(now)
             for record in self.entries:
                 record.phases.enter(None, now)
-                self._actor.state.stats.count(record, now)
+                self._actor.state.stats.count(record, now, self.refusal)
             self._actor.report(summary)
 
     @property
@@ -176,6 +177,7 @@ class Cursor:
 
     def _summary(self, now: float) -> Summary:
         errors = [record.error for record in self.entries if record.error]
+        errors += [self.refusal] if self.refusal else []
         outcome = "done" if all(record.ended for record in self.entries) else "left"
         last = max(self.entries, key=lambda record: (not record.ended, record.phases.since))
         is_chat = isinstance(last.request, Generate) and isinstance(

@@ -126,7 +126,8 @@ def _print_proposal(proposal: Mapping[str, Sequence[Choice]]) -> None:
         for name, (best, *_) in proposal.items()
     )
     print_table(("name", "model", "device", "quantization", "memory", "download"), rows)
-    if smaller := [choice.model.hub_id for choice in proposal["chat"][1:]]:
+    chosen, *others = (choice.model for choice in proposal["chat"])
+    if smaller := [model.hub_id for model in others if model.billions < chosen.billions]:
         print("\nThese smaller chat models are faster, and also fit:", *smaller, sep="\n  ")
     print()
 

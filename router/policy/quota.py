@@ -50,7 +50,7 @@ class Quota:
     def _charge(self, meter: Meter, now: float) -> None:
         self._pay(now)
         used = max(meter(), self._meters[meter])
-        self._debt += (used - self._meters[meter]) * bool(self.key.tokens_per_minute)
+        self._debt = self._debt + used - self._meters[meter] if self.key.tokens_per_minute else 0.0
         self._meters[meter] = used
 
     def _pay(self, now: float) -> None:

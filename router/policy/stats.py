@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from engine_proc.protocol import TokenizerRequest
+from engine_proc.protocol import RequestError, TokenizerRequest
 from router.policy.record import CLIENT_LEFT, RequestRecord
 
 SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -67,15 +67,15 @@ class ModelStats:
     def failed(self) -> Counter[int]:
         return sum((each.failed for each in self.usage.values()), Counter())
 
-    def count(self, record: RequestRecord, now: float) -> None:
+    def count(self, record: RequestRecord, now: float, refusal: RequestError | None) -> None:
         """Counts a request once, when its client is done with it."""
         if isinstance(record.request, TokenizerRequest):
             return
         output, usage = record.output, self.usage[record.group.caller.key]
         usage.prompt_tokens += output.prompt_tokens or 0
         usage.cached_tokens += output.cached_tokens
-        if record.error or not record.ended:
-            usage.failed[record.error.status if record.error else CLIENT_LEFT] += 1
+        if (error := record.error or refusal) or not record.ended:
+            usage.failed[error.status if error else CLIENT_LEFT] += 1
             return
         usage.finished[output.finish_reason] += 1
         self.prefill_time.observe(record.phases.seconds["prefill"])

@@ -1,6 +1,7 @@
 """The fields of a request to transcribe or translate, and the forms of its answer."""
 
 import base64
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -82,8 +83,11 @@ class Transcript:
         """Reads another server's answer. Each word goes to the segment in which it starts."""
         words = [Word(w["word"], w["start"], w["end"]) for w in fields.get("words") or ()]
         segments = []
-        for each in reversed(fields.get("segments") or ()):
-            own = [word for word in words if word.start >= each["start"]]
+        stated = fields.get("segments") or []
+        if words and not stated:
+            stated = [{"start": words[0].start, "end": words[-1].end, "text": fields["text"]}]
+        for each in reversed(stated):
+            own = [word for word in words if word.start >= each["start"] or each is stated[0]]
             words = words[: len(words) - len(own)]
             place = (each.get("seek", 0), each["start"], each["end"])
             segments.append(Segment(*place, each["text"], each.get("tokens", []), own))
@@ -100,7 +104,7 @@ class Transcript:
         yield "WEBVTT\n\n" * (form == "vtt")
         for number, segment in enumerate(self.segments, 1):
             start, end = (_clock(time, separator) for time in (segment.start, segment.end))
-            text = " ".join(segment.text.replace("-->", "->").split())
+            text = " ".join(re.sub("--+>", "->", segment.text).split())
             if form == "vtt":
                 text = text.replace("&", "&amp;").replace("<", "&lt;")
             yield f"{number}\n" * (form == "srt") + f"{start} --> {end}\n{text}\n\n"

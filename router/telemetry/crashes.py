@@ -109,7 +109,7 @@ class CrashLog:
         """Puts the reports of earlier runs on the timeline."""
         with suppress(OSError):
             for path in report_paths(self._state_dir):
-                with suppress(ValidationError):
+                with suppress(OSError, ValidationError):
                     self._note(CrashReport.model_validate_json(path.read_bytes()))
 
     async def run(self) -> None:

@@ -236,11 +236,11 @@ def test_a_later_engine_serves_before_it_has_graphs_and_then_captures_them(tiny,
     model, answers, expected = interrupted(tiny, "cuda:0")
     monkeypatch.setattr("engine_proc.loading.trials.small_steps", None)  # nor is it checked again
     model.restart()
-    assert model.engine._runner._graphs is None
+    assert not model.engine._runner._graphs
     model.engine._chore_due = 0  # so that a capture falls between the resumed steps
     monkeypatch.setattr("engine_proc.core.engine.time.perf_counter", lambda: 0.0)
     assert advance(model, answers, SAMPLING.max_tokens) == expected
-    assert model.engine._runner._graphs._sizes == [2, 24]
+    assert model.engine._runner._graphs[False]._sizes == [2, 24]
     assert not card.is_installed() or "replay" in stream.log[-40:]
 
 

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulated")]
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {"attend", "merge", "rms_norm", "rotary_write", "sample", "silu_mul"}
 KERNELS |= {"grouped_linear", "write_cache", "convolve", "scan", "quantized_linear", "lookup"}
-KERNELS |= {"checksum"}
+KERNELS |= {"checksum", "shrink", "expand"}
 
 
 @pytest.mark.timeout(900)

@@ -7,7 +7,7 @@ import numpy as np
 import openai
 import pytest
 
-from router import Router
+from router import Router, Transcript
 from tests.support.models import CLASSIFIER
 from tests.support.speech import CODECS, SAMPLES, WHISPER, Reference, encoded, recording
 
@@ -145,3 +145,12 @@ async def test_the_python_api_transcribes_and_classifies(tmp_path):
         moods = await router.classify("c", ["How lovely!", "How awful!"])
     assert (heard.language, heard.words[0].word, round(heard.duration)) == ("german", "Guten", 7)
     assert [each.label for each in moods] == ["POSITIVE", "NEGATIVE"] == moods[0].labels[::-1]
+
+
+def test_another_servers_words_need_no_segments_and_no_arrow_reaches_a_subtitle():
+    words = [{"word": "up", "start": 0.5, "end": 1}, {"word": "down", "start": 1, "end": 2}]
+    transcript = Transcript.from_verbose_json({"text": "up ---> down", "words": words})
+    assert [word.word for word in transcript.words] == ["up", "down"]
+    assert (
+        "".join(transcript.subtitles("srt")) == "1\n00:00:00,500 --> 00:00:02,000\nup -> down\n\n"
+    )

@@ -148,6 +148,16 @@ def test_tokens_count_while_a_request_runs_and_are_paid_off_at_the_keys_rate():
     quota.check(now=110)
 
 
+def test_a_debt_does_not_outlast_the_removal_of_its_limit():
+    quota = Quota(limited := NamedKey(name="a", key="b", tokens_per_minute=600))
+    for quota.key in (limited, NamedKey(name="a", key="b")):
+        quota.watch(meter := lambda: 9000)
+        quota.settle(meter, now=1)
+    quota.key = limited
+    quota.check(now=2)
+    assert not quota.refusals
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [

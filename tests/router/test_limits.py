@@ -193,6 +193,7 @@ def test_an_answer_with_no_max_tokens_ends_at_the_limit(impatient):
     body = {"messages": HI, "n": 32, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
     reply = impatient.post("/v1/chat/completions", {"model": "m"} | body)
     assert (reply.status, reply.code) == (400, "answer_too_large")
+    wait_for(lambda: any(each["outcome"] == reply.code for each in impatient.logs("request")))
 
 
 def test_a_large_answer_is_the_same_whole_and_streamed(server):
