@@ -22,7 +22,9 @@ async def decode(client, model, prompts):
 
 async def concurrent(client, model, prompts):
     began = time.perf_counter()
-    await asyncio.gather(*(client.stream(model, ids, OUTPUT) for ids in prompts))
+    streams = [asyncio.create_task(client.stream(model, ids, OUTPUT)) for ids in prompts]
+    await asyncio.wait(streams)  # even if one fails, so that none runs on into the next round
+    await asyncio.gather(*streams)
     return len(prompts) * OUTPUT / (time.perf_counter() - began)
 
 
@@ -92,9 +94,13 @@ async def main(options):
         for row in options.rows:
             measure, count, length = ROWS[row]
             rounds = []
-            for _ in range(options.rounds):
+            while len(rounds) < options.rounds:
                 prompts = [make_prompt(length) for _ in range(count)]
-                rounds.append([await side(measure, prompts) for side in sides])
+                try:
+                    rounds.append([await side(measure, prompts) for side in sides])
+                except RuntimeError as error:  # llama.cpp fails on an answer that is not UTF-8
+                    if "Failed to parse input" not in str(error):
+                        raise
             ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
             beside = (f"{each:.1f} | {ours / each:.2f} |" for each in theirs)
             print(f"| {row} | {ours:.1f} |", *beside, flush=True)
