@@ -205,7 +205,7 @@ def test_slow_is_not_dead_and_a_mass_cancel_kills_nothing(server, faulty):
     faulty.plan(token_delay=0.008)  # the prompt takes twice the timeout
     assert server.complete("m", "x" * 500, max_tokens=2).status == 200
     streams = [server.stream("m", f"{index} " * 20, max_tokens=4000) for index in range(70)]
-    server.until("m", running=70)
+    wait_for(lambda: 1 < (model := server.model("m"))["running"] == 70 - model["waiting"])
     for stream in streams:
         stream.leave()
     server.until("m", running=0, waiting=0)

@@ -297,20 +297,23 @@ async def test_a_flood_from_one_client_makes_room_for_another(world):
 
 # Bugs
 
+BUG = KeyError("a bug")
+
 
 @pytest.mark.parametrize(
-    "broken",
+    ("broken", "results"),
     [
-        "router.actor.claims.replicate",
-        "router.policy.dispatch.expire",
-        "router.policy.session.EngineSession._note_decoding",
-        "router.actor.pool.ReplicaPool.threads",
+        ("router.actor.claims.replicate", BUG),
+        ("router.policy.dispatch.expire", BUG),
+        # Only at a stream's first token: a request that fails in every engine is convicted.
+        ("router.policy.session.EngineSession._note_decoding", [BUG, *[None] * 99]),
+        ("router.actor.pool.ReplicaPool.threads", BUG),
     ],
 )
 @simulated
-async def test_an_exception_in_the_router_fails_no_healthy_model(world, broken):
+async def test_an_exception_in_the_router_fails_no_healthy_model(world, broken, results):
     await world.apply(m=model())
-    with patch(broken, side_effect=KeyError("a bug")):
+    with patch(broken, side_effect=results):
         stream, reload = world.ask("m", tokens=20), world.apply(m=model(max_num_seqs=5))
         await sleep(2)
     await reload
