@@ -51,7 +51,8 @@ def expect(server, faulty, *prompts):
 @pytest.mark.parametrize("form", ["kill", "segfault"])
 def test_a_death_in_mid_step_recomputes_a_few_tokens_and_replays_nobody(server, faulty, form):
     expected = expect(server, faulty, LONG, "B" + LONG)
-    weights, cache = (regions(server.process.pid, kind) for kind in ("weights", "cache"))
+    weights, cache = (regions(server.pid("m"), kind) for kind in ("weights", "cache"))
+    assert len(weights) == len(cache) == 1
     faulty.plan(delay=0.01)
     streams = [server.stream("m", prompt, **SAMPLED) for prompt in (LONG, "B" + LONG)]
     for stream in streams:
