@@ -33,11 +33,15 @@ SHAPES = {
 }
 
 
-def write_llama(folder, shape):
-    """Writes no tokenizer. Returns the bytes of weights that one step reads."""
+def write_llama(folder, shape, unwanted=()):
+    """Writes no tokenizer. Returns the bytes of weights that one step reads.
+
+    The `unwanted` tokens always get a score of zero.
+    """
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     sizes = dict(zip((*names, "num_key_value_heads", "vocab_size"), LLAMAS[shape], strict=True))
     config = transformers.LlamaConfig(max_position_embeddings=4096, dtype="bfloat16", **sizes)
+    config.architectures = ["LlamaForCausalLM"]
     # Each matrix is a stretch of the same random values, which is much quicker than drawing all.
     values = (0.02 * torch.randn(1 << 24 | 1)).bfloat16().view(torch.uint8).numpy().data
     ones = torch.ones(config.hidden_size).bfloat16().view(torch.uint8).numpy().data
@@ -45,7 +49,12 @@ def write_llama(folder, shape):
     with checkpoint_file(folder, config) as (file, weights):
         for index, (name, weight) in enumerate(weights.items()):
             source, size = values[2 * index :] if weight.ndim > 1 else ones, 2 * weight.numel()
+            start, row = file.tell(), bytes(2 * weight.shape[-1])
             file.writelines(source[: size - done] for done in range(0, size, len(source)))
+            for token in unwanted if name == "lm_head.weight" else ():
+                file.seek(start + token * len(row))
+                file.write(row)
+            file.seek(start + size)
             read += size * ("embed" not in name)
     return read
 
@@ -53,15 +62,18 @@ def write_llama(folder, shape):
 def main(shape, folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     tokenizer.save_pretrained(folder)
-    if shape in LLAMAS:
-        write_llama(folder, shape)
+    config = (
+        transformers.AutoConfig.for_model(**COMMON | SHAPES[shape]) if shape in SHAPES else None
+    )
+    # Only tokens of whole characters get a score: llama.cpp fails on text that is not UTF-8.
+    vocabulary = config.vocab_size if config else LLAMAS[shape][-1]
+    texts = tokenizer.batch_decode([[token] for token in range(vocabulary)])
+    unwanted = [token for token, text in enumerate(texts) if not (text and text.isascii())]
+    if config is None:
+        write_llama(folder, shape, unwanted)
         return
-    config = transformers.AutoConfig.for_model(**COMMON | SHAPES[shape])
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    # Only tokens of whole characters get a score: llama.cpp fails on text that is not UTF-8.
-    texts = tokenizer.batch_decode([[token] for token in range(config.vocab_size)])
-    unwanted = [token for token, text in enumerate(texts) if not (text and text.isascii())]
     model.get_output_embeddings().weight.data[unwanted] = 0
     model.save_pretrained(folder)
 
