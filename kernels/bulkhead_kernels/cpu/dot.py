@@ -14,6 +14,7 @@ from bulkhead_kernels.cpu import vectors as v
 from bulkhead_kernels.cpu.decoding import ROW_BYTES, STEPS, is_wide, lift, read_bytes
 from bulkhead_kernels.cpu.intrinsics import F32, I32, I64, call, routine
 from bulkhead_kernels.cpu.layout import (
+    BYTE_CENTRE,
     DOT_ROWS,
     HAS_VNNI,
     MULTIPLIES_INTEGERS,
@@ -25,6 +26,9 @@ from bulkhead_kernels.encodings import BLOCK, SMALLEST_GROUP, Codes
 
 PACKED_ROWS = 2
 """Up to this many rows, codes are unpacked in registers. More rows share an unpacked panel."""
+
+PER_CHANNEL = 0
+"""The span of symmetric 8-bit weights with one scale for each output, applied at the end."""
 
 Dot = namedtuple(
     "Dot",
@@ -40,7 +44,7 @@ _Variant = namedtuple("_Variant", "packed run span rows")
 """`packed` is the kind of codes, or None for bytes. `run` is what `_run` gives for them."""
 
 _WIDE = 0
-_FIRST_INPUT = 16  # in a rounded block, after its four floats
+_CORRECTION, _FIRST_INPUT = 16, 20  # places in a rounded block
 
 
 def _run(codes: Codes) -> int:
@@ -59,7 +63,11 @@ def _emit_dot(builder: Any, job: Dot) -> None:
     done, blocks = builder.append_basic_block(), {}
     switch = builder.switch(key, done)
     kinds = [codes for codes in Codes if codes is not Codes.FP8 and MULTIPLIES_INTEGERS]
-    for codes, span, unpacked in product(kinds, (SMALLEST_GROUP, BLOCK), (False, True)):
+    forms = [
+        *product(kinds, (SMALLEST_GROUP, BLOCK)),
+        *product({Codes.INT8} & {*kinds}, [PER_CHANNEL]),
+    ]
+    for (codes, span), unpacked in product(forms, (False, True)):
         for rows in range(1, (DOT_ROWS if unpacked else PACKED_ROWS) + 1):
             variant = _Variant(None if unpacked else codes, _run(codes), span, rows)
             if variant not in blocks:
@@ -77,7 +85,7 @@ def _sum_blocks(builder: Any, job: Dot, variant: _Variant) -> list[list[Any]]:
     """Emits the loop over the depth. Returns two vectors for each row."""
     totals = [[v.variable(builder, v.FLOATS(None)) for _ in v.HALVES] for _ in range(variant.rows)]
     block_bytes = (variant.packed.bits if variant.packed else STEPS) * ROW_BYTES
-    spans, sum_steps, x_bytes = BLOCK // variant.span, _sum_steps, ROUNDED_BYTES
+    spans, sum_steps, x_bytes = BLOCK // (variant.span or BLOCK), _sum_steps, ROUNDED_BYTES
     if variant.run == _WIDE:
         sum_steps, x_bytes = _sum_wide_steps, WIDE_ROUNDED_BYTES
     with v.repeat(builder, job.blocks) as index:
@@ -96,23 +104,40 @@ def _sum_blocks(builder: Any, job: Dot, variant: _Variant) -> list[list[Any]]:
                     for slot in (0, spans + span)
                 )
                 for half, whole, total in zip(v.HALVES, row_sums, row_totals, strict=True):
-                    scale, offset = (
-                        v.load(builder, factors, (2 * span + row) * ROW_BYTES + half)
-                        for row in (0, 1)
-                    )
-                    value = builder.fmul(builder.sitofp(whole, v.FLOATS), scale)
-                    value = v.multiply_add(builder, offset, x_sum, value)
+                    value = builder.sitofp(whole, v.FLOATS)
+                    if variant.span != PER_CHANNEL:
+                        own = builder.add(factors, I64(2 * span * ROW_BYTES + half))
+                        value = _scaled(builder, value, own, x_sum)
                     builder.store(
                         v.multiply_add(builder, value, x_scale, builder.load(total)), total
                     )
-    return [[builder.load(total) for total in row] for row in totals]
+    results = [[builder.load(total) for total in row] for row in totals]
+    if variant.span != PER_CHANNEL:
+        return results
+    scales = [v.load(builder, job.factors, half) for half in v.HALVES]
+    return [[builder.fmul(*each) for each in zip(row, scales, strict=True)] for row in results]
+
+
+def _scaled(builder: Any, whole: Any, factors: Any, x_sum: Any) -> Any:
+    """Applies a span's scale and offset to a vector of its integer sums."""
+    scale, offset = (v.load(builder, factors, row) for row in (0, ROW_BYTES))
+    return v.multiply_add(builder, offset, x_sum, builder.fmul(whole, scale))
+
+
+def _first_sums(builder: Any, variant: _Variant, xs: list[Any]) -> list[list[Any]]:
+    """Per channel, the sums start at the value that takes the codes' centre out of them again."""
+    if variant.span != PER_CHANNEL:
+        return [[v.WORDS(None) for _ in v.HALVES] for _ in xs]
+    return [
+        [v.broadcast(builder, v.load(builder, x, _CORRECTION, I32)) for _ in v.HALVES] for x in xs
+    ]
 
 
 def _sum_steps(
     builder: Any, variant: _Variant, block: Any, xs: list[Any], steps: range
 ) -> list[list[Any]]:
     """Returns the int32 sums of one span."""
-    wide = [[v.WORDS(None) for _ in v.HALVES] for _ in xs]
+    wide = _first_sums(builder, variant, xs)
     narrow = [[v.SHORTS(None) for _ in v.HALVES] for _ in xs]
     for step in steps:
         weights = _weights(builder, variant, block, step)
@@ -140,7 +165,7 @@ def _sum_wide_steps(
     builder: Any, variant: _Variant, block: Any, xs: list[Any], steps: range
 ) -> list[list[Any]]:
     """As `_sum_steps`, in 16 bits: first the weights in the even bytes, then those in the odd."""
-    sums = [[v.WORDS(None) for _ in v.HALVES] for _ in xs]
+    sums = _first_sums(builder, variant, xs)
     for step in steps:
         both = [builder.bitcast(each, v.SHORTS) for each in _weights(builder, variant, block, step)]
         for odd, (widen, operand) in enumerate(((builder.and_, 0xFF), (builder.lshr, 8))):
@@ -187,6 +212,7 @@ def _emit_rounding(builder: Any, job: Rounding) -> None:
             v.store(builder, v.shuffle(builder, narrow, narrow, lanes), out, _FIRST_INPUT)
         for slot, value in enumerate((builder.fmul(peak, F32(1 / 127)), *sums)):
             v.store(builder, value, out, 4 * slot)
+        v.store(builder, builder.mul(builder.add(low, high), I32(-BYTE_CENTRE)), out, _CORRECTION)
 
 
 DOT, ROUND = "bulkhead_dot", "bulkhead_round"

@@ -36,11 +36,16 @@ Only the factors of quantized weights are `INT8`.
 
 ITEM_BYTES = (4, 2, 2, 4, 1)
 
-ROUNDED_BYTES, WIDE_ROUNDED_BYTES = 48, 80
-"""A block of 32 rounded inputs: their scale, their sum and that of each half, and then the inputs.
+ROUNDED_BYTES, WIDE_ROUNDED_BYTES = 52, 84
+"""A block of 32 rounded inputs.
 
-These are int8, or in the wide form int16, each four of them in the order 0, 2, 1, 3.
+It starts with four floats: the inputs' scale, their sum, and the sum of each half. Then comes their
+sum times `-BYTE_CENTRE`, as int32. The inputs follow as int8, or in the wide form as int16, each
+four of them in the order 0, 2, 1, 3.
 """
+
+BYTE_CENTRE = 128
+"""The code of zero in symmetric 8-bit weights."""
 
 NO_OFFSETS, ZERO_POINTS, MINIMUMS = range(3)
 
@@ -56,6 +61,7 @@ _INTEGERS = (
     *("code", "x", "x_stride", "out", "out_stride", "inputs", "outputs"),
     *("weight", "storage", "bias", "accumulate", "matrices"),
     *("codes", "bits", "centre", "blocks", "span", "order"),  # 0 bits for floats
+    "per_channel",  # symmetric 8-bit weights with one scale for each output, multiplied as integers
     "rounded_bytes",  # of a block of inputs, or 0 if they are multiplied as floats
     *("scales", "offsets", "offset_kind", "factors", "repeats"),
     *("coarse_scales", "coarse_offsets", "coarse_storage", "coarse_factors"),

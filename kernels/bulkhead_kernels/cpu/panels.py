@@ -47,7 +47,12 @@ def matrix_fields(matrix: Matrix, integers: bool) -> dict[str, Any]:
     inputs, coarse = padded(matrix.inputs), factors.coarse_scales
     span = SMALLEST_GROUP if encoding.group % BLOCK else BLOCK
     rounded = layout.WIDE_ROUNDED_BYTES if is_wide(encoding.codes) else layout.ROUNDED_BYTES
+    is_symmetric_byte = (encoding.codes, encoding.centre) == (Codes.INT8, layout.BYTE_CENTRE)
+    per_channel = (
+        integers and is_symmetric_byte and not encoding.offsets and encoding.group >= inputs
+    )
     return fields | {
+        "per_channel": per_channel,
         "inputs": matrix.inputs,
         "codes": encoding.codes.value,
         "bits": encoding.codes.bits,
@@ -61,7 +66,7 @@ def matrix_fields(matrix: Matrix, integers: bool) -> dict[str, Any]:
         "storage": STORAGE[encoding.scale_type],
         "offset_kind": _OFFSETS[encoding.offsets],
         "factors": factors.scales.shape[-2],
-        "repeats": min(encoding.group, inputs) // span,
+        "repeats": 1 if per_channel else min(encoding.group, inputs) // span,
         "coarse_scales": address(coarse),
         "coarse_offsets": address(factors.coarse_offsets),
         "coarse_storage": STORAGE[encoding.coarse_type],

@@ -14,7 +14,7 @@ from bulkhead_kernels.cpu.decoding import (
     expand,
     unpack,
 )
-from bulkhead_kernels.cpu.dot import PACKED_ROWS, Dot, Rounding, dot, round_inputs
+from bulkhead_kernels.cpu.dot import PACKED_ROWS, PER_CHANNEL, Dot, Rounding, dot, round_inputs
 from bulkhead_kernels.cpu.intrinsics import floats, ints
 from bulkhead_kernels.cpu.layout import (
     DOT_ROWS,
@@ -114,8 +114,10 @@ def multiply_panel(
     tiles, is_unpacked = -(-rows // DOT_ROWS), np.int64(rows > PACKED_ROWS)
     ahead = words + (op.blocks * block_bytes if is_unpacked else PREFETCH_BYTES)
     ahead_step = -(-block_bytes // tiles)
-    if is_unpacked:
+    # Bytes need no unpacking, but a single tile needs the prefetching that comes with it.
+    if is_unpacked and (op.bits < 8 or tiles == 1):
         unpack(Unpacking(op.codes, words, op.blocks, unpacked, 0, op.span))
+        words = unpacked
     for tile in range(tiles):
         row = rows * tile // tiles
         dot(
@@ -125,9 +127,9 @@ def multiply_panel(
                 x=x + row * x_stride,
                 x_stride=x_stride,
                 codes=op.codes,
-                span=op.span,
+                span=PER_CHANNEL if op.per_channel else op.span,
                 is_unpacked=is_unpacked,
-                panel=unpacked if is_unpacked else words,
+                panel=words,
                 factors=factors,
                 out=out + row * out_stride,
                 out_stride=out_stride,
