@@ -5,27 +5,40 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-LEFT, SCALE, ROW = 250, 110, 22
+WIDTH, LEFT, SCALE, BAR, ROW, TOP = 760, 250, 90, 12, 32, 34
+COLOURS = {"llama.cpp": "#2f7fc1", "OpenVINO": "#d98a2b"}  # in the order of the table's columns
+
+
+def text(x, y, words, anchor="start"):
+    return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
+
+
+def bar(x, y, width, colour):
+    return f'<rect x="{x}" y="{y}" width="{width:.0f}" height="{BAR}" fill="{colour}"/>'
 
 
 def main():
     table = re.search(r"(?:^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
-    rows = [[cell.strip(" *×") for cell in line.split("|")[1:]] for line in table.splitlines()[2:]]  # noqa: RUF001
-    height, parts = ROW * (len(rows) + 2), []
-    for index, (model, row, _, _, ratio, *_) in enumerate(rows):
-        top, width = ROW * index + 8, float(ratio) * SCALE
-        label = escape(f"{model}, {row}")
-        colour = "#2f7fc1" if float(ratio) >= 1 else "#c9553d"
-        parts += [
-            f'<text x="{LEFT - 8}" y="{top + 13}" text-anchor="end">{label}</text>',
-            f'<rect x="{LEFT}" y="{top}" width="{width:.0f}" height="16" fill="{colour}"/>',
-            f'<text x="{LEFT + width + 6:.0f}" y="{top + 13}">{ratio}</text>',
-        ]
+    rows = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+    bottom, parts = TOP + ROW * len(rows), []
+    for index, (peer, colour) in enumerate(COLOURS.items()):
+        left = LEFT + 230 * index
+        parts += [bar(left, 8, BAR, colour), text(left + 18, 19, f"Bulkhead's rate over {peer}'s")]
+    for index, (model, row, _, *peers) in enumerate(rows):
+        top = TOP + ROW * index
+        parts.append(text(LEFT - 8, top + BAR + 4, f"{model}, {row}", "end"))
+        for ratio, colour in zip(peers[1::2], COLOURS.values(), strict=True):
+            width = float(ratio) * SCALE
+            parts += [bar(LEFT, top, width, colour), text(LEFT + width + 6, top + BAR - 2, ratio)]
+            top += BAR + 1
     parts += [
-        f'<path d="M{LEFT + SCALE} 4V{height - 28}" stroke="#222" stroke-dasharray="4"/>',
-        f'<text x="{LEFT + SCALE}" y="{height - 12}" text-anchor="middle">llama.cpp = 1</text>',
+        f'<path d="M{LEFT + SCALE} {TOP - 4}V{bottom}" stroke="#222" stroke-dasharray="4"/>',
+        text(LEFT + SCALE, bottom + 16, "equally fast", "middle"),
     ]
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" font-family="sans-serif" font-size="13">'  # noqa: E501
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 26}" '
+        'font-family="sans-serif" font-size="12">'
+    )
     background = '<rect width="100%" height="100%" fill="white"/>'
     (DOCS / "performance.svg").write_text("\n".join([head, background, *parts, "</svg>\n"]))
 

@@ -1,5 +1,6 @@
 """Seconds to the first token for a large picture, beside transformers in float32."""
 
+import argparse
 import asyncio
 import base64
 import io
@@ -46,10 +47,12 @@ def ask_peer(model, processor, text, file):
     return time.perf_counter() - began
 
 
-async def main():
+async def main(quantization):
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
     processor, rounds = AutoProcessor.from_pretrained(MODEL), []
-    async with bulkhead(m={"model": MODEL, "device": "cpu"}) as client:
+    async with bulkhead(
+        m={"model": MODEL, "device": "cpu", "quantization": quantization}
+    ) as client:
         for file in map(picture, range(ROUNDS)):
             peer = ask_peer(model, processor, "What is this?", file)
             texts = ("What is this?", "What is this?", "Name its colours.")
@@ -61,4 +64,6 @@ async def main():
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quantization", choices=["int8"], help="for Bulkhead only")
+    asyncio.run(main(**vars(parser.parse_args())))
