@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-WIDTH, LEFT, SCALE, BAR, ROW, TOP = 760, 250, 90, 12, 32, 34
+WIDTH, LEFT, SCALE, BAR, ROW, TOP = 760, 200, 88, 12, 32, 34
 COLOURS = {"llama.cpp": "#2f7fc1", "OpenVINO": "#d98a2b"}  # in the order of the table's columns
 
 
