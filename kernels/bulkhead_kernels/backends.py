@@ -6,7 +6,7 @@ from bulkhead_kernels.reference import Kernels
 
 
 def kernels_for(device: torch.device, dtype: torch.dtype, *, exact: bool = False) -> Kernels:
-    """`exact` keeps the CPU from rounding the inputs of quantized layers to integers.
+    """`exact` keeps the CPU from multiplying linear layers as integers.
 
     Imports only the backend in use: Triton is not installed on every platform.
     """

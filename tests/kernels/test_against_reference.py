@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from bulkhead_kernels.cpu.kernels import CpuKernels
-from bulkhead_kernels.cpu.layout import MULTIPLIES_PAIRS
 from bulkhead_kernels.low_rank import adapter_items, runs_of, write_adapter
 from bulkhead_kernels.operands import Adapters, Attention, Layer, Norm, Paging, Scan, Site, Span
 from bulkhead_kernels.reference import Kernels
@@ -50,20 +49,6 @@ def test_cpu_linear_is_float32_arithmetic_on_any_storage(rows, stored):
     assert matrix.data.dtype == stored
     expected = x @ weight.to(stored).float().T
     torch.testing.assert_close(kernels.linear(x, matrix), expected, atol=2e-4, rtol=1e-5)
-
-
-@pytest.mark.parametrize("rows", [*range(1, 14), 700])
-@pytest.mark.parametrize("kernels", [("cpu", torch.bfloat16)], indirect=True)
-def test_cpu_bfloat16_linear_rounds_at_most_its_input_and_alike_in_any_batch(kernels, rows):
-    weight, x = torch.randn(75, 700).bfloat16(), torch.randn(rows, 700)
-    matrix = kernels.pack(weight)
-    read = x.bfloat16().float() if MULTIPLIES_PAIRS else x
-    result = kernels.linear(x, matrix)
-    expected = read @ kernels.lookup(matrix, torch.arange(75)).T
-    torch.testing.assert_close(result, expected, atol=2e-4, rtol=1e-5)
-    assert torch.equal(kernels.linear(x[-1:], matrix), result[-1:])
-    x[-1, -1] = torch.nan
-    assert kernels.linear(x, matrix).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
 
 
 def test_cross_attention_sees_its_tables_length_at_any_position(kernels):

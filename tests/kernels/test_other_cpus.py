@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 @pytest.mark.slow
 def test_cpu_kernels_agree_with_the_reference_on_avx2():
     env = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    files = (HERE / "test_against_reference.py", HERE / "test_encodings.py")
+    files = [HERE / f"test_{name}.py" for name in ("against_reference", "encodings", "fixed_point")]
     command = [sys.executable, "-m", "pytest", *files, "-qk", "cpu"]
     assert subprocess.run(command, env=env).returncode == 0
 
@@ -28,16 +28,16 @@ AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("cpu", "features", "instruction"),
+    ("cpu", "features", "instructions"),
     [
-        ("alderlake", f"{AVX2},+avxvnni", r"\{vex\}\s+vpdpbusd.*ymm"),
-        ("skylake-avx512", AVX512, "vpmaddubsw.*zmm"),
-        ("cascadelake", f"{AVX512},+avx512vnni", "vpdpbusd.*zmm"),
-        ("znver4", f"{AVX512},+avx512vnni,+avx512bf16,+sse4a", "vdpbf16ps.*zmm"),
-        ("ivybridge", "+avx,+f16c", "vmulps.*ymm"),
+        ("alderlake", f"{AVX2},+avxvnni", [r"\{vex\}\s+vpdpbusd.*ymm", r"\{vex\}\s+vpdpwssd.*ymm"]),
+        ("skylake-avx512", AVX512, ["vpmaddubsw.*zmm", "vpmaddwd.*zmm"]),
+        ("cascadelake", f"{AVX512},+avx512vnni", ["vpdpbusd.*zmm", "vpdpwssd.*zmm"]),
+        ("ivybridge", "+avx,+f16c", ["vmulps.*ymm"]),
     ],
 )
-def test_the_generated_code_uses_each_cpus_own_instructions(cpu, features, instruction):
+def test_the_generated_code_uses_each_cpus_own_instructions(cpu, features, instructions):
     env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     command = [sys.executable, HERE / "compile_for_cpu.py"]
-    assert re.search(instruction, subprocess.check_output(command, env=env, text=True))
+    assembly = subprocess.check_output(command, env=env, text=True)
+    assert [each for each in instructions if not re.search(each, assembly)] == []

@@ -152,11 +152,10 @@ def _sum_steps(
                     continue
                 both = (weight, builder.bitcast(x, v.BYTES))
                 pairs = v.x86(builder, "avx2.pmadd.ub.sw", "pmaddubs.w", v.SHORTS, *both)
-                narrow[row][half] = _pinned(builder, builder.add(narrow[row][half], pairs))
+                narrow[row][half] = v.pinned(builder, builder.add(narrow[row][half], pairs))
                 if (step + 1) % variant.run == 0 or step == steps[-1]:
                     by_one = (narrow[row][half], v.constant(v.SHORTS, 1))
-                    fours = v.x86(builder, "avx2.pmadd.wd", "pmaddw.d", v.WORDS, *by_one)
-                    wide[row][half] = _pinned(builder, builder.add(wide[row][half], fours))
+                    wide[row][half] = v.multiply_add_pairs(builder, *by_one, wide[row][half])
                     narrow[row][half] = v.SHORTS(None)
     return wide
 
@@ -172,10 +171,9 @@ def _sum_wide_steps(
             weights = [widen(each, v.constant(v.SHORTS, operand)) for each in both]
             for own, address in zip(sums, xs, strict=True):
                 pair = v.load(builder, address, _FIRST_INPUT + 8 * step + 4 * odd, I32)
-                x = builder.bitcast(v.broadcast(builder, pair), v.SHORTS)
+                x = v.broadcast(builder, pair)
                 for half, weight in enumerate(weights):
-                    products = v.x86(builder, "avx2.pmadd.wd", "pmaddw.d", v.WORDS, weight, x)
-                    own[half] = _pinned(builder, builder.add(own[half], products))
+                    own[half] = v.multiply_add_pairs(builder, weight, x, own[half])
     return sums
 
 
@@ -183,11 +181,6 @@ def _weights(builder: Any, variant: _Variant, block: Any, step: int) -> list[Any
     if variant.packed:
         return [read_bytes(builder, variant.packed, block, step, half) for half in v.HALVES]
     return [v.load(builder, block, step * ROW_BYTES + half, v.BYTES) for half in v.HALVES]
-
-
-def _pinned(builder: Any, value: Any) -> Any:
-    """Keeps LLVM from reordering the sums, which would make them spill from the registers."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], True)
 
 
 def _emit_rounding(builder: Any, job: Rounding) -> None:

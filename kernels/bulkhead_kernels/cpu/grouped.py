@@ -6,16 +6,9 @@ import numpy as np
 
 from bulkhead_kernels.cpu.compiler import native
 from bulkhead_kernels.cpu.intrinsics import floats, ints
-from bulkhead_kernels.cpu.layout import (
-    BFLOAT16,
-    BFLOAT16_PAIRS,
-    FLOAT32,
-    ITEM_BYTES,
-    PANEL,
-    TILE_ROWS,
-)
+from bulkhead_kernels.cpu.layout import ITEM_BYTES, PANEL, TILE_ROWS
+from bulkhead_kernels.cpu.linear import panel_extent
 from bulkhead_kernels.cpu.quantized import multiply_panel, prepare, scratch_bytes
-from bulkhead_kernels.cpu.rowwise import store
 from bulkhead_kernels.cpu.tile import Tile, multiply
 
 _BAND_ROWS = 4 * TILE_ROWS  # gathered at once, to stay in the L2 cache while the panels pass by
@@ -93,14 +86,10 @@ def _multiply_band(
     """Gathers some of a matrix's rows, and multiplies them by its panels `first` to `last`."""
     panels, scratch = -(-op.outputs // PANEL), results + _BAND_ROWS * PANEL * 4
     order = op.order + matrix * op.inputs * 4 if op.order else 0
-    storage = BFLOAT16 if op.storage == BFLOAT16_PAIRS else FLOAT32
     for row in range(rows):
         token, choice = places[row] // op.groups, places[row] % op.groups
         source, target = op.x + token * op.x_stride + choice * op.x_group, band + row * row_bytes
-        if op.bits:
-            prepare(op, source, order, target)
-        else:
-            store(source, op.inputs, target, 0, np.int64(1), storage)
+        prepare(op, source, order, target)
     for index in range(first, last):
         number = matrix * panels + index
         if op.bits:
@@ -119,9 +108,9 @@ def _multiply_band(
 def _multiply_floats(
     op: Any, number: int, rows: int, band: Any, row_bytes: int, results: Any
 ) -> None:
-    depth = op.inputs // 2 if op.storage == BFLOAT16_PAIRS else op.inputs
+    depth, panel_bytes = panel_extent(op)
     panel_row_bytes, tiles = PANEL * ITEM_BYTES[op.storage], -(-rows // TILE_ROWS)
-    panel = op.weight + number * depth * panel_row_bytes
+    panel = op.weight + number * panel_bytes
     for tile in range(tiles):
         top = rows * tile // tiles
         multiply(
@@ -136,7 +125,7 @@ def _multiply_floats(
                 out_stride=PANEL * 4,
                 bias=op.bias + number * PANEL * 4 if op.bias else 0,
                 accumulate=0,
-                ahead=panel + (depth * panel_row_bytes if tile else _PREFETCH_BYTES),
+                ahead=panel + (panel_bytes if tile else _PREFETCH_BYTES),
                 ahead_step=panel_row_bytes,
             )
         )

@@ -6,15 +6,16 @@ import mmap
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bulkhead_kernels.cpu import build, layout
+from bulkhead_kernels.cpu import build, fixed_point, layout
 from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, TILE_ROWS
 from bulkhead_kernels.cpu.panels import STORAGE, address, matrix_fields, panel_size, write_panels
 from bulkhead_kernels.cpu.program import Program, instruction
@@ -37,7 +38,7 @@ from bulkhead_kernels.operands import (
 from bulkhead_kernels.reference import Decoder, Kernels, Size
 
 _ARENA_BYTES = 64 << 20
-_CHECKED_ROWS = 64
+_SLICE_ROWS = 64  # of a weight, which are converted at once to bound the memory
 _CACHE_WAY = 1024  # floats. Rows this far apart compete for the same few lines of the L1 cache.
 
 
@@ -45,11 +46,11 @@ class CpuKernels(Kernels):
     """`dtype` is the cache's type, and the widest type for weights. Activations are float32."""
 
     block_size, token_dim = BLOCK, 3
-    weight_layout = f"panels of {PANEL}{', pairs' * layout.MULTIPLIES_PAIRS}"
+    weight_layout = f"panels of {PANEL}{', int16' * layout.MULTIPLIES_INTEGERS}"
     packs_all_weights = True
 
     def __init__(self, dtype: torch.dtype, *, exact: bool = False) -> None:
-        """With `exact`, quantized weights are multiplied in float32 too."""
+        """With `exact`, all weights are multiplied in float32, and none as integers."""
         super().__init__(torch.device("cpu"), dtype)
         build.load()
         self.activation_dtype = torch.float32
@@ -65,15 +66,17 @@ class CpuKernels(Kernels):
         super().set_threads(self._threads)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        if self.cache_dtype != torch.float32:  # float32 arithmetic reads 16-bit weights exactly
-            weight = weight.to(self.cache_dtype)
-        elif weight.dtype is torch.float32:
-            weight = _narrowed(weight)
-        inputs = weight.shape[-1]
-        if layout.MULTIPLIES_PAIRS and self.cache_dtype == torch.bfloat16 and inputs % 2 == 0:
-            pairs = self.pack_exactly(weight.contiguous().view(torch.int32), bias)
-            return replace(pairs, data=pairs.data[..., None].view(weight.dtype), inputs=inputs)
-        return self.pack_exactly(weight, bias)
+        if self.cache_dtype is torch.float32:  # float32 arithmetic reads 16-bit weights exactly
+            return self.pack_exactly(_narrowed(weight), bias)
+        weight = weight.to(self.cache_dtype)
+        *stack, outputs, inputs = weight.shape
+        if not self._integers or inputs % 2 or not inputs:
+            return self.pack_exactly(weight, bias)
+        data = self._new_table((*stack, outputs, inputs // 2 + 1), torch.int32)
+        for index, first in product(np.ndindex(*stack), range(0, outputs, _SLICE_ROWS)):
+            rows = weight[index][first : first + _SLICE_ROWS]
+            write_panels(data[index], first, fixed_point.encode_weights(rows))
+        return Matrix(data, self._place_bias(bias), outputs, inputs)
 
     def pack_exactly(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         """Keeps the weight's type."""
@@ -113,7 +116,8 @@ class CpuKernels(Kernels):
 
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
         if matrix.encoding is None:
-            return matrix.data[ids // PANEL, :, ids % PANEL].flatten(ids.ndim).float()
+            rows = matrix.data[ids // PANEL, :, ids % PANEL]
+            return rows.float() if rows.is_floating_point() else fixed_point.decode_weights(rows)
         if ids.numel() and not 0 <= ids.min() <= ids.max() < matrix.outputs:
             raise IndexError(f"an id is outside a table of {matrix.outputs} rows")
         out = torch.empty(ids.numel(), matrix.inputs, dtype=torch.float32)
@@ -137,6 +141,8 @@ class CpuKernels(Kernels):
     def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor, accumulate: bool) -> None:
         fields, rows = matrix_fields(matrix, self._integers), len(x)
         rounded = fields.get("rounded_bytes", 0) * fields.get("blocks", 0) // 4
+        if fields["storage"] == layout.INT16_PAIRS:
+            rounded = fixed_point.rounded_words(matrix.inputs)
         if rounded or matrix.order is not None:
             prepared = self.new_rows(rows, rounded or matrix.inputs)
             self._issue(layout.PREPARE, x, prepared, **fields)
@@ -341,8 +347,8 @@ def _narrowed(weight: Tensor) -> Tensor:
 
     Many float32 checkpoints, such as Whisper's, hold only 16-bit values.
     """
-    for dtype in (torch.bfloat16, torch.float16):
-        if all(rows.to(dtype).float().equal(rows) for rows in weight.split(_CHECKED_ROWS, dim=-2)):
+    for dtype in (torch.bfloat16, torch.float16) if weight.dtype is torch.float32 else ():
+        if all(rows.to(dtype).float().equal(rows) for rows in weight.split(_SLICE_ROWS, dim=-2)):
             return weight.to(dtype)
     return weight
 

@@ -6,9 +6,6 @@ from numba.core.registry import cpu_target
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 _AVX512 = "+avx512f" in _FEATURES
 
-MULTIPLIES_PAIRS = "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
-"""Whether to use `vdpbf16ps`. It beats float32 only on AMD, and only AMD CPUs have SSE4a."""
-
 MULTIPLIES_INTEGERS = "+avx512bw" in _FEATURES if _AVX512 else "+avx2" in _FEATURES
 HAS_VNNI = ("+avx512vnni" if _AVX512 else "+avxvnni") in _FEATURES
 
@@ -28,13 +25,17 @@ BLOCK = PANEL
 Its values are panels too: [head_dim / PANEL][BLOCK][PANEL].
 """
 
-FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS, INT8 = range(5)
+FLOAT32, BFLOAT16, FLOAT16, INT16_PAIRS, INT8 = range(5)
 """A pair is one output's weights for two neighbouring inputs, and is packed as one item.
 
-Only the factors of quantized weights are `INT8`.
+A panel of pairs ends with a row of float32 scales. Only the factors of quantized weights
+are `INT8`.
 """
 
 ITEM_BYTES = (4, 2, 2, 4, 1)
+
+SEGMENT = 256
+"""Inputs that share a scale when they are rounded for `INT16_PAIRS`."""
 
 ROUNDED_BYTES, WIDE_ROUNDED_BYTES = 52, 84
 """A block of 32 rounded inputs.

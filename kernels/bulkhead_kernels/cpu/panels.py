@@ -16,6 +16,7 @@ STORAGE = {
     torch.float32: layout.FLOAT32,
     torch.bfloat16: layout.BFLOAT16,
     torch.float16: layout.FLOAT16,
+    torch.int32: layout.INT16_PAIRS,
     torch.int8: layout.INT8,
 }
 _OFFSETS = {None: layout.NO_OFFSETS, "zero_points": layout.ZERO_POINTS, "minimums": layout.MINIMUMS}
@@ -37,13 +38,10 @@ def write_panels(panels: Tensor, first: int, rows: Tensor) -> None:
 
 def matrix_fields(matrix: Matrix, integers: bool) -> dict[str, Any]:
     """`integers` asks for integer arithmetic, where the codes allow it."""
-    fields = {"weight": matrix.data.data_ptr(), "bias": address(matrix.bias)}
+    fields = {"weight": matrix.data.data_ptr(), "bias": address(matrix.bias), "inputs": matrix.inputs}
     encoding, factors = matrix.encoding, matrix.factors
     if encoding is None or factors is None:
-        is_paired = matrix.data.shape[-1] != PANEL
-        return fields | {
-            "storage": layout.BFLOAT16_PAIRS if is_paired else STORAGE[matrix.data.dtype]
-        }
+        return fields | {"storage": STORAGE[matrix.data.dtype]}
     inputs, coarse = padded(matrix.inputs), factors.coarse_scales
     span = SMALLEST_GROUP if encoding.group % BLOCK else BLOCK
     rounded = layout.WIDE_ROUNDED_BYTES if is_wide(encoding.codes) else layout.ROUNDED_BYTES
@@ -53,7 +51,6 @@ def matrix_fields(matrix: Matrix, integers: bool) -> dict[str, Any]:
     )
     return fields | {
         "per_channel": per_channel,
-        "inputs": matrix.inputs,
         "codes": encoding.codes.value,
         "bits": encoding.codes.bits,
         "centre": encoding.centre + lift(encoding.codes),

@@ -15,10 +15,12 @@ from bulkhead_kernels.cpu.decoding import (
     unpack,
 )
 from bulkhead_kernels.cpu.dot import PACKED_ROWS, PER_CHANNEL, Dot, Rounding, dot, round_inputs
+from bulkhead_kernels.cpu.fixed_point import round_row
 from bulkhead_kernels.cpu.intrinsics import floats, ints
 from bulkhead_kernels.cpu.layout import (
     DOT_ROWS,
     FLOAT32,
+    INT16_PAIRS,
     ITEM_BYTES,
     MINIMUMS,
     PANEL,
@@ -60,6 +62,9 @@ def _factor_bytes(op: Any) -> Any:
 @native
 def prepare(op: Any, source: Any, order: Any, target: Any) -> None:
     """Puts a row's inputs in the order of the codes, and rounds them for integer arithmetic."""
+    if op.storage == INT16_PAIRS:
+        round_row(source, op.inputs, target)
+        return
     x, whole = floats(source), 0 if order else op.inputs // BLOCK
     if not op.rounded_bytes:
         for i in range(op.inputs):

@@ -9,13 +9,14 @@ from bulkhead_kernels.cpu import vectors as v
 from bulkhead_kernels.cpu.intrinsics import F32, I64, call, routine
 from bulkhead_kernels.cpu.layout import (
     BFLOAT16,
-    BFLOAT16_PAIRS,
     FLOAT16,
     FLOAT32,
+    INT16_PAIRS,
     ITEM_BYTES,
     LANES,
-    MULTIPLIES_PAIRS,
+    MULTIPLIES_INTEGERS,
     PANEL,
+    SEGMENT,
     TILE_ROWS,
 )
 
@@ -26,17 +27,20 @@ Tile = namedtuple(
 
 `bias` may be 0, and `accumulate` adds to `out`. The loop prefetches from `ahead`, moving
 `ahead_step` bytes a turn, so that the next panel arrives while this one is multiplied.
-If the panel holds pairs, `x` holds bfloat16 pairs and `depth` counts pairs.
+If the panel holds pairs, `x` holds rows from `round_row`, and `depth` counts pairs.
 """
 
 
 def _emit(builder: Any, tile: Tile) -> None:
     """One unrolled loop for each storage type and number of rows."""
-    storages = [FLOAT32, BFLOAT16, FLOAT16, *[BFLOAT16_PAIRS] * MULTIPLIES_PAIRS]
+    storages = [FLOAT32, BFLOAT16, FLOAT16, *[INT16_PAIRS] * MULTIPLIES_INTEGERS]
     keys = [storage * 16 + rows for storage in storages for rows in range(1, TILE_ROWS + 1)]
     for key in v.cases(builder, v.advance(builder, tile.rows, tile.storage, 16), keys):
         storage, rows = divmod(key, 16)
-        sums = _sum_products(builder, tile, storage, rows)
+        if storage == INT16_PAIRS:
+            sums = _sum_segments(builder, tile, rows)
+        else:
+            sums = _sum_products(builder, tile, storage, rows)
         if storage == BFLOAT16:
             order = [column // 2 + column % 2 * LANES for column in range(PANEL)]
             sums = [
@@ -46,20 +50,45 @@ def _emit(builder: Any, tile: Tile) -> None:
         store_sums(builder, tile, sums)
 
 
+def _sum_segments(builder: Any, tile: Tile, rows: int) -> list[list[Any]]:
+    """Sums each segment in int32, and adds up the scaled sums in float32."""
+    totals = [[v.variable(builder, v.FLOATS(None)) for _ in v.HALVES] for _ in range(rows)]
+    pairs, row_bytes = I64(SEGMENT // 2), PANEL * ITEM_BYTES[INT16_PAIRS]
+    with v.repeat(builder, builder.udiv(builder.add(tile.depth, I64(SEGMENT // 2 - 1)), pairs)) as index:
+        done, x = builder.mul(index, pairs), v.advance(builder, tile.x, index, 4 + 2 * SEGMENT)
+        segment = tile._replace(
+            depth=call(builder, "llvm.smin.i64", I64, pairs, builder.sub(tile.depth, done)),
+            x=builder.add(x, I64(4)),
+            panel=v.advance(builder, tile.panel, done, row_bytes),
+            ahead=v.advance(builder, tile.ahead, done, tile.ahead_step),
+        )
+        for row, sums in enumerate(_sum_products(builder, segment, INT16_PAIRS, rows)):
+            scale = v.load(builder, v.advance(builder, x, row, tile.x_stride), 0, F32)
+            for whole, total in zip(sums, totals[row], strict=True):
+                factors = builder.sitofp(whole, v.FLOATS), v.broadcast(builder, scale)
+                builder.store(v.multiply_add(builder, *factors, builder.load(total)), total)
+    scales = _read(builder, v.advance(builder, tile.panel, tile.depth, row_bytes), FLOAT32)
+    return [
+        [builder.fmul(builder.load(total), scale) for total, scale in zip(row, scales, strict=True)]
+        for row in totals
+    ]
+
+
 def _sum_products(builder: Any, tile: Tile, storage: int, rows: int) -> list[list[Any]]:
     """Emits the loop over the depth. Returns two vectors for each row."""
     x_rows = [v.advance(builder, tile.x, row, tile.x_stride) for row in range(rows)]
     x_rows = [builder.inttoptr(address, F32.as_pointer()) for address in x_rows]
+    are_pairs = storage == INT16_PAIRS
+    kind, add_product = (v.WORDS, v.multiply_add_pairs) if are_pairs else (v.FLOATS, v.multiply_add)
     before, loop = builder.block, builder.append_basic_block()
     builder.branch(loop)
     builder.position_at_end(loop)
     k = builder.phi(I64)
-    sums = [[builder.phi(v.FLOATS) for _ in range(2)] for _ in range(rows)]
+    sums = [[builder.phi(kind) for _ in range(2)] for _ in range(rows)]
 
     row_bytes = PANEL * ITEM_BYTES[storage]
     v.prefetch(builder, v.advance(builder, tile.ahead, k, tile.ahead_step), row_bytes)
     halves = _read(builder, v.advance(builder, tile.panel, k, row_bytes), storage)
-    add_product = _add_dot if storage == BFLOAT16_PAIRS else v.multiply_add
     updated = []
     for x_row, row_sums in zip(x_rows, sums, strict=True):
         x = v.broadcast(builder, builder.load(builder.gep(x_row, [k])))
@@ -67,7 +96,7 @@ def _sum_products(builder: Any, tile: Tile, storage: int, rows: int) -> list[lis
             [add_product(builder, x, *each) for each in zip(halves, row_sums, strict=True)]
         )
         for total, value in zip(row_sums, updated[-1], strict=True):
-            total.add_incoming(v.FLOATS(None), before)
+            total.add_incoming(kind(None), before)
             total.add_incoming(value, loop)
 
     following = builder.add(k, I64(1))
@@ -91,11 +120,6 @@ def _read(builder: Any, address: Any, storage: int) -> list[Any]:
         return [builder.fpext(v.load(builder, address, i // 2, item), v.FLOATS) for i in v.HALVES]
     item = v.FLOATS if storage == FLOAT32 else v.WORDS
     return [v.load(builder, address, half, item) for half in v.HALVES]
-
-
-def _add_dot(builder: Any, x: Any, weights: Any, total: Any) -> Any:
-    pairs = builder.bitcast(x, v.WORDS)
-    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", v.FLOATS, total, weights, pairs)
 
 
 def store_sums(builder: Any, tile: Any, sums: list[list[Any]]) -> None:

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from bulkhead_kernels.cpu.intrinsics import F32, I32, I64, call
-from bulkhead_kernels.cpu.layout import LANES
+from bulkhead_kernels.cpu.layout import HAS_VNNI, LANES
 
 I8 = ir.IntType(8)
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -58,6 +58,20 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
 def multiply_add(builder: Any, first: Any, second: Any, total: Any) -> Any:
     name = f"llvm.fmuladd.v{total.type.count}f32"
     return call(builder, name, total.type, first, second, total)
+
+
+def multiply_add_pairs(builder: Any, first: Any, second: Any, total: Any) -> Any:
+    """Multiplies two vectors of int16, and adds each pair of products to an int32 of `total`."""
+    both = [builder.bitcast(each, WORDS if HAS_VNNI else SHORTS) for each in (first, second)]
+    if HAS_VNNI:
+        return x86(builder, "avx512.vpdpwssd.256", "vpdpwssd", WORDS, total, *both)
+    products = x86(builder, "avx2.pmadd.wd", "pmaddw.d", WORDS, *both)
+    return pinned(builder, builder.add(total, products))
+
+
+def pinned(builder: Any, value: Any) -> Any:
+    """Keeps LLVM from reordering sums, which would make them spill from the registers."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], True)
 
 
 def x86(builder: Any, avx2: str, avx512: str, result: Any, *arguments: Any) -> Any:

@@ -1,0 +1,73 @@
+"""The CPU multiplies 16-bit weights as int16, about as precisely as float16 would."""
+
+import pytest
+import torch
+
+from bulkhead_kernels.cpu.kernels import CpuKernels
+from bulkhead_kernels.cpu.layout import SEGMENT
+
+FLOAT16_STEP = 2.0**-11
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["cpu-bfloat16", "cpu-float16"])
+def kernels(request):
+    torch.manual_seed(0)
+    return CpuKernels(request.param)
+
+
+def worst_error(kernels, x, weight):
+    """Returns the largest error of a row of results, relative to that row's norm."""
+    weight = weight.to(kernels.cache_dtype)
+    expected = x.double() @ weight.double().T
+    error = kernels.linear(x, kernels.pack(weight)) - expected
+    return (error.norm(dim=1) / expected.norm(dim=1)).max()
+
+
+@pytest.mark.parametrize("inputs", [2, SEGMENT - 2, SEGMENT, SEGMENT + 2, 701, 14336])
+def test_the_error_does_not_grow_with_the_width(kernels, inputs):
+    assert worst_error(kernels, torch.randn(13, inputs), torch.randn(75, inputs)) < FLOAT16_STEP
+
+
+@pytest.mark.parametrize("size", [1e-10, 1e-3, 1e5, 1e15])
+def test_inputs_of_any_size_keep_their_precision(kernels, size):
+    assert worst_error(kernels, size * torch.randn(3, 700), torch.randn(75, 700)) < FLOAT16_STEP
+
+
+def test_an_outlier_costs_only_its_own_segment_precision(kernels):
+    x, weight = torch.randn(3, 4 * SEGMENT), torch.randn(75, 4 * SEGMENT)
+    x[:, 5], weight[:, :SEGMENT] = 1e6, 0
+    assert worst_error(kernels, x, weight) < FLOAT16_STEP
+
+
+def test_parallel_rows_do_not_overflow_the_sums(kernels):
+    """A row times itself reaches the bound on a segment's sum, and a lone value that on an int16."""
+    rows = torch.cat([torch.ones(1, 700), torch.eye(3, 700), torch.randn(4, 700)])
+    assert worst_error(kernels, rows, torch.cat([rows, -rows])) < FLOAT16_STEP
+
+
+def test_rows_of_zeros_give_zeros(kernels):
+    x, weight = torch.randn(2, 700), torch.randn(2, 700)
+    x[0] = weight[0] = 0
+    assert (kernels.linear(x, kernels.pack(weight)) != 0).tolist() == [[False] * 2, [False, True]]
+
+
+@pytest.mark.parametrize("rows", [*range(1, 14), 700])
+def test_a_result_does_not_depend_on_the_batch(kernels, rows):
+    matrix, x = kernels.pack(torch.randn(75, 700)), torch.randn(rows, 700)
+    alone = torch.cat([kernels.linear(row[None], matrix) for row in x])
+    assert torch.equal(kernels.linear(x, matrix), alone)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_own_results_only(kernels, value):
+    x, weight = torch.randn(3, 700), torch.randn(3, 700)
+    x[1, -1] = weight[2, 0] = value
+    is_finite = kernels.linear(x, kernels.pack(weight)).isfinite()
+    assert is_finite.tolist() == [[True, True, False], [False] * 3, [True, True, False]]
+
+
+def test_an_embedding_is_read_back_from_its_packed_rows(kernels):
+    weight = (torch.randn(75, 700) * torch.logspace(-3, 3, 75)[:, None]).to(kernels.cache_dtype)
+    ids = torch.tensor([[74, 0], [16, 33]])
+    error = kernels.lookup(kernels.pack(weight), ids) - weight[ids]
+    assert (error.norm(dim=2) / weight[ids].float().norm(dim=2)).max() < FLOAT16_STEP
