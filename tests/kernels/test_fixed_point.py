@@ -40,7 +40,7 @@ def test_an_outlier_costs_only_its_own_segment_precision(kernels):
 
 
 def test_parallel_rows_do_not_overflow_the_sums(kernels):
-    """A row times itself reaches the bound on a segment's sum, and a lone value that on an int16."""
+    """A row times itself gives the largest sum, and a lone value gives the largest int16."""
     rows = torch.cat([torch.ones(1, 700), torch.eye(3, 700), torch.randn(4, 700)])
     assert worst_error(kernels, rows, torch.cat([rows, -rows])) < FLOAT16_STEP
 

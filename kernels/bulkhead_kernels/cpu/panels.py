@@ -38,7 +38,11 @@ def write_panels(panels: Tensor, first: int, rows: Tensor) -> None:
 
 def matrix_fields(matrix: Matrix, integers: bool) -> dict[str, Any]:
     """`integers` asks for integer arithmetic, where the codes allow it."""
-    fields = {"weight": matrix.data.data_ptr(), "bias": address(matrix.bias), "inputs": matrix.inputs}
+    fields = {
+        "weight": matrix.data.data_ptr(),
+        "bias": address(matrix.bias),
+        "inputs": matrix.inputs,
+    }
     encoding, factors = matrix.encoding, matrix.factors
     if encoding is None or factors is None:
         return fields | {"storage": STORAGE[matrix.data.dtype]}

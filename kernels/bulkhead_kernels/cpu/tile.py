@@ -54,7 +54,9 @@ def _sum_segments(builder: Any, tile: Tile, rows: int) -> list[list[Any]]:
     """Sums each segment in int32, and adds up the scaled sums in float32."""
     totals = [[v.variable(builder, v.FLOATS(None)) for _ in v.HALVES] for _ in range(rows)]
     pairs, row_bytes = I64(SEGMENT // 2), PANEL * ITEM_BYTES[INT16_PAIRS]
-    with v.repeat(builder, builder.udiv(builder.add(tile.depth, I64(SEGMENT // 2 - 1)), pairs)) as index:
+    with v.repeat(
+        builder, builder.udiv(builder.add(tile.depth, I64(SEGMENT // 2 - 1)), pairs)
+    ) as index:
         done, x = builder.mul(index, pairs), v.advance(builder, tile.x, index, 4 + 2 * SEGMENT)
         segment = tile._replace(
             depth=call(builder, "llvm.smin.i64", I64, pairs, builder.sub(tile.depth, done)),
