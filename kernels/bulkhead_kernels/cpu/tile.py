@@ -52,6 +52,8 @@ def _emit(builder: Any, tile: Tile) -> None:
 
 def _sum_segments(builder: Any, tile: Tile, rows: int) -> list[list[Any]]:
     """Sums each segment in int32, and adds up the scaled sums in float32."""
+    for row in range(rows):  # a wide layer's results do not fit the L2 cache
+        v.prefetch(builder, v.advance(builder, tile.out, row, tile.out_stride), 4 * PANEL)
     totals = [[v.variable(builder, v.FLOATS(None)) for _ in v.HALVES] for _ in range(rows)]
     pairs, row_bytes = I64(SEGMENT // 2), PANEL * ITEM_BYTES[INT16_PAIRS]
     with v.repeat(
