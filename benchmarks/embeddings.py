@@ -1,5 +1,6 @@
 """Embeddings and rerank of 1,024 sentences, beside sentence-transformers in batches of 32."""
 
+import argparse
 import asyncio
 import random
 import statistics
@@ -39,7 +40,7 @@ async def rerank(client, sentences):
         await response.read()
 
 
-async def main():
+async def main(dtype):
     chance = random.Random(0)
     embedder, reranker = (
         SentenceTransformer(MODEL, device="cpu"),
@@ -59,9 +60,8 @@ async def main():
         ),
     }
     print("| Row | Bulkhead, texts/s | Peer, texts/s | Ratio |\n|---|---|---|---|")
-    async with bulkhead(
-        {"defaults": {"device": "cpu"}}, m={"model": MODEL}, r={"model": RERANKER}
-    ) as client:
+    settings = {"defaults": {"device": "cpu", "dtype": dtype}}
+    async with bulkhead(settings, m={"model": MODEL}, r={"model": RERANKER}) as client:
         for row, (ours, theirs) in rows.items():
             rounds = []
             for _ in range(1 + ROUNDS):  # the first warms up
@@ -79,4 +79,6 @@ async def main():
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", default="auto", help="for Bulkhead only")
+    asyncio.run(main(**vars(parser.parse_args())))
