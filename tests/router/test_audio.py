@@ -72,10 +72,11 @@ def test_words_start_where_transformers_says(transcribe, reference):
         wave, sampling_rate=16000, return_attention_mask=True, return_tensors="pt"
     )
     options = {"return_timestamps": True, "return_token_timestamps": True, **mask}
-    output = reference.model.generate(**options)
-    pieces = map(reference.tokenizer.decode, output["sequences"][0])
-    # transformers gives each token the time at which it ends.
-    ends = output["token_timestamps"][0].tolist()
+    (segments,) = reference.model.generate(**options, return_segments=True)["segments"]
+    pieces = [reference.tokenizer.decode(token) for each in segments for token in each["tokens"]]
+    # transformers gives each token the time at which it ends. Only its segments count that time
+    # from the start of the recording, and not from the start of the window.
+    ends = [time for each in segments for time in each["token_timestamps"].tolist()]
     starts = [ends[at - 1] for at, piece in enumerate(pieces) if piece.startswith(" ")]
     words = transcribe(wave, response_format="verbose_json", timestamp_granularities=["word"]).words
     np.testing.assert_allclose([word.start for word in words[:25]], starts[:25], atol=0.1)
