@@ -64,7 +64,7 @@ class ImageEncoder:
     ) -> None:
         """Tells `states` what images need of the cache. Raises `TextOnly`."""
         self._family, kernels = family_of(checkpoint.config), states.kernels
-        self._tower = Tower(model, self._family, kernels.device, kernels.activation_dtype)
+        self._tower = Tower(model, self._family, kernels)
         self._processor, self._marker = processor, str(processor.image_token)
         self._rope_index = getattr(model.base_model, "get_rope_index", None)
         self._pixels = lru_cache(maxsize=2)(self._process)

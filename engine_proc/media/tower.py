@@ -5,11 +5,13 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from transformers.activations import GELUTanh
 
+from bulkhead_kernels.reference import Kernels
 from engine_proc.families.base import Family, Inputs
 from engine_proc.media.processor import TextOnly
 from engine_proc.weights.hf_loader import decoder_of
@@ -39,17 +41,21 @@ def _with_contiguous_rows(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any,
     )
 
 
+def _tanh_gelu(kernels: Kernels, x: Tensor) -> Tensor:
+    """On a CPU, torch's own takes a tenth of a tower's time."""
+    return kernels.tanh_gelu(x.contiguous().view(-1, x.shape[-1])).view(x.shape)
+
+
 class Tower:
     """Encodes an image by calling the whole model, and intercepting its language model's inputs.
 
     The model merges the features into its embeddings itself, so this works for any vision encoder.
     """
 
-    def __init__(
-        self, model: Any, family: Family, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, model: Any, family: Family, kernels: Kernels) -> None:
         """Raises `TextOnly` if the language model treats images in a way that we do not know."""
-        self._model, self._family, self._device, self._dtype = model, family, device, dtype
+        self._model, self._family = model, family
+        self._device, self._dtype = kernels.device, kernels.activation_dtype
         self._decoder = decoder_of(model)
         names = set(inspect.signature(self._decoder.forward).parameters) - (
             family.image_inputs or set()
@@ -63,6 +69,9 @@ class Tower:
             each for each in model.modules() if isinstance(each, nn.ModuleList) and each not in own
         )
         self._blocks = [block for blocks in lists for block in blocks]
+        for module in nn.ModuleList(self._blocks).modules():
+            if type(module) is GELUTanh:
+                module.act = partial(_tanh_gelu, kernels)
 
         vision = family.config.vision_config
         width = getattr(vision, "embed_dim", None) or getattr(vision, "hidden_size", 1024)
@@ -70,7 +79,7 @@ class Tower:
         side = getattr(vision, "patch_size", 16)
         self.patch_pixels: int = side * side if isinstance(side, int) else side[0] * side[1]
         self._patch_values = 3 * self.patch_pixels * getattr(vision, "temporal_patch_size", 1)
-        self._patch_bytes = (8 * width + 2 * inner) * dtype.itemsize + 12 * self._patch_values
+        self._patch_bytes = (8 * width + 2 * inner) * self._dtype.itemsize + 12 * self._patch_values
         self.most_patches: int = _MOST_BYTES // self._patch_bytes
 
     def patches(self, inputs: Inputs) -> int:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from bulkhead_kernels.cpu import build, fixed_point, layout
 from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, TILE_ROWS
+from bulkhead_kernels.cpu.operations import TANH_GELU
 from bulkhead_kernels.cpu.panels import STORAGE, address, matrix_fields, panel_size, write_panels
 from bulkhead_kernels.cpu.program import Program, instruction
 from bulkhead_kernels.cpu.thread_pool import execute
@@ -190,6 +191,11 @@ class CpuKernels(Kernels):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         out = self.new_rows(len(gate_up), gate_up.shape[1] // 2)
         self._issue(layout.SILU_MUL, gate_up, out)
+        return out
+
+    def tanh_gelu(self, x: Tensor) -> Tensor:
+        out = torch.empty(x.shape, dtype=torch.float32)
+        self._issue(layout.SWISH, x, out, groups=1, **TANH_GELU)
         return out
 
     def rotary_write(

@@ -11,6 +11,8 @@ from bulkhead_kernels.cpu import layout
 from bulkhead_kernels.operands import NotTraceable
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+TANH_GELU = {"scale": _GELU_SLOPE, "cubic": _GELU_SLOPE * 0.044715}
+"""The fields that make `SWISH` the tanh approximation of GELU."""
 
 
 class Recorder(Protocol):
@@ -96,7 +98,7 @@ def _not(t: Recorder, out: Tensor, x: Tensor) -> None:
 
 def _gelu(t: Recorder, out: Tensor, x: Tensor, approximate: str = "none") -> None:
     code = layout.SWISH if approximate == "tanh" else layout.GELU
-    t.emit(code, out, x, scale=_GELU_SLOPE, cubic=_GELU_SLOPE * 0.044715)
+    t.emit(code, out, x, **TANH_GELU)
 
 
 def _softmax(t: Recorder, out: Tensor, x: Tensor, dim: int, *_: object, **__: object) -> None:
