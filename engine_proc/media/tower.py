@@ -70,7 +70,7 @@ class Tower:
         )
         self._blocks = [block for blocks in lists for block in blocks]
         for module in nn.ModuleList(self._blocks).modules():
-            if type(module) is GELUTanh:
+            if isinstance(module, GELUTanh):
                 module.act = partial(_tanh_gelu, kernels)
 
         vision = family.config.vision_config

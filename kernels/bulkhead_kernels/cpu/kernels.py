@@ -195,7 +195,7 @@ class CpuKernels(Kernels):
 
     def tanh_gelu(self, x: Tensor) -> Tensor:
         out = torch.empty(x.shape, dtype=torch.float32)
-        self._issue(layout.SWISH, x, out, groups=1, **TANH_GELU)
+        self._issue(layout.SWISH, x, out, None, groups=1, **TANH_GELU)
         return out
 
     def rotary_write(
