@@ -41,9 +41,9 @@ def _with_contiguous_rows(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any,
     )
 
 
-def _tanh_gelu(kernels: Kernels, x: Tensor) -> Tensor:
-    """On a CPU, torch's own takes a tenth of a tower's time."""
-    return kernels.tanh_gelu(x.contiguous().view(-1, x.shape[-1])).view(x.shape)
+def _gelu_tanh(kernels: Kernels, x: Tensor) -> Tensor:
+    """Replaces torch's tanh GELU, which on a CPU takes a tenth of a vision encoder's time."""
+    return kernels.gelu_tanh(x.contiguous().view(-1, x.shape[-1])).view(x.shape)
 
 
 class Tower:
@@ -71,7 +71,7 @@ class Tower:
         self._blocks = [block for blocks in lists for block in blocks]
         for module in nn.ModuleList(self._blocks).modules():
             if isinstance(module, GELUTanh):
-                module.act = partial(_tanh_gelu, kernels)
+                module.act = partial(_gelu_tanh, kernels)
 
         vision = family.config.vision_config
         width = getattr(vision, "embed_dim", None) or getattr(vision, "hidden_size", 1024)

@@ -271,7 +271,7 @@ class Kernels:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
 
-    def tanh_gelu(self, x: Tensor) -> Tensor:
+    def gelu_tanh(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")
 
     def rotary_write(

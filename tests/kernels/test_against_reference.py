@@ -125,8 +125,8 @@ def test_silu_mul_equals_the_reference(kernels):
     agree(kernels, lambda k: k.silu_mul(k.place(noise(3, 2 * 1100) * 32)))
 
 
-def test_tanh_gelu_equals_the_reference(kernels):
-    agree(kernels, lambda k: k.tanh_gelu(k.place(noise(3, 1100) * torch.logspace(-1, 3, 1100))))
+def test_gelu_tanh_equals_the_reference(kernels):
+    agree(kernels, lambda k: k.gelu_tanh(k.place(noise(3, 1100) * torch.logspace(-1, 3, 1100))))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bulkhead_kernels.cpu import build, fixed_point, layout
 from bulkhead_kernels.cpu.layout import BLOCK, INSTRUCTION, PANEL, TILE_ROWS
-from bulkhead_kernels.cpu.operations import TANH_GELU
+from bulkhead_kernels.cpu.operations import GELU_TANH_FIELDS
 from bulkhead_kernels.cpu.panels import STORAGE, address, matrix_fields, panel_size, write_panels
 from bulkhead_kernels.cpu.program import Program, instruction
 from bulkhead_kernels.cpu.thread_pool import execute
@@ -193,9 +193,9 @@ class CpuKernels(Kernels):
         self._issue(layout.SILU_MUL, gate_up, out)
         return out
 
-    def tanh_gelu(self, x: Tensor) -> Tensor:
+    def gelu_tanh(self, x: Tensor) -> Tensor:
         out = torch.empty(x.shape, dtype=torch.float32)
-        self._issue(layout.SWISH, x, out, None, groups=1, **TANH_GELU)
+        self._issue(layout.SWISH, x, out, None, groups=1, **GELU_TANH_FIELDS)
         return out
 
     def rotary_write(

@@ -11,7 +11,7 @@ from bulkhead_kernels.cpu import layout
 from bulkhead_kernels.operands import NotTraceable
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-TANH_GELU = {"scale": _GELU_SLOPE, "cubic": _GELU_SLOPE * 0.044715}
+GELU_TANH_FIELDS = {"scale": _GELU_SLOPE, "cubic": _GELU_SLOPE * 0.044715}
 """The fields that make `SWISH` the tanh approximation of GELU."""
 
 
@@ -97,8 +97,10 @@ def _not(t: Recorder, out: Tensor, x: Tensor) -> None:
 
 
 def _gelu(t: Recorder, out: Tensor, x: Tensor, approximate: str = "none") -> None:
-    code = layout.SWISH if approximate == "tanh" else layout.GELU
-    t.emit(code, out, x, **TANH_GELU)
+    if approximate == "tanh":
+        t.emit(layout.SWISH, out, x, **GELU_TANH_FIELDS)
+    else:
+        t.emit(layout.GELU, out, x)
 
 
 def _softmax(t: Recorder, out: Tensor, x: Tensor, dim: int, *_: object, **__: object) -> None:
